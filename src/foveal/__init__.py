@@ -1,0 +1,47 @@
+"""Compile vision-language models to ONNX and run them, without torch.
+
+The names below are the public interface. Submodules are private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from foveal.errors import ContextError, FovealError, MediaError, ModelError, RequestError
+
+if TYPE_CHECKING:
+    from foveal.api.loading import export, load
+    from foveal.api.model import Model
+    from foveal.api.stream import Stream
+    from foveal.engine.job import Answer
+
+__all__ = [
+    "Answer",
+    "ContextError",
+    "FovealError",
+    "MediaError",
+    "Model",
+    "ModelError",
+    "RequestError",
+    "Stream",
+    "export",
+    "load",
+]
+
+# Imported on first use, so that `foveal --help` does not wait for NumPy and ONNX Runtime.
+_HOMES = {
+    "Answer": "foveal.engine.job",
+    "Model": "foveal.api.model",
+    "Stream": "foveal.api.stream",
+    "export": "foveal.api.loading",
+    "load": "foveal.api.loading",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'foveal' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""The Python interface. Import its names from `foveal`."""

@@ -1,0 +1,165 @@
+"""A loaded model."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import tokenizers
+
+from foveal import manifest as files
+from foveal.api.settings import RequestSettings, checked, stated
+from foveal.api.stream import Stream
+from foveal.engine.engine import Engine
+from foveal.engine.job import Answer, Job
+from foveal.engine.sampling import Logits, Sampler
+from foveal.errors import FovealError, ModelError, RequestError
+from foveal.families.registry import inputs_of
+from foveal.manifest import Manifest
+from foveal.media.pictures import Medium
+from foveal.options import MediaOptions, Options
+from foveal.prompt.builder import PromptBuilder
+from foveal.prompt.detokenizer import Detokenizer
+from foveal.prompt.messages import Messages, read_turns
+from foveal.prompt.template import ChatTemplate
+from foveal.prompt.tokenizer import Tokenizer
+
+
+class Model:
+    """Made by `foveal.load`. Threads can share one, and their requests are batched."""
+
+    def __init__(self, folder: Path, manifest: Manifest, engine: Engine, started: float) -> None:
+        self._manifest = manifest
+        self._prompts = _prompt_builder(folder, manifest)
+        self._open_engine: Engine | None = engine
+        self._load_s = time.perf_counter() - started
+
+    def generate(
+        self, prompt: str | Messages, media: Sequence[Medium] = (), **options: Unpack[Options]
+    ) -> Answer:
+        """Answer a prompt, or OpenAI-style messages. `media` go first in the last user turn."""
+        with self.stream(prompt, media, **options) as stream:
+            return stream.answer
+
+    def stream(
+        self, prompt: str | Messages, media: Sequence[Medium] = (), **options: Unpack[Options]
+    ) -> Stream:
+        """As `generate`, a piece of text at a time."""
+        return Stream(self._engine, self._job(prompt, media, options), self._load_s)
+
+    def logits(
+        self, prompt: str | Messages, media: Sequence[Medium] = (), **options: Unpack[MediaOptions]
+    ) -> Logits:
+        """The logits of the answer's first token, shaped (vocabulary,)."""
+        return self._forced(prompt, media, options, [0])[0]
+
+    def batch(
+        self, requests: Iterable[Mapping[str, Any]], **options: Unpack[Options]
+    ) -> Iterator[tuple[int, Answer | FovealError]]:
+        """Yield each request's index and its answer or error, as they finish.
+
+        A request holds the arguments of `generate`, and they override `options`.
+        """
+        engine, numbered = self._engine, enumerate(requests)
+        checked(RequestSettings, stated(options))
+        running: dict[int, Job] = {}
+        try:
+            while True:
+                room = len(engine.graphs.memory.lengths) - len(running)
+                for index, request in (arrivals := list(islice(numbered, room))):
+                    try:
+                        running[index] = self._batch_job(request, options)
+                        engine.submit(running[index])
+                    except RequestError as error:
+                        yield index, error
+                if not running and not arrivals:
+                    return
+                engine.run_until(lambda: not running or any(job.outcome for job in running.values()))
+                for index in [index for index, job in running.items() if job.outcome]:
+                    job = running.pop(index)
+                    yield (
+                        index,
+                        job.outcome if isinstance(job.outcome, FovealError) else job.answer(self._load_s),
+                    )
+        finally:
+            for job in running.values():
+                job.cancelled = True
+
+    def close(self) -> None:
+        """Free the model's memory, once no stream of it is left."""
+        self._open_engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise FovealError("The model is closed. Load it again.")
+        return self._open_engine
+
+    def _batch_job(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Job:
+        if not isinstance(request, Mapping) or "prompt" not in request:
+            raise RequestError('A request of a batch is a dict with a "prompt".')
+        own = stated(request)
+        return self._job(own.pop("prompt", None), own.pop("media", ()), {**options, **own})
+
+    def _forced(
+        self,
+        prompt: str | Messages,
+        media: Sequence[Medium],
+        options: Mapping[str, Any],
+        tokens: Sequence[int],
+    ) -> list[Logits]:
+        """The logits before each of `tokens`, when the answer is made to be those tokens."""
+        seen: list[Logits] = []
+
+        def choose(logits: Logits) -> int:
+            seen.append(logits)
+            return tokens[len(seen) - 1]
+
+        job = self._job(prompt, media, {**options, "max_tokens": len(tokens)}, choose)
+        with Stream(self._engine, job, self._load_s) as stream:
+            return seen[: len(stream.answer.token_ids)]
+
+    def _job(
+        self,
+        prompt: str | Messages,
+        media: Sequence[Medium],
+        options: Mapping[str, Any],
+        choose: Callable[[Logits], int] | None = None,
+    ) -> Job:
+        started = time.perf_counter()
+        settings = checked(RequestSettings, self._manifest.sampling | stated(options))
+        built = self._prompts.build(read_turns(prompt, media), settings.detail, settings.max_pixels)
+        if max(built.token_ids) >= self._manifest.decoder.vocabulary:
+            raise RequestError(
+                f"The prompt has token {max(built.token_ids)}, for which the model has no embedding. "
+                "Check that the tokenizer belongs to this model."
+            )
+        room = self._manifest.decoder.context - len(built.token_ids) + 1  # the last token is never fed back
+        return Job(
+            built,
+            choose or Sampler(settings, built.token_ids),
+            Detokenizer(self._prompts.tokenizer.decode, settings.stop),
+            max_tokens=min(settings.max_tokens, room),
+            stop_token_ids=self._manifest.stop_token_ids,
+            started=started,
+        )
+
+
+def _prompt_builder(folder: Path, manifest: Manifest) -> PromptBuilder:
+    inputs = inputs_of(folder, manifest)
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(folder / files.TOKENIZER))
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"{folder / files.TOKENIZER} is damaged: {error}. Export it again.") from error
+    template = None
+    if files.CHAT_TEMPLATE in manifest.files:
+        template = ChatTemplate((folder / files.CHAT_TEMPLATE).read_text("utf-8"), manifest.special_tokens)
+    tokenizer = Tokenizer(backend, [inputs.placeholder] if inputs else [])
+    return PromptBuilder(tokenizer, template, inputs, manifest.decoder.context)

@@ -1,0 +1,50 @@
+"""Checks the values that callers pass."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+
+from foveal.engine.sampling import Sampling
+from foveal.errors import RequestError, explain
+from foveal.options import DEFAULT_MAX_TOKENS, Detail, Device, Precision, Target
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+class RequestSettings(Sampling):
+    model_config = ConfigDict(extra="forbid")
+
+    max_tokens: PositiveInt = DEFAULT_MAX_TOKENS
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    detail: Detail = "full"
+    max_pixels: PositiveInt | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return (stop,) if isinstance(stop, str) else stop
+
+
+class LoadSettings(BaseModel):
+    precision: Precision | None = None
+    device: Device | None = None
+    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    max_batch: Annotated[int, Field(gt=0, le=1024)]
+    cache_mb: Annotated[int, Field(ge=0)]
+
+
+class ExportSettings(BaseModel):
+    precision: Precision | None = None
+    target: Target
+
+
+def checked(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise RequestError(f"Wrong option: {explain(error)}.") from error
+
+
+def stated(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,81 @@
+"""Downloads from the Hugging Face Hub."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+
+from foveal.errors import ModelError, writing
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None
+    token: str | None = field(repr=False)
+    offline: bool
+
+    def snapshot(self) -> Path:
+        """The revision's directory in the hub's cache, named after its commit. Fetches config.json alone."""
+        with self._explained():
+            config = hf_hub_download(
+                self.name,
+                "config.json",
+                revision=self.revision,
+                token=self.token,
+                local_files_only=self.offline,
+            )
+        return Path(config).parent
+
+    def download(self, commit: str, names: Sequence[str]) -> None:
+        """Bring those of `names` that the repository has into its snapshot."""
+        with self._explained():
+            snapshot_download(
+                self.name,
+                revision=commit,
+                allow_patterns=list(names),
+                token=self.token,
+                local_files_only=self.offline,
+            )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        name = self.name
+        with writing(f"{name} to {constants.HF_HUB_CACHE} (set by HF_HOME)"):
+            try:
+                yield
+            except errors.HFValidationError as error:
+                raise ModelError(
+                    f"{name!r} is neither a directory nor a hub id of the form owner/name. Check the spelling."
+                ) from error
+            except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+                raise ModelError(self._diagnose(error)) from error
+            except errors.HTTPError as error:
+                raise ModelError(f"The download of {name} broke off ({error}). Try again.") from error
+
+    def _diagnose(self, error: BaseException) -> str:
+        name = self.name
+        if isinstance(error.__cause__, errors.HfHubHTTPError):  # a refusal, reported as a cache miss
+            error = error.__cause__
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+                "then set HF_TOKEN or pass --token."
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{name} has no revision {self.revision!r}. Give a branch, a tag or a commit."
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            return f"{name} has no config.json, so it is not a transformers checkpoint."
+        if isinstance(error, errors.HfHubHTTPError):
+            status = error.response.status_code
+            if status not in (401, 403, 404):
+                return f"The hub answered HTTP {status} for {name}. Try again later."
+            return (
+                f"{name} was not found: there is no such directory, and the hub has no such model for you "
+                f"(HTTP {status}). Check the name; for a private model, set HF_TOKEN or pass --token."
+            )
+        if self.offline or constants.HF_HUB_OFFLINE:
+            return f"{name} is not downloaded, and offline mode is on. Run once with the network."
+        return f"{name} is not downloaded, and the hub cannot be reached. Check the network."

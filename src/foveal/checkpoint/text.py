@@ -1,0 +1,107 @@
+"""The text side of a checkpoint, as transformers reads it: tokenizer, template and generation defaults."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from tokenizers import Tokenizer, pre_tokenizers
+
+from foveal.checkpoint.source import Checkpoint
+from foveal.errors import ModelError
+from foveal.progress import log
+
+# Settings of transformers' generate that change its answer and that Foveal lacks, with their idle values.
+_UNSUPPORTED = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "suppress_tokens": [],
+    "typical_p": 1.0,
+}
+
+
+class Generation(BaseModel):
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    @property
+    def stop_token_ids(self) -> tuple[int, ...]:
+        return (self.eos_token_id,) if isinstance(self.eos_token_id, int) else tuple(self.eos_token_id or ())
+
+    @property
+    def sampling(self) -> dict[str, int | float]:
+        stated = self.model_dump(exclude={"eos_token_id", "do_sample"}, exclude_none=True)
+        # transformers samples with these two unless the checkpoint says otherwise.
+        return {"temperature": 1.0, "top_k": 50} | stated if self.do_sample else stated | {"temperature": 0.0}
+
+
+def read_generation(checkpoint: Checkpoint) -> Generation:
+    config = checkpoint.json("config.json")
+    data = checkpoint.json("generation_config.json")
+    for name, idle in _UNSUPPORTED.items():
+        if data.get(name) not in (None, idle):
+            log.warning("%s asks for %s=%s, which Foveal does not apply.", checkpoint.name, name, data[name])
+    for level in (config, config.get("text_config") or {}):
+        if data.get("eos_token_id") is None:
+            data["eos_token_id"] = level.get("eos_token_id")
+    return checkpoint.parse(Generation, data, "generation_config.json")
+
+
+def read_chat_template(checkpoint: Checkpoint) -> str | None:
+    template = (
+        checkpoint.text("chat_template.jinja")
+        or checkpoint.json("chat_template.json").get("chat_template")
+        or checkpoint.json("tokenizer_config.json").get("chat_template")
+    )
+    if isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        if template is None:
+            raise ModelError(f"{checkpoint.name} has several chat templates, and none is named default.")
+    return template
+
+
+def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """The named tokens that a template can use, such as bos_token."""
+    settings = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    text = checkpoint.text("tokenizer.json")
+    if text is None:
+        raise ModelError(
+            f"{checkpoint.name} has no tokenizer.json. Save its tokenizer again with transformers to get one."
+        )
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"{checkpoint.root / 'tokenizer.json'} is damaged: {error}.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    _follow_tokenizer_class(tokenizer, checkpoint.json("tokenizer_config.json"))
+    return tokenizer
+
+
+def _follow_tokenizer_class(tokenizer: Any, settings: dict[str, Any]) -> None:
+    """transformers takes the vocabulary from tokenizer.json, but these classes split text their own way."""
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    prefix_space = settings.get("add_prefix_space")
+    if name == "GPT2Tokenizer":
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif name == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
+        scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)

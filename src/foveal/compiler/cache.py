@@ -1,0 +1,44 @@
+"""Checkpoints are compiled on first use, and kept under FOVEAL_HOME."""
+
+import os
+import re
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from foveal.checkpoint.source import Checkpoint
+from foveal.errors import writing
+from foveal.manifest import is_folder
+from foveal.options import Precision, Target
+from foveal.progress import log
+
+# Raise this when the compiler's output changes, so that cached folders are compiled again.
+_EDITION = 1
+
+
+def home() -> Path:
+    return Path(os.environ.get("FOVEAL_HOME") or platformdirs.user_cache_dir("foveal")).expanduser()
+
+
+def compiled(checkpoint: Checkpoint, precision: Precision, target: Target) -> Path:
+    name = re.sub(r"[^\w.-]", "--", checkpoint.name)[-100:]
+    folder = home() / "models" / f"{name}-{checkpoint.revision[:16]}-{precision}-{target}-{_EDITION}"
+    if is_folder(folder):
+        return folder
+
+    from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
+
+    with writing(f"{home()} (set by FOVEAL_HOME)"):
+        lock = FileLock(home() / "locks" / folder.name)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            log.info("Waiting for another process to compile %s", checkpoint.name)
+            lock.acquire()
+    try:
+        if not is_folder(folder):
+            compile_folder(checkpoint, folder, precision, target)
+    finally:
+        lock.release()
+    return folder

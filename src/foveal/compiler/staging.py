@@ -1,0 +1,80 @@
+"""A folder is written beside its final place and then renamed, so it is complete or absent."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from foveal.errors import FovealError, writing
+from foveal.manifest import MANIFEST, is_folder, read_manifest
+
+_PREFIX = ".foveal-partial-"
+_LOCK = "lock"
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """An empty directory that becomes `folder` if the block ends well. Of two at once, the later stays."""
+    with writing(folder):
+        folder = folder.expanduser().resolve()
+        _check_replaceable(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(folder.parent)
+        workshop = folder.with_name(_PREFIX + secrets.token_hex(6))
+        workshop.mkdir()
+        try:
+            with FileLock(workshop / _LOCK):
+                draft = workshop / "draft"
+                draft.mkdir()
+                yield draft
+                _flush(draft)
+                _move_into_place(draft, folder)
+        finally:
+            shutil.rmtree(workshop, ignore_errors=True)
+
+
+def _check_replaceable(folder: Path) -> None:
+    """Only an empty directory, or an earlier export with nothing added to it, is ever replaced."""
+    with suppress(FileNotFoundError):
+        if folder.is_file():
+            raise FovealError(f"{folder} is a file. Choose another place for the export.")
+        present = {path.name for path in folder.iterdir()}
+        exported = {MANIFEST, *read_manifest(folder).files} if is_folder(folder) else set()
+        if foreign := present - exported:
+            raise FovealError(
+                f"{folder} holds files that Foveal did not write, such as {min(foreign)}. "
+                "Choose a new or empty directory."
+            )
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Clear away what killed exports left. A live export holds its lock from before it has a draft."""
+    for draft in parent.glob(f"{_PREFIX}*/draft"):
+        with suppress(Timeout, OSError):
+            with FileLock(draft.with_name(_LOCK), timeout=0):
+                pass
+            shutil.rmtree(draft.parent)
+
+
+def _flush(draft: Path) -> None:
+    for path in draft.iterdir():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def _move_into_place(draft: Path, folder: Path) -> None:
+    while True:
+        try:
+            draft.rename(folder)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+                raise
+        _check_replaceable(folder)
+        with suppress(FileNotFoundError):  # another export moved it first
+            folder.rename(draft.with_name(f"replaced-{secrets.token_hex(4)}"))

@@ -1,0 +1,137 @@
+"""Carries out the scheduler's plans."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from foveal.engine.job import FinishReason, Job
+from foveal.engine.sampling import Logits
+from foveal.engine.scheduler import Scheduler
+from foveal.engine.vision import Vision, check_finite
+from foveal.errors import FovealError
+from foveal.runtime.graphs import Array, Graphs
+
+_VISION_SHARE = 4  # the vision cache gets a quarter of the budget, and the prefix cache the rest
+
+
+class Engine:
+    """It has no thread of its own. Whoever waits for a job runs steps, and each step serves every job."""
+
+    def __init__(self, graphs: Graphs, *, chunk: int, cache_bytes: int) -> None:
+        vision_bytes = cache_bytes // _VISION_SHARE
+        self.graphs = graphs
+        self.vision = Vision(graphs.see, vision_bytes)
+        self._scheduler = Scheduler[Job](
+            graphs.memory,
+            slots=len(graphs.memory.lengths),
+            chunk=chunk,
+            cache_tokens=(cache_bytes - vision_bytes) // graphs.memory.token_bytes,
+        )
+        self._arrivals: deque[Job] = deque()
+        self._jobs: list[Job] = []
+        self._turn = threading.Condition()
+        self._stepping = False
+        # Of the one prompt that is being read:
+        self._passes: Iterator[Array | None] | None = None
+        self._features: dict[int, Array] = {}
+
+    def submit(self, job: Job) -> None:
+        self._arrivals.append(job)
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        while True:
+            with self._turn:
+                self._turn.wait_for(lambda: not self._stepping or done())
+                if done():
+                    return
+                self._stepping = True
+            try:
+                self._step()
+            finally:
+                with self._turn:
+                    self._stepping = False
+                    self._turn.notify_all()
+
+    def _step(self) -> None:
+        while self._arrivals:
+            job = self._arrivals.popleft()
+            self._jobs.append(job)
+            self._scheduler.add(job)
+        for job in [job for job in self._jobs if job.cancelled]:
+            self._end(job, FovealError("The request was cancelled."))
+
+        plan = self._scheduler.plan()
+        if plan.decode:
+            with self._ending_on_error(plan.decode):
+                self._decode(plan.decode)
+        if plan.encode:
+            with self._ending_on_error([plan.encode]):
+                self._encode(plan.encode)
+        if plan.prefill:
+            with self._ending_on_error([plan.prefill[0]]):
+                self._prefill(*plan.prefill)
+
+    def _encode(self, job: Job) -> None:
+        if self._passes is None:
+            self._passes = self.vision.passes(job.prompt.spans[job.next_medium].layout)
+        features = next(self._passes)
+        job.passes += 1
+        if features is not None:
+            self._features[job.next_medium], self._passes = features, None
+            self._scheduler.encoded(job)
+
+    def _prefill(self, job: Job, chunk: range) -> None:
+        visual = []
+        for medium, features in list(self._features.items()):
+            rows = job.prompt.spans[medium].rows
+            inside = slice(*np.searchsorted(rows, [chunk.start, chunk.stop]))
+            visual.append((rows[inside] - chunk.start, features[inside]))
+            if rows[-1] < chunk.stop:
+                del self._features[medium]
+        embeddings = self.graphs.embed(job.prompt.token_ids[chunk.start : chunk.stop], visual)
+        positions = job.prompt.positions[:, None, chunk.start : chunk.stop]
+        last = chunk.stop == len(job.prompt.token_ids)
+        logits = self.graphs.extend([job.slot], embeddings[None], positions, logits=last)
+        self._scheduler.computed(job, len(chunk))
+        if last:
+            self._choose(job, logits[0])
+
+    def _decode(self, jobs: Sequence[Job]) -> None:
+        embeddings = self.graphs.embed([job.token_ids[-1] for job in jobs])
+        axes = len(jobs[0].prompt.positions)
+        positions = np.broadcast_to([[job.position] for job in jobs], (axes, len(jobs), 1))
+        logits = self.graphs.extend([job.slot for job in jobs], embeddings[:, None], positions, logits=True)
+        for job, row in zip(jobs, logits, strict=True):
+            self._scheduler.computed(job, 1)
+            with self._ending_on_error([job]):
+                self._choose(job, row)
+
+    def _choose(self, job: Job, logits: Logits) -> None:
+        if reason := job.advance(check_finite(logits, "decoder")):
+            self._end(job, reason)
+        else:
+            self._scheduler.generated(job, job.token_ids[-1])
+
+    @contextmanager
+    def _ending_on_error(self, jobs: Sequence[Job]) -> Iterator[None]:
+        """A failure ends the jobs that it touched, and their callers hear of it. The rest go on."""
+        try:
+            yield
+        except BaseException as error:
+            outcome = error if isinstance(error, Exception) else FovealError("The request was interrupted.")
+            for job in jobs:
+                if job.outcome is None:
+                    self._end(job, outcome)
+            if outcome is not error:
+                raise
+
+    def _end(self, job: Job, outcome: FinishReason | Exception) -> None:
+        if job.slot >= 0 and job.computed < len(job.prompt.token_ids):  # it was being read
+            self._passes = None
+            self._features.clear()
+        self._scheduler.remove(job)
+        self._jobs.remove(job)
+        job.outcome = outcome

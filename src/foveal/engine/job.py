@@ -1,0 +1,110 @@
+"""One request inside the engine, and the answer that it becomes."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from foveal.engine.sampling import Logits
+from foveal.engine.scheduler import Work
+from foveal.prompt.detokenizer import Detokenizer
+from foveal.prompt.inputs import Prompt
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Timings:
+    load_s: float  # finding, compiling if needed, and loading the model
+    first_token_s: float  # from the call, with media decoding
+    decode_tokens_per_s: float  # over the tokens after the first; 0 if there are none
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    token_ids: list[int]  # with the token that ended the answer, if one did
+    prompt_tokens: int
+    finish_reason: FinishReason
+    timings: Timings
+    cached_tokens: int  # prompt tokens that came from the prefix cache
+
+
+class Job(Work):
+    def __init__(
+        self,
+        prompt: Prompt,
+        choose: Callable[[Logits], int],
+        detokenizer: Detokenizer,
+        *,
+        max_tokens: int,
+        stop_token_ids: Collection[int],
+        started: float,
+    ) -> None:
+        super().__init__(prompt.keys(), [range(span.rows[0], span.rows[-1] + 1) for span in prompt.spans])
+        self.prompt = prompt
+        self.token_ids: list[int] = []
+        self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
+        self.passes = 0  # of the vision graph, so far
+        self.cancelled = False  # anyone may set this; the engine sees it at its next step
+        self.outcome: FinishReason | Exception | None = None
+        self._choose = choose
+        self._detokenizer = detokenizer
+        self._max_tokens = max_tokens
+        self._stop_token_ids = stop_token_ids
+        self._pieces: list[str] = []
+        self._started = self._first = self._last = started
+        # Positions go on from the largest so far, which with several axes is not the prompt's length.
+        self._next_position = int(prompt.positions.max()) + 1
+
+    @property
+    def position(self) -> int:
+        """Of the newest generated token."""
+        return self._next_position + len(self.token_ids) - 1
+
+    @property
+    def progress(self) -> float:
+        """The share of the prompt that is read, counting a visual token's tower pass as ten tokens."""
+        layouts = [span.layout for span in self.prompt.spans]
+        visual, passes = sum(each.tokens for each in layouts), sum(each.passes for each in layouts)
+        seen = 10 * visual * self.passes / max(passes, 1)
+        return min(1.0, (seen + self.computed) / (10 * visual + len(self.prompt.token_ids)))
+
+    def advance(self, logits: Logits) -> FinishReason | None:
+        """Choose the next token. Returns why the answer ends with it, if it does."""
+        token = self._choose(logits)
+        self._last = time.perf_counter()
+        if not self.token_ids:
+            self._first = self._last
+        self.token_ids.append(token)
+        ended = token in self._stop_token_ids
+        piece = "" if ended else self._detokenizer.push(token)
+        reason: FinishReason | None = None
+        if ended or self._detokenizer.stopped:
+            reason = "stop"
+        elif len(self.token_ids) == self._max_tokens:
+            reason = "length"
+        if reason:
+            piece += self._detokenizer.flush()
+        if piece:
+            self._pieces.append(piece)
+            self.unread.append(piece)
+        return reason
+
+    def answer(self, load_s: float) -> Answer:
+        """Of a job that has ended. Raises what ended it, if that was an error."""
+        assert self.outcome is not None, "the job is still running"
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        later = len(self.token_ids) - 1
+        return Answer(
+            text="".join(self._pieces),
+            token_ids=self.token_ids,
+            prompt_tokens=len(self.prompt.token_ids),
+            finish_reason=self.outcome,
+            timings=Timings(
+                load_s, self._first - self._started, later and later / (self._last - self._first)
+            ),
+            cached_tokens=self.reused,
+        )

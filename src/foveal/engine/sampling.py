@@ -1,0 +1,75 @@
+"""Logits to the next token: penalties, temperature, top-k, top-p, then min-p, in transformers' order."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field
+
+Logits = NDArray[np.float32]
+
+
+class Sampling(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    temperature: Annotated[float, Field(ge=0)] = 0.0  # 0 is greedy
+    top_k: Annotated[int, Field(ge=0)] = 0  # 0 keeps all
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0  # over the prompt and the answer
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0  # over the answer
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0  # over the answer
+    seed: Annotated[int, Field(ge=0)] | None = None
+
+
+class Sampler:
+    """One request's choices. It has its own random numbers, so a seed gives the same ones in any batch."""
+
+    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
+        self._settings = settings
+        self._random = np.random.default_rng(settings.seed)
+        self._seen = set(prompt)
+        self._counts: Counter[int] = Counter()
+
+    def __call__(self, logits: Logits) -> int:
+        if self._settings.temperature == 0:
+            token = int(self._penalised(logits).argmax())
+        else:
+            chances = self.chances(logits)
+            token = int(self._random.choice(len(chances), p=chances))
+        self._seen.add(token)
+        self._counts[token] += 1
+        return token
+
+    def chances(self, logits: Logits) -> NDArray[np.float64]:
+        settings = self._settings
+        scores = self._penalised(logits).astype(np.float64)
+        with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
+            weights: NDArray[np.float64] = np.exp((scores - scores.max()) / settings.temperature)
+        if 0 < settings.top_k < len(weights):
+            weights[scores < np.partition(scores, -settings.top_k)[-settings.top_k]] = 0
+        if settings.top_p < 1:
+            total = weights.sum()
+            # Tokens below this cannot add up to what top-p leaves out, so they need no sorting.
+            candidates = np.flatnonzero(weights >= total * (1 - settings.top_p) / len(weights))
+            ranked = candidates[np.argsort(-weights[candidates], kind="stable")]
+            kept = ranked[: np.searchsorted(np.cumsum(weights[ranked]), settings.top_p * total) + 1]
+            nucleus = np.zeros_like(weights)
+            nucleus[kept] = weights[kept]
+            weights = nucleus
+        weights[weights < settings.min_p] = 0  # the best token's weight is 1
+        weights /= weights.sum()
+        return weights
+
+    def _penalised(self, logits: Logits) -> Logits:
+        settings = self._settings
+        if settings.repetition_penalty != 1:
+            logits, seen = logits.copy(), np.fromiter(self._seen, np.int64)
+            scores, penalty = logits[seen], settings.repetition_penalty
+            logits[seen] = np.where(scores > 0, scores / penalty, scores * penalty)
+        if settings.presence_penalty or settings.frequency_penalty:
+            logits, counts = logits.copy(), np.fromiter(self._counts.values(), np.float32)
+            logits[list(self._counts)] -= settings.presence_penalty + settings.frequency_penalty * counts
+        return logits

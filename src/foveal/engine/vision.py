@@ -1,0 +1,48 @@
+"""Visual features: computed a pass at a time, and cached by content."""
+
+from collections.abc import Callable, Hashable, Iterator
+
+import numpy as np
+
+from foveal.errors import RequestError
+from foveal.prompt.inputs import Feed, Layout
+from foveal.runtime.graphs import Array
+
+
+class Vision:
+    def __init__(self, see: Callable[[Feed], Array], cache_bytes: int) -> None:
+        self.cached_bytes = 0
+        self._see = see
+        self._limit = cache_bytes
+        self._cache: dict[Hashable, Array] = {}  # least recently used first
+
+    def passes(self, layout: Layout) -> Iterator[Array | None]:
+        """Each `next` runs at most one pass. The last gives the features, and those before it None."""
+        if layout.key in self._cache:
+            self._cache[layout.key] = features = self._cache.pop(layout.key)
+            yield features
+            return
+        parts = []
+        for feed in layout.feeds():
+            parts.append(check_finite(self._see(feed), "vision tower"))
+            if len(parts) < layout.passes:
+                yield None
+        features = np.concatenate(parts)
+        self._keep(layout.key, features)
+        yield features
+
+    def _keep(self, key: Hashable, features: Array) -> None:
+        if features.nbytes <= self._limit:
+            self._cache[key] = features
+            self.cached_bytes += features.nbytes
+        while self.cached_bytes > self._limit:
+            self.cached_bytes -= self._cache.pop(next(iter(self._cache))).nbytes
+
+
+def check_finite(values: Array, stage: str) -> Array:
+    if not np.isfinite(values).all():
+        raise RequestError(
+            f"The {stage} gave NaN or infinity, so there is no answer. "
+            "Its numbers overflow at this precision: use f32 or int8 on the CPU."
+        )
+    return values

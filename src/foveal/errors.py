@@ -1,0 +1,56 @@
+"""What users are told. Each message names the cause and the cure."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class FovealError(Exception):
+    """Anything that a user can cause and mend."""
+
+
+class ModelError(FovealError):
+    """A checkpoint or a compiled folder cannot be found, read or run."""
+
+
+class RequestError(FovealError):
+    """A prompt or an option is wrong. Other requests are not affected."""
+
+
+class MediaError(RequestError):
+    """A picture is missing, broken or too large."""
+
+
+class ContextError(RequestError):
+    """A prompt does not fit the model's context."""
+
+
+@contextmanager
+def writing(place: Path | str) -> Iterator[None]:
+    """Turn a failed write to `place` into a message."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cure = "the disk is full. Free some space, or choose another place."
+        else:
+            cure = f"{error.strerror or error}. Choose another place."
+        raise FovealError(f"Cannot write {place}: {cure}") from error
+
+
+def explain(error: "ValidationError") -> str:
+    """The first fault that pydantic found, as a phrase."""
+    fault = error.errors()[0]
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "missing":
+        return f"{key} is missing"
+    if fault["type"] == "extra_forbidden":
+        return f"{key} is not a known name"
+    reason = fault["msg"].removeprefix("Value error, ")
+    reason = reason[0].lower() + reason[1:]
+    return f"{key} is {fault['input']!r:.80}, but {reason}" if key else reason

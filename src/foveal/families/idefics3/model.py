@@ -1,0 +1,28 @@
+"""The vision graph: one tile to its visual tokens."""
+
+import numpy as np
+
+from foveal.families.idefics3.config import Settings
+from foveal.graph.builder import Graph
+from foveal.layers.linear import Role, linear
+from foveal.layers.residual import Residual
+from foveal.layers.tower import encoder_block, merge_patches, patch_embedding
+
+
+def vision(g: Graph, settings: Settings) -> None:
+    tower, name = settings.vision_config.tower(), "model.vision_model"
+    side, patch = settings.vision_config.image_size, settings.vision_config.patch_size
+    patches, factor, text_width = side // patch, settings.scale_factor, settings.text_config.hidden_size
+
+    x = g.cast(g.input("pixel_values", np.float32, [1, 3, side, side]), g.dtype)
+    x = patch_embedding(g, x, f"{name}.embeddings.patch_embedding", side=side, patch=patch, width=tower.width)
+    stream = Residual(g, x, tower.width, tower.norm_eps)  # [1, patches², width]
+    stream.add(g.parameter(f"{name}.embeddings.position_embedding.weight", patches**2, tower.width))
+    for index in range(tower.layers):
+        encoder_block(g, stream, f"{name}.encoder.layers.{index}", tower)
+    x = stream.layer_norm(f"{name}.post_layernorm")
+
+    x = merge_patches(g, x, side=patches, factor=factor, width=tower.width)  # [1, tokens, width * factor²]
+    projector = "model.connector.modality_projection.proj"
+    x = linear(g, x, projector, tower.width * factor**2, text_width, bias=False, role=Role.SENSITIVE)
+    g.output("features", g.reshape(x, -1, text_width), g.dtype, [(patches // factor) ** 2, text_width])

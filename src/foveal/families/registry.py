@@ -1,0 +1,41 @@
+"""The known families."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from foveal.errors import ModelError, explain
+from foveal.families import idefics3, llama, qwen2
+from foveal.families.family import Family
+from foveal.manifest import MANIFEST, Manifest
+from foveal.prompt.inputs import Inputs
+
+if TYPE_CHECKING:
+    from foveal.checkpoint.source import Checkpoint
+
+FAMILIES = {family.name: family for family in (idefics3.FAMILY, llama.FAMILY, qwen2.FAMILY)}
+
+
+def family_of(checkpoint: "Checkpoint") -> Family:
+    config = checkpoint.json("config.json")
+    for family in FAMILIES.values():
+        if config.get("model_type") in family.model_types:
+            return family
+    known = sorted(name for family in FAMILIES.values() for name in family.model_types)
+    raise ModelError(
+        f"{checkpoint.name} has model_type {config.get('model_type')!r}, an architecture that Foveal "
+        f"does not know. The known ones are: {', '.join(known)}."
+    )
+
+
+def inputs_of(folder: Path, manifest: Manifest) -> Inputs | None:
+    family = FAMILIES.get(manifest.family)
+    if family is None:
+        raise ModelError(
+            f"{folder} holds a {manifest.family} model, which this Foveal lacks. Upgrade Foveal."
+        )
+    try:
+        return None if family.inputs is None else family.inputs.model_validate(manifest.inputs)
+    except ValidationError as error:
+        raise ModelError(f"{folder / MANIFEST} is damaged: {explain(error)}. Export it again.") from error

@@ -1,0 +1,1 @@
+"""Checked graph building, and quantisation."""

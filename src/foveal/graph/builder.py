@@ -1,0 +1,126 @@
+"""Builds one ONNX graph. Weights go straight to its data file, so no more than a chunk is in memory."""
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from foveal.checkpoint.tensors import Floats, Tensors, Weight
+from foveal.errors import ModelError
+from foveal.options import Precision, Target
+
+Value = ir.Value
+Shape = Sequence[int | str]
+
+FUSED = "com.microsoft"
+_OPSETS = {"": 23, FUSED: 1}
+_IR_VERSION = 11
+_ALIGNMENT = 64  # ONNX Runtime maps the data file, and its kernels load whole cache lines
+
+
+class Graph:
+    def __init__(
+        self, path: Path, data: BinaryIO, tensors: Tensors, precision: Precision, target: Target
+    ) -> None:
+        self.tensors = tensors
+        self.precision = precision
+        self.target = target
+        self.dtype = np.dtype(np.float16 if target == "cuda" else np.float32)  # of the activations
+        self._path = path
+        self._data = data
+        self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=path.stem)
+        self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
+
+    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
+        value = ir.val(name, _onnx_type(dtype), shape)
+        self._graph.inputs.append(value)
+        return value
+
+    def output(self, name: str, value: Value, dtype: DTypeLike, shape: Shape) -> None:
+        value.name, value.dtype, value.shape = name, _onnx_type(dtype), ir.Shape(shape)
+        self._graph.outputs.append(value)
+
+    def op(self, kind: str, *inputs: Value | None, domain: str = "", **attributes: Any) -> Value:
+        return self.ops(kind, *inputs, count=1, domain=domain, **attributes)[0]
+
+    def ops(
+        self, kind: str, *inputs: Value | None, count: int, domain: str = "", **attributes: Any
+    ) -> Sequence[Value]:
+        """A node with `count` outputs."""
+        node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=count)
+        self._graph.append(node)
+        return node.outputs
+
+    def cast(self, x: Value, dtype: DTypeLike) -> Value:
+        return self.op("Cast", x, to=_onnx_type(dtype).value)
+
+    def reshape(self, x: Value, *shape: int) -> Value:
+        """A 0 keeps that axis as it is, and a -1 takes what is left."""
+        return self.op("Reshape", x, self.constant(shape, np.int64))
+
+    def split(self, x: Value, *widths: int) -> Sequence[Value]:
+        return self.ops("Split", x, self.constant(widths, np.int64), count=len(widths), axis=-1)
+
+    def constant(self, values: ArrayLike, dtype: DTypeLike) -> Value:
+        """A small array, kept in the graph's own file."""
+        array = np.asarray(values, dtype)
+        key = (array.dtype.str, array.shape, array.tobytes())
+        if key not in self._constants:
+            self._constants[key] = self._register(ir.tensor(array, name=f"constant_{len(self._constants)}"))
+        return self._constants[key]
+
+    def store(
+        self, name: str, shape: Sequence[int], dtype: DTypeLike, chunks: Iterable[NDArray[Any]]
+    ) -> Value:
+        """An initializer whose `chunks` are written to the data file as they come."""
+        dtype = np.dtype(dtype)
+        self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
+        offset = self._data.tell()
+        for chunk in chunks:
+            if chunk.dtype != dtype:
+                raise TypeError(f"{name} is {dtype}, but a chunk of it is {chunk.dtype}")
+            self._data.write(np.ascontiguousarray(chunk).data)
+        length = self._data.tell() - offset
+        if length != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"{name} has shape {shape}, but its chunks gave {length} bytes")
+        location = Path(self._data.name).name
+        tensor = ir.ExternalTensor(
+            location, offset, length, _onnx_type(dtype), shape=ir.Shape(shape), name=name
+        )
+        return self._register(tensor)
+
+    def floats(self, weight: Weight, dtype: DTypeLike | None = None) -> Value:
+        """A weight stored unquantised: as `dtype`, or as the activations' type."""
+        kind = self.dtype if dtype is None else np.dtype(dtype)
+        chunks = (narrow(weight.name, rows, kind) for rows in weight.chunks())
+        return self.store(weight.name, weight.shape, kind, chunks)
+
+    def parameter(self, name: str, *shape: int) -> Value:
+        """A tensor of the checkpoint, unquantised."""
+        return self.floats(self.tensors.take(name, *shape))
+
+    def save(self) -> None:
+        ir.save(ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="foveal"), self._path)
+
+    def _register(self, tensor: ir.TensorProtocol) -> Value:
+        value = ir.val(tensor.name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)
+        self._graph.register_initializer(value)
+        return value
+
+
+def narrow(name: str, values: Floats, dtype: np.dtype[Any]) -> NDArray[Any]:
+    with np.errstate(over="raise"):
+        try:
+            return values.astype(dtype, copy=False)
+        except FloatingPointError as error:
+            raise ModelError(
+                f"The tensor {name} is too large for {dtype}. Use f32 or int8 on a CPU."
+            ) from error
+
+
+def _onnx_type(dtype: DTypeLike) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))

@@ -1,0 +1,41 @@
+"""Token embeddings, and the one merge that puts visual features among them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.architecture import DecoderConfig, DecoderNames
+from foveal.checkpoint.tensors import Floats, Weight
+from foveal.graph import quantize
+from foveal.graph.builder import Graph, Value
+
+
+def embedding(g: Graph, config: DecoderConfig, names: DecoderNames) -> None:
+    """Row i of `features` replaces the embedding of token `feature_rows[i]`. There may be none."""
+    tokens = _look_up(g, token_table(g, config, names), g.input("input_ids", np.int64, ["tokens"]))
+    features = g.input("features", g.dtype, ["features", config.width])
+    rows = g.input("feature_rows", np.int64, ["features", 1])
+    g.output("inputs_embeds", g.op("ScatterND", tokens, rows, features), g.dtype, ["tokens", config.width])
+
+
+def token_table(g: Graph, config: DecoderConfig, names: DecoderNames) -> Weight:
+    return g.tensors.take(f"{names.body}.embed_tokens.weight", config.vocabulary, config.width)
+
+
+def _look_up(g: Graph, table: Weight, ids: Value) -> Value:
+    if g.precision in ("f32", "f16"):
+        stored = g.floats(table, np.float32 if g.precision == "f32" else np.float16)
+        return g.cast(g.op("Gather", stored, ids), g.dtype)
+    scales: list[Floats] = []
+
+    def codes() -> Iterator[NDArray[np.int8]]:
+        for rows in table.chunks():
+            packed, row_scales = quantize.to_rows(rows)
+            scales.append(row_scales)
+            yield packed
+
+    packed = g.store(table.name, table.shape, np.int8, codes())
+    scale = g.store(f"{table.name}.scales", (table.shape[0], 1), np.float32, scales)
+    rows = g.op("Mul", g.cast(g.op("Gather", packed, ids), np.float32), g.op("Gather", scale, ids))
+    return g.cast(rows, g.dtype)

@@ -1,0 +1,45 @@
+"""The parts of a vision transformer."""
+
+import numpy as np
+
+from foveal.architecture import TowerConfig
+from foveal.graph.builder import Graph, Value
+from foveal.layers.activations import activate
+from foveal.layers.attention import full_attention
+from foveal.layers.linear import Role, linear, product, stacked_linear
+from foveal.layers.residual import Residual
+
+
+def patch_embedding(g: Graph, pixels: Value, name: str, *, side: int, patch: int, width: int) -> Value:
+    """A convolution whose stride is its kernel: [1, 3, side, side] to [1, patches, width], row by row."""
+    count = side // patch
+    if side % patch:  # the convolution never reaches the last few rows and columns
+        bounds = ([0, 0], [count * patch] * 2, [2, 3])
+        pixels = g.op("Slice", pixels, *(g.constant(each, np.int64) for each in bounds))
+    x = g.reshape(pixels, 3, count, patch, count, patch)
+    x = g.reshape(g.op("Transpose", x, perm=[1, 3, 0, 2, 4]), 1, count * count, 3 * patch * patch)
+    weight = g.tensors.take(f"{name}.weight", width, 3, patch, patch).as_matrix()
+    return product(g, x, weight, g.tensors.take(f"{name}.bias", width), Role.EXACT)
+
+
+def encoder_block(g: Graph, stream: Residual, name: str, config: TowerConfig) -> None:
+    """A pre-norm block, with CLIP's and SigLIP's names."""
+    width, inner = config.width, config.mlp_width
+    x = stream.layer_norm(f"{name}.layer_norm1")
+    outputs = {f"{name}.self_attn.{part}_proj": width for part in "qkv"}
+    qkv = stacked_linear(g, x, outputs, width, bias=True, role=Role.TOWER)
+    query, key, value = g.split(qkv, width, width, width)
+    x = full_attention(g, query, key, value, config.heads)
+    stream.add(linear(g, x, f"{name}.self_attn.out_proj", width, width, bias=True, role=Role.TOWER))
+
+    x = stream.layer_norm(f"{name}.layer_norm2")
+    x = linear(g, x, f"{name}.mlp.fc1", width, inner, bias=True, role=Role.TOWER)
+    x = activate(g, x, config.activation)
+    stream.add(linear(g, x, f"{name}.mlp.fc2", inner, width, bias=True, role=Role.TOWER_UNEVEN))
+
+
+def merge_patches(g: Graph, x: Value, *, side: int, factor: int, width: int) -> Value:
+    """Join each square of patches: [1, side², width] to [1, (side / factor)², width * factor²]."""
+    count = side // factor
+    x = g.op("Transpose", g.reshape(x, count, factor, count, factor * width), perm=[0, 2, 1, 3])
+    return g.reshape(x, 1, count * count, width * factor * factor)

@@ -1,0 +1,87 @@
+"""`foveal.json`: the contract between the compiler and the runtime."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from foveal.errors import ModelError, explain
+from foveal.options import Precision, Target
+
+FORMAT = 1
+MANIFEST = "foveal.json"
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+VISION = "vision.onnx"
+EMBEDDING = "embedding.onnx"
+DECODER = "decoder.onnx"
+
+
+def cache_names(layer: int) -> list[tuple[str, str]]:
+    """The decoder's input and output names for a layer's keys, then for its values."""
+    return [(f"past_key_values.{layer}.{part}", f"present.{layer}.{part}") for part in ("key", "value")]
+
+
+class DecoderShape(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    vocabulary: PositiveInt
+    width: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_size: PositiveInt
+    context: PositiveInt
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: int
+    source: str
+    revision: str
+    family: str
+    precision: Precision
+    target: Target
+    parameters: int
+    decoder: DecoderShape
+    inputs: dict[str, Any] | None  # the family's preprocessing; None for a text-only model
+    special_tokens: dict[str, str]  # variables of the chat template, such as bos_token
+    stop_token_ids: tuple[int, ...]
+    sampling: dict[str, int | float]  # the checkpoint's defaults
+    files: dict[str, int]  # every other file of the folder, and its size in bytes
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def is_folder(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        data = json.loads(path.read_bytes())
+        if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > FORMAT:
+            raise ModelError(
+                f"{folder} has format {data['format']}, and this Foveal reads up to {FORMAT}. Upgrade Foveal."
+            )
+        return Manifest.model_validate(data)
+    except (OSError, ValueError) as error:
+        reason = explain(error) if isinstance(error, ValidationError) else error
+        raise ModelError(f"{path} is damaged: {reason}. Delete the folder and export it again.") from error
+
+
+def read_whole_folder(folder: Path) -> Manifest:
+    """The manifest of a folder in which no file is missing or cut short."""
+    manifest = read_manifest(folder)
+    for name, size in manifest.files.items():
+        path = folder / name
+        if not path.is_file() or path.stat().st_size != size:
+            raise ModelError(
+                f"{path} is missing or is not the {size:,} bytes that were exported. "
+                "Copy the whole folder again, or delete it and export it again."
+            )
+    return manifest

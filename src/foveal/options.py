@@ -1,0 +1,36 @@
+"""The choices that users make. This module is light, so that `foveal --help` stays quick."""
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_MAX_TOKENS = 1024
+DEFAULT_MAX_BATCH = 8
+DEFAULT_CACHE_MB = 1024
+
+Precision = Literal["f32", "f16", "int8", "int4"]
+Target = Literal["cpu", "cuda"]
+Device = Literal["cpu", "cuda"]
+Detail = Literal["full", "low"]
+
+
+class MediaOptions(TypedDict, total=False):
+    """How much of a picture the model sees."""
+
+    detail: Detail | None
+    max_pixels: int | None
+
+
+class Options(MediaOptions, total=False):
+    """The settings of one request. One that is absent or None takes the checkpoint's value."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None

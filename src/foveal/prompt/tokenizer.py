@@ -1,0 +1,71 @@
+"""A tokenizer that tells the template's control tokens from look-alikes that a user typed.
+
+User text passes through `protect`, which marks each place where a control token could begin.
+`encode` takes only unmarked control tokens as such. The whole prompt is still tokenised in one
+call, so every other id is the one that transformers gives.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenizers import AddedToken
+
+from foveal.errors import ModelError
+
+
+class Tokenizer:
+    def __init__(self, backend: Any, placeholders: Iterable[str] = ()) -> None:
+        self._backend = backend
+        for token in placeholders:
+            if backend.token_to_id(token) is None:
+                raise ModelError(f"The tokenizer lacks {token}. Check that it belongs to this model.")
+            backend.add_special_tokens([token])
+        controls = {id_: token for id_, token in backend.get_added_tokens_decoder().items() if token.special}
+
+        # The backend reads every control token as text. A secret alias of each stands for the real one.
+        secret = secrets.token_hex(8)
+        self._mark = f"\ufdd0{secret}\ufdd1"
+        self._aliases = {token.content: f"\ufdd2{secret}{id_}\ufdd3" for id_, token in controls.items()}
+        self._real_ids = {}
+        for id_, token in controls.items():
+            alias = self._aliases[token.content]
+            backend.add_tokens(
+                [AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)]
+            )
+            self._real_ids[backend.token_to_id(alias)] = id_
+        backend.encode_special_tokens = True
+
+        whole = _any_of(self._aliases)
+        started = _any_of({token[:end] for token in self._aliases for end in range(1, len(token))})
+        first = _any_of({token[0] for token in self._aliases})
+        # The next part of a message could finish a token that this one starts, also after a trim.
+        self._typed = re.compile(rf"(?={first})(?={whole}|{started}\s*\Z)")
+        self._unmarked = re.compile(rf"(?={first})(?<!{self._mark}){whole}")
+
+    def token_id(self, token: str) -> int:
+        return int(self._backend.token_to_id(token))
+
+    def protect(self, text: str) -> str:
+        return self._typed.sub(self._mark, text)
+
+    def split(self, text: str, control: str) -> list[str]:
+        """Cut `text` at each unmarked occurrence of a control token."""
+        return re.split(f"(?<!{self._mark}){re.escape(control)}", text)
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        """`framed` adds what the tokenizer puts around a plain text, such as a BOS token."""
+        text = self._unmarked.sub(lambda found: self._aliases[found[0]], text).replace(self._mark, "")
+        ids = self._backend.encode(text, add_special_tokens=framed).ids
+        return [self._real_ids.get(id_, id_) for id_ in ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without control tokens."""
+        # A vocabulary padded past the tokenizer's has ids with no text, and the aliases took some of them.
+        return str(self._backend.decode([id_ for id_ in ids if id_ not in self._real_ids]))
+
+
+def _any_of(strings: Iterable[str]) -> str:
+    """A pattern for the longest of `strings` that matches."""
+    return "(?:" + ("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)") + ")"

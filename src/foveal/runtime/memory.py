@@ -1,0 +1,73 @@
+"""KV memory: a slot for each sequence, written in place by the decoder graph."""
+
+import math
+from typing import Any
+
+from foveal.errors import RequestError
+from foveal.manifest import DecoderShape, cache_names
+from foveal.runtime.devices import Backend
+
+_GROWTH = 1024  # capacity is a multiple of this
+
+
+class SlotMemory:
+    """Each layer has keys and values of shape [slots, kv heads, capacity, head size].
+
+    Neighbouring slots are one batch, with no copy. The capacity grows with the longest sequence.
+    """
+
+    def __init__(self, backend: Backend, shape: DecoderShape, slots: int) -> None:
+        self.lengths = [0] * slots
+        self.capacity = 0
+        self.token_bytes = shape.layers * 2 * shape.kv_heads * shape.head_size * backend.dtype.itemsize
+        self._backend = backend
+        self._shape = shape
+        self._names = [names for layer in range(shape.layers) for names in cache_names(layer)]
+        self._arrays: list[Any] = []
+
+    def allocate(self, tokens: int) -> None:
+        """Let every slot hold `tokens`. If the capacity changes, earlier bindings are void."""
+        if tokens <= self.capacity:
+            return
+        wanted = max(tokens, min(2 * self.capacity, self._shape.context + 1))
+        capacity = math.ceil(wanted / _GROWTH) * _GROWTH
+        shape = (len(self.lengths), self._shape.kv_heads, capacity, self._shape.head_size)
+        try:
+            grown = [self._backend.zeros(shape) for _ in self._names]
+        except (MemoryError, OSError) as error:
+            raise RequestError(
+                f"There is no memory for {shape[0]} sequences of {capacity:,} tokens "
+                f"({shape[0] * capacity * self.token_bytes >> 20:,} MB). Send less, or lower max_batch."
+            ) from error
+        for new in grown[: len(self._arrays)]:
+            old = self._arrays.pop(0)
+            for slot, length in enumerate(self.lengths):
+                new[slot, :, :length] = old[slot, :, :length]
+            self._backend.wait()
+        self._arrays, self.capacity = grown, capacity
+        self._backend.wait()
+
+    def share(self, source: int, target: int, tokens: int) -> None:
+        """Start `target` with the first `tokens` of `source`."""
+        self.free(target)
+        for array in self._arrays:
+            array[target, :, :tokens] = array[source, :, :tokens]
+        self._backend.wait()
+        self.lengths[target] = tokens
+
+    def truncate(self, slot: int, tokens: int) -> None:
+        self.lengths[slot] = tokens
+
+    def free(self, slot: int) -> None:
+        self.lengths[slot] = 0
+        for array in self._arrays:
+            self._backend.discard(array, slot)
+
+    def bind(self, binding: Any, slots: range) -> None:
+        """Give the same memory to the graph as both its past and its present."""
+        backend = self._backend
+        for (past, present), array in zip(self._names, self._arrays, strict=True):
+            view = array[slots.start : slots.stop]
+            place = (backend.name, 0, backend.dtype.type, view.shape, backend.address(view))
+            binding.bind_input(past, *place)
+            binding.bind_output(present, *place)
