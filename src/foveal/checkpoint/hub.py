@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import httpx2
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
 from foveal.errors import ModelError, writing
+from foveal.progress import Bar
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Repository:
                 allow_patterns=list(names),
                 token=self.token,
                 local_files_only=self.offline,
+                tqdm_class=Bar,
             )
 
     @contextmanager
@@ -48,11 +51,11 @@ class Repository:
                 yield
             except errors.HFValidationError as error:
                 raise ModelError(
-                    f"{name!r} is neither a directory nor a hub id of the form owner/name. Check the spelling."
+                    f"{name!r} is neither a directory nor a hub id such as owner/name. Check the spelling."
                 ) from error
             except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
                 raise ModelError(self._diagnose(error)) from error
-            except errors.HTTPError as error:
+            except httpx2.HTTPError as error:
                 raise ModelError(f"The download of {name} broke off ({error}). Try again.") from error
 
     def _diagnose(self, error: BaseException) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,6 +35,7 @@ class Checkpoint:
     revision: str  # a commit, or a fingerprint of a directory's files
     root: Path
     repository: Repository | None = None
+    _fetched: set[str] = field(default_factory=set, init=False)
 
     def file(self, name: str) -> Path | None:
         """One of the small files, if the checkpoint has it."""
@@ -85,8 +86,9 @@ class Checkpoint:
         return [self.root / name for name in names]
 
     def _fetch(self, names: Sequence[str]) -> None:
-        if self.repository:
+        if self.repository and not self._fetched.issuperset(names):
             self.repository.download(self.revision, names)
+            self._fetched.update(names)
 
 
 def locate(

@@ -30,6 +30,9 @@ class Weight:
     def read(self) -> Floats:
         return np.concatenate(list(self.chunks()))
 
+    def map(self, change: Callable[[Floats], Floats]) -> "Weight":
+        return Weight(self.name, self.shape, lambda: map(change, self.chunks()))
+
     def as_matrix(self) -> "Weight":
         columns = math.prod(self.shape[1:])
         return Weight(
@@ -40,8 +43,9 @@ class Weight:
         return self.shape == other.shape and all(map(np.array_equal, self.chunks(), other.chunks()))
 
 
-def stack(name: str, parts: Sequence[Weight]) -> Weight:
+def stack(parts: Sequence[Weight]) -> Weight:
     """The parts' rows, one after another."""
+    name = "+".join(part.name for part in parts)
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     return Weight(name, shape, lambda: (rows for part in parts for rows in part.chunks()))
 

@@ -34,8 +34,9 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, precision: Precision, t
     tokenizer = text.read_tokenizer(checkpoint)
 
     with staged(folder) as draft:
-        log.info("Compiling %s to %s for %s", checkpoint.name, precision, target)
+        log.info("%s the weights of %s", "Fetching" if checkpoint.repository else "Reading", checkpoint.name)
         tensors = Tensors(checkpoint.shards())
+        log.info("Compiling %s parameters to %s for %s", f"{tensors.parameters:,}", precision, target)
         _write_graphs(blueprint, tensors, draft, precision, target)
         (draft / manifest.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
         if template is not None:

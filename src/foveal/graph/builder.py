@@ -28,6 +28,7 @@ class Graph:
     ) -> None:
         self.tensors = tensors
         self.precision = precision
+        self.quantised = precision in ("int8", "int4")
         self.target = target
         self.dtype = np.dtype(np.float16 if target == "cuda" else np.float32)  # of the activations
         self._path = path

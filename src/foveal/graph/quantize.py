@@ -1,5 +1,6 @@
 """Rows of float weights to integers and scales. No calibration data is needed."""
 
+from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
@@ -9,7 +10,7 @@ from foveal.checkpoint.tensors import Floats
 
 
 def to_blocks(rows: Floats, bits: int, block: int) -> tuple[NDArray[np.uint8], Floats]:
-    """MatMulNBits' layout: codes [rows, blocks, bytes], offset by half their range, and scales [rows, blocks]."""
+    """MatMulNBits' layout: unsigned codes [rows, blocks, bytes], and scales [rows, blocks]."""
     half = 1 << (bits - 1)
     blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
     high, low = blocks.max(axis=-1), blocks.min(axis=-1)
@@ -39,13 +40,20 @@ def to_unsaturating_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
     return _divide(rows, scales).astype(np.int8), scales
 
 
+def column_balance(chunks: Iterable[Floats]) -> Floats:
+    """The square root of each column's size, relative to the mean, and held within a factor of 8."""
+    squares = np.sum([np.square(rows).sum(axis=0, dtype=np.float64) for rows in chunks], axis=0)
+    balance: Floats = ((squares / (squares.mean() or 1)) ** 0.25).clip(1 / 8, 8).astype(np.float32)
+    return balance
+
+
 @cache
 def hadamard(size: int) -> Floats:
     """A rotation that spreads each of `size` channels evenly over all of them. It is its own inverse."""
     if size == 1:
         return np.ones((1, 1), np.float32)
-    return (np.kron([[1, 1], [1, -1]], hadamard(size // 2)) / np.sqrt(2)).astype(np.float32)
+    return np.asarray(np.kron([[1, 1], [1, -1]], hadamard(size // 2)) / np.sqrt(2), np.float32)
 
 
 def _divide(values: Floats, scales: Floats) -> Floats:
-    return np.rint(values / np.where(scales == 0, np.float32(1), scales)[..., None])
+    return np.asarray(np.rint(values / np.where(scales == 0, np.float32(1), scales)[..., None]), np.float32)

@@ -1,6 +1,7 @@
 """The decoder that every family shares."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import activate
 from foveal.layers.attention import CachedAttention
 from foveal.layers.embedding import token_table
-from foveal.layers.linear import Role, linear, product, stacked_linear
+from foveal.layers.linear import Role, linear, normed_linear, product
 from foveal.layers.residual import Residual
 from foveal.layers.rotary import Angles, angles, rotate
 from foveal.progress import log
@@ -38,11 +39,8 @@ def decoder(
     attend = CachedAttention(g, config)
     for index in range(config.layers) if layers is None else layers:
         name = f"{names.body}.layers.{index}"
-        x = stream.rms_norm(f"{name}.input_layernorm")
-        query, key, value = _project(g, x, f"{name}.self_attn", config, turns)
-        stream.add(_merge_heads(g, attend(index, query, key, value), f"{name}.self_attn", config))
-        x = stream.rms_norm(f"{name}.post_attention_layernorm")
-        stream.add(_gated_mlp(g, x, f"{name}.mlp", config))
+        stream.add(_attention(g, stream, name, config, turns, partial(attend, index)))
+        stream.add(_gated_mlp(g, stream, name, config))
         if index < additions:
             stream.add(g.input(f"addition.{index}", g.dtype, shape))
     head(g, stream, config, names)
@@ -50,10 +48,10 @@ def decoder(
 
 def logits_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNames) -> None:
     """Logits for the tokens that `wanted` picks out of [batch * tokens], and for no others."""
-    x = g.reshape(stream.rms_norm(f"{names.body}.norm"), -1, config.width)
-    x = g.op("Gather", x, g.input("wanted", np.int64, ["wanted"]))
+    x = g.reshape(stream.rms_norm(f"{names.body}.norm"), 1, -1, config.width)
+    x = g.op("Gather", x, g.input("wanted", np.int64, ["wanted"]), axis=1)
     logits = product(g, x, _head_weight(g, config, names), None, Role.SENSITIVE)
-    g.output("logits", g.cast(logits, np.float32), np.float32, ["wanted", config.vocabulary])
+    g.output("logits", g.cast(logits, np.float32), np.float32, [1, "wanted", config.vocabulary])
 
 
 def no_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNames) -> None:
@@ -61,28 +59,26 @@ def no_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNam
     g.output("hidden_states", stream.total(), g.dtype, ["batch", "tokens", config.width])
 
 
-def _project(
-    g: Graph, x: Value, name: str, config: DecoderConfig, turns: Angles
-) -> tuple[Value, Value, Value]:
+def _attention(
+    g: Graph, stream: Residual, layer: str, config: DecoderConfig, turns: Angles, attend: Callable[..., Value]
+) -> Value:
+    name = f"{layer}.self_attn"
     g.tensors.skip(f"{name}.rotary_emb.inv_freq")  # early Llama checkpoints saved this derived buffer
     wide, narrow = config.heads * config.head_size, config.kv_heads * config.head_size
     outputs = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-    qkv = stacked_linear(g, x, outputs, config.width, bias=config.qkv_bias, role=Role.DECODER)
+    qkv = normed_linear(g, stream, f"{layer}.input_layernorm", outputs, bias=config.qkv_bias)
     query, key, value = g.split(qkv, wide, narrow, narrow)
-    return rotate(g, query, turns, config.heads), rotate(g, key, turns, config.kv_heads), value
+    x = attend(rotate(g, query, turns, config.heads), rotate(g, key, turns, config.kv_heads), value)
+    return linear(g, x, f"{name}.o_proj", wide, config.width, bias=config.output_bias, role=Role.DECODER)
 
 
-def _merge_heads(g: Graph, x: Value, name: str, config: DecoderConfig) -> Value:
-    inputs = config.heads * config.head_size
-    return linear(g, x, f"{name}.o_proj", inputs, config.width, bias=config.output_bias, role=Role.DECODER)
-
-
-def _gated_mlp(g: Graph, x: Value, name: str, config: DecoderConfig) -> Value:
-    width, inner, bias = config.width, config.mlp_width, config.mlp_bias
+def _gated_mlp(g: Graph, stream: Residual, layer: str, config: DecoderConfig) -> Value:
+    name, inner, bias = f"{layer}.mlp", config.mlp_width, config.mlp_bias
     outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-    gate, up = g.split(stacked_linear(g, x, outputs, width, bias=bias, role=Role.DECODER), inner, inner)
+    both = normed_linear(g, stream, f"{layer}.post_attention_layernorm", outputs, bias=bias)
+    gate, up = g.split(both, inner, inner)
     x = g.op("Mul", activate(g, gate, config.activation), up)
-    return linear(g, x, f"{name}.down_proj", inner, width, bias=bias, role=Role.DECODER)
+    return linear(g, x, f"{name}.down_proj", inner, config.width, bias=bias, role=Role.DECODER)
 
 
 def _head_weight(g: Graph, config: DecoderConfig, names: DecoderNames) -> Weight:

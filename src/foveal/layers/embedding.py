@@ -24,7 +24,7 @@ def token_table(g: Graph, config: DecoderConfig, names: DecoderNames) -> Weight:
 
 
 def _look_up(g: Graph, table: Weight, ids: Value) -> Value:
-    if g.precision in ("f32", "f16"):
+    if not g.quantised:
         stored = g.floats(table, np.float32 if g.precision == "f32" else np.float16)
         return g.cast(g.op("Gather", stored, ids), g.dtype)
     scales: list[Floats] = []

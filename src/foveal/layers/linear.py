@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from foveal.checkpoint.tensors import Floats, Weight, stack
 from foveal.graph import quantize
 from foveal.graph.builder import FUSED, Graph, Value, narrow
+from foveal.layers.residual import Residual
 
-_BLOCK = {8: 64, 4: 32}
 _ROTATION = 64
+_TOWER_ROTATION = 32  # a tower's many rows make it costly, and 64 is barely more accurate
 
 
 class Role(Enum):
@@ -21,7 +22,7 @@ class Role(Enum):
     DECODER = auto()  # few rows at a time, from several requests: bound by memory
     SENSITIVE = auto()  # as DECODER, but never below 8 bits
     TOWER = auto()  # many rows of one picture: bound by arithmetic, and never below 8 bits
-    TOWER_UNEVEN = auto()  # as TOWER, on rows that differ widely in size
+    TOWER_UNEVEN = auto()  # as TOWER, on rows that no norm has brought to one size
     EXACT = auto()  # never quantised
 
 
@@ -33,24 +34,40 @@ def linear(g: Graph, x: Value, name: str, inputs: int, outputs: int, *, bias: bo
 def stacked_linear(
     g: Graph, x: Value, outputs: dict[str, int], inputs: int, *, bias: bool, role: Role
 ) -> Value:
-    """Several of the checkpoint's layers on the same input, as one product. Their outputs lie side by side."""
+    """Several of the checkpoint's layers as one product, with their outputs side by side."""
+    offset = _stacked(g, outputs, "bias") if bias else None
+    return product(g, x, _stacked(g, outputs, "weight", inputs), offset, role)
 
-    def joined(kind: str, *columns: int) -> Weight:
-        parts = [g.tensors.take(f"{name}.{kind}", rows, *columns) for name, rows in outputs.items()]
-        return stack("+".join(part.name for part in parts), parts)
 
-    return product(g, x, joined("weight", inputs), joined("bias") if bias else None, role)
+def normed_linear(g: Graph, stream: Residual, norm: str, outputs: dict[str, int], *, bias: bool) -> Value:
+    """A decoder's RMS norm, then its stacked layers.
+
+    Small columns of weights tend to meet large activations. Before they are quantised, the norm's
+    gain takes over part of each column's size, which evens out both at no cost to a run.
+    """
+    weight = _stacked(g, outputs, "weight", stream.width)
+    if g.quantised:
+        balance = quantize.column_balance(weight.chunks())
+        x, weight = stream.rms_norm(norm, balance), weight.map(lambda rows: rows / balance)
+    else:
+        x = stream.rms_norm(norm)
+    return product(g, x, weight, _stacked(g, outputs, "bias") if bias else None, Role.DECODER)
 
 
 def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role) -> Value:
     """x [batch, rows, in] times weight [out, in], plus bias."""
     offset = None if bias is None else g.floats(bias)
-    if g.precision in ("f32", "f16") or role is Role.EXACT:
+    if not g.quantised or role is Role.EXACT:
         return _add(g, _float_product(g, x, weight), offset)
     if role in (Role.TOWER, Role.TOWER_UNEVEN) and g.target == "cpu":
+        x, weight = _rotate(g, x, weight, _TOWER_ROTATION)
         return _integer_product(g, x, weight, offset, per_row=role is Role.TOWER_UNEVEN)
-    bits = 4 if g.precision == "int4" and role is Role.DECODER else 8
-    return _block_product(g, x, weight, offset, bits)
+    x, weight = _rotate(g, x, weight, _ROTATION)
+    return _block_product(g, x, weight, offset, 4 if g.precision == "int4" and role is Role.DECODER else 8)
+
+
+def _stacked(g: Graph, outputs: dict[str, int], kind: str, *columns: int) -> Weight:
+    return stack([g.tensors.take(f"{name}.{kind}", rows, *columns) for name, rows in outputs.items()])
 
 
 def _add(g: Graph, x: Value, offset: Value | None) -> Value:
@@ -65,9 +82,24 @@ def _float_product(g: Graph, x: Value, weight: Weight) -> Value:
     return g.op("FusedMatMul", x, stored, domain=FUSED, transB=1)
 
 
+def _rotate(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, Weight]:
+    """Turn the input and the weights alike, which leaves their product as it was.
+
+    A few channels are far larger than the rest, and would take up the whole range of any scale that
+    they share. The rotation spreads them over their neighbours.
+    """
+    inputs = weight.shape[1]
+    size = math.gcd(inputs, largest)
+    rotation = quantize.hadamard(size)
+    x = g.op("MatMul", g.reshape(x, 0, 0, inputs // size, size), g.constant(rotation, g.dtype))
+    turned = weight.map(lambda rows: (rows.reshape(-1, size) @ rotation).reshape(rows.shape))
+    return g.reshape(x, 0, 0, inputs), turned
+
+
 def _block_product(g: Graph, x: Value, weight: Weight, offset: Value | None, bits: int) -> Value:
     """Weights and activations both get a scale for each block of a row, so no row affects another."""
-    (outputs, inputs), block = weight.shape, _BLOCK[bits]
+    outputs, inputs = weight.shape
+    block = 32 if bits == 4 else 64 if inputs % 128 else 128  # larger blocks are faster
     blocks = math.ceil(inputs / block)
     scales: list[Floats] = []
 
@@ -87,23 +119,21 @@ def _block_product(g: Graph, x: Value, weight: Weight, offset: Value | None, bit
 def _integer_product(g: Graph, x: Value, weight: Weight, offset: Value | None, *, per_row: bool) -> Value:
     """A plain int8 product, the fastest that a CPU has.
 
-    The whole input shares one scale, so a run must hold one picture or tile, or results would depend
-    on the batch. A few channels are far larger than the rest and would take all of that scale's range.
-    Rotating the input and the weights alike spreads them out and leaves the product as it was.
+    Unless `per_row`, the whole input shares one scale. So a run must hold one picture or tile, or
+    its result would depend on the others.
     """
     outputs, inputs = weight.shape
-    size = math.gcd(inputs, _ROTATION)
-    rotation = quantize.hadamard(size)
-    rotated = ((rows.reshape(-1, size) @ rotation).reshape(rows.shape) for rows in weight.chunks())
-    codes, scales = zip(*map(quantize.to_unsaturating_rows, rotated), strict=True)
+    codes, scales = zip(*map(quantize.to_unsaturating_rows, weight.chunks()), strict=True)
     packed = g.store(weight.name, (inputs, outputs), np.int8, [np.concatenate(codes).T])
     scale = g.store(f"{weight.name}.scales", (outputs,), np.float32, scales)
-
-    x = g.op("MatMul", g.reshape(x, -1, size), g.constant(rotation, np.float32))
-    x = g.reshape(x, 1, -1, inputs)
     if not per_row:
         return g.op("DynamicQuantizeMatMul", x, packed, scale, None, offset, domain=FUSED)
-    lengths = g.op("ReduceL2", x, g.constant([-1], np.int64))
-    lengths = g.op("Max", lengths, g.constant(1e-12, np.float32))
-    y = g.op("DynamicQuantizeMatMul", g.op("Div", x, lengths), packed, scale, domain=FUSED)
-    return _add(g, g.op("Mul", y, lengths), offset)
+
+    last, middle = g.constant([-1], np.int64), g.constant(128, np.uint8)
+    peaks = g.op("Max", g.op("ReduceMax", x, last), g.op("Neg", g.op("ReduceMin", x, last)))
+    steps = g.op("Max", g.op("Div", peaks, g.constant(127, np.float32)), g.constant(1e-30, np.float32))
+    x = g.op(
+        "QuantizeLinear", x, steps, g.op("Expand", middle, g.op("Shape", steps)), axis=2, block_size=inputs
+    )
+    y = g.op("MatMulIntegerToFloat", x, packed, g.constant(1, np.float32), scale, middle, domain=FUSED)
+    return _add(g, g.op("Mul", y, steps), offset)

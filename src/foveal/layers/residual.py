@@ -1,5 +1,6 @@
 """The residual stream of a pre-norm transformer."""
 
+from foveal.checkpoint.tensors import Floats
 from foveal.graph.builder import FUSED, Graph, Value
 
 
@@ -10,7 +11,7 @@ class Residual:
         self._g = g
         self._x = x
         self._pending: Value | None = None
-        self._width = width
+        self.width = width
         self._eps = eps
 
     def add(self, delta: Value) -> None:
@@ -21,20 +22,20 @@ class Residual:
             self._x, self._pending = self._g.op("Add", self._x, self._pending), None
         return self._x
 
-    def rms_norm(self, name: str) -> Value:
-        return self._norm("RMSNormalization", "SkipSimplifiedLayerNormalization", [f"{name}.weight"])
-
-    def layer_norm(self, name: str) -> Value:
-        return self._norm("LayerNormalization", "SkipLayerNormalization", [f"{name}.weight", f"{name}.bias"])
-
-    def _norm(self, plain: str, fused: str, names: list[str]) -> Value:
+    def rms_norm(self, name: str, times: Floats | float = 1) -> Value:
         g = self._g
-        weights = [g.parameter(name, self._width) for name in names]
+        weight = g.floats(g.tensors.take(f"{name}.weight", self.width).map(lambda gain: gain * times))
         if self._pending is None:
-            return g.op(plain, self._x, *weights, epsilon=self._eps)
+            return g.op("RMSNormalization", self._x, weight, epsilon=self._eps)
+        inputs = (self._x, self._pending, weight)
         normed, mean, deviation, self._x = g.ops(
-            fused, self._x, self._pending, *weights, count=4, domain=FUSED, epsilon=self._eps
+            "SkipSimplifiedLayerNormalization", *inputs, count=4, domain=FUSED, epsilon=self._eps
         )
         mean.name = deviation.name = ""  # not wanted
         self._pending = None
         return normed
+
+    def layer_norm(self, name: str) -> Value:
+        # On a CPU, SkipLayerNormalization takes six times as long as these two operators.
+        weights = [self._g.parameter(f"{name}.{kind}", self.width) for kind in ("weight", "bias")]
+        return self._g.op("LayerNormalization", self.total(), *weights, epsilon=self._eps)

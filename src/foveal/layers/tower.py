@@ -30,7 +30,7 @@ def encoder_block(g: Graph, stream: Residual, name: str, config: TowerConfig) ->
     qkv = stacked_linear(g, x, outputs, width, bias=True, role=Role.TOWER)
     query, key, value = g.split(qkv, width, width, width)
     x = full_attention(g, query, key, value, config.heads)
-    stream.add(linear(g, x, f"{name}.self_attn.out_proj", width, width, bias=True, role=Role.TOWER))
+    stream.add(linear(g, x, f"{name}.self_attn.out_proj", width, width, bias=True, role=Role.TOWER_UNEVEN))
 
     x = stream.layer_norm(f"{name}.layer_norm2")
     x = linear(g, x, f"{name}.mlp.fc1", width, inner, bias=True, role=Role.TOWER)

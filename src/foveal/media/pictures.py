@@ -68,7 +68,7 @@ def _read(path: Path) -> bytes:
         raise MediaError(f"{path} does not exist. Check the path.") from error
     except (OSError, ValueError, RuntimeError) as error:
         reason = getattr(error, "strerror", error)
-        raise MediaError(f"Cannot read {str(path):.200}: {reason}. Give the path of a picture.") from error
+        raise MediaError(f"Cannot read {path!s:.200}: {reason}. Give the path of a picture.") from error
     if too_large or len(data) > MAX_FILE_BYTES:
         raise MediaError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Give a smaller picture.")
     return data

@@ -40,7 +40,7 @@ def read_turns(prompt: str | Messages, media: Sequence[Medium]) -> list[Turn]:
         last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
         if last is None:
             raise RequestError("The media need a user message to go in. Add one.")
-        attachments = [Attachment(_open(medium)) for medium in media]
+        attachments = [Attachment(read_medium(medium)) for medium in media]
         turns[last] = Turn("user", (*attachments, *turns[last].parts))
     return turns
 
@@ -66,12 +66,12 @@ def _part(part: object) -> str | Attachment:
         case {"type": "text", "text": str(text)}:
             return _checked(text)
         case {"type": "image", "image": medium} | {"type": "image_url", "image_url": str(medium)}:
-            return Attachment(_open(medium))
+            return Attachment(read_medium(medium))
         case {"type": "image_url", "image_url": {"url": str(url), **rest}}:
             detail = rest.get("detail")
             if not isinstance(detail, str | None) or detail not in _DETAILS:
                 raise RequestError(f"An image_url's detail is low, high or auto, not {detail!r:.40}.")
-            return Attachment(_open(url), _DETAILS[detail])
+            return Attachment(read_medium(url), _DETAILS[detail])
     raise RequestError(
         f"This is not a part of a message: {part!r:.80}. "
         'Use {"type": "text", "text": ...}, {"type": "image", "image": ...} '
@@ -89,7 +89,8 @@ def _checked(text: str) -> str:
     return text
 
 
-def _open(medium: Any) -> Picture:
+def read_medium(medium: Any) -> Picture:
+    """A medium as `open_picture` takes it, or a data URL."""
     if isinstance(medium, str) and medium.startswith("data:"):
         try:
             medium = base64.b64decode(medium.split(";base64,", 1)[1])

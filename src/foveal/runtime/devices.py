@@ -18,6 +18,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
+_HOST = "CPUExecutionProvider"
 _FATAL_ONLY = 4  # its errors reach us as exceptions
 
 
@@ -126,7 +127,7 @@ def backend_for(device: Device, threads: int | None) -> Backend:
 
 
 def open_on_host(graph: Path, threads: int, *, busy: bool = False) -> Any:
-    return _session(graph, threads, ["CPUExecutionProvider"], busy=busy)
+    return _session(graph, threads, [_HOST], busy=busy)
 
 
 def _session(graph: Path, threads: int, providers: list[Any], *, busy: bool = False) -> Any:
@@ -136,8 +137,11 @@ def _session(graph: Path, threads: int, providers: list[Any], *, busy: bool = Fa
     options.enable_mem_pattern = False  # it keeps a plan for each input shape, and prompts have many
     if not busy:
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    slower = ["SkipLayerNormFusion"] if providers == [_HOST] else []  # see Residual.layer_norm
     try:
-        return ort.InferenceSession(graph, options, providers, enable_fallback=False)
+        return ort.InferenceSession(
+            graph, options, providers, enable_fallback=False, disabled_optimizers=slower
+        )
     except Exception as error:  # its exceptions share no narrower base
         raise ModelError(f"ONNX Runtime cannot load {graph}: {error}") from error
 

@@ -69,7 +69,7 @@ class Graphs:
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
         result = np.empty((len(feed["wanted"]), self._vocabulary), np.float32)
-        binding.bind_output("logits", "cpu", 0, np.float32, result.shape, result.ctypes.data)
+        binding.bind_output("logits", "cpu", 0, np.float32, (1, *result.shape), result.ctypes.data)
         self._decoder.run_with_iobinding(binding)
         self.memory.lengths[batch.start : batch.stop] = after.tolist()
         return result

@@ -91,7 +91,8 @@ def _inputs(checkpoint: "Checkpoint", settings: Settings) -> TiledInputs:
     if theirs != (side, tokens) or patches % settings.scale_factor:
         raise ModelError(
             f"Cannot compile {checkpoint.name}: its processor makes tiles of {theirs[0]} pixels and "
-            f"{theirs[1]} tokens (max_image_size, image_seq_len), but its tower takes {side} and gives {tokens}."
+            f"{theirs[1]} tokens (max_image_size and image_seq_len), "
+            f"but its tower takes {side} pixels and gives {tokens} tokens."
         )
     return TiledInputs(
         tile=side,

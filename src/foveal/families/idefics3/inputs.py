@@ -38,7 +38,7 @@ class TiledInputs(Inputs):
         while max_pixels is not None and math.prod(grid) * self.tile**2 > max_pixels:
             if grid == (1, 1):
                 raise RequestError(
-                    f"max_pixels is {max_pixels:,}, and this model needs at least {self.tile**2:,} (one tile)."
+                    f"max_pixels is {max_pixels:,}, but one tile has {self.tile**2:,}. Give at least that."
                 )
             scaled = _scale(picture.size, (max(grid) - 1) * self.tile)
             grid = self._grid(scaled)

@@ -1,0 +1,3 @@
+from foveal.cli.main import main
+
+main()

@@ -1,0 +1,88 @@
+"""A conversation on the terminal. Each turn sends the whole history, and the prefix cache skips the past."""
+
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from foveal.api.loading import load
+from foveal.api.model import Model
+from foveal.api.settings import RequestSettings, checked, stated
+from foveal.cli.answers import print_stream
+from foveal.errors import ContextError, RequestError
+from foveal.media.pictures import Picture
+from foveal.progress import log
+from foveal.prompt.messages import read_medium
+
+
+def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    checked(RequestSettings, stated(options))
+    pictures = [_attach(path) for path in media]
+    history: list[dict[str, Any]] = []
+    with load(**loading) as model:
+        for line in _lines():
+            try:
+                match line.split(maxsplit=1):
+                    case []:
+                        pass
+                    case ["/exit"] | ["/quit"]:
+                        return
+                    case ["/clear"]:
+                        history, pictures = [], []
+                    case ["/image", *path]:
+                        pictures.append(_attach(_unquoted("".join(path).strip())))
+                    case _:
+                        history += _exchange(model, history, pictures, line, options)
+                        pictures = []
+            except ContextError as error:
+                log.error("Error: %s /clear starts afresh.", error)
+            except RequestError as error:
+                log.error("Error: %s", error)
+            except KeyboardInterrupt:
+                log.info("\nStopped. That turn is left out of the conversation.")
+
+
+def _exchange(
+    model: Model,
+    history: list[dict[str, Any]],
+    pictures: list[Picture],
+    line: str,
+    options: Mapping[str, Any],
+) -> list[dict[str, Any]]:
+    parts = [{"type": "image", "image": picture} for picture in pictures]
+    question = {"role": "user", "content": [*parts, {"type": "text", "text": line}]}
+    with model.stream([*history, question], **options) as stream:
+        print_stream(stream)
+        return [question, {"role": "assistant", "content": stream.answer.text}]
+
+
+def _attach(path: str) -> Picture:
+    if not path:
+        raise RequestError("Give a path: /image photo.jpg")
+    picture = read_medium(path)
+    picture.decode()  # a damaged file is refused now, so that it does not fail every later turn
+    return picture
+
+
+def _unquoted(path: str) -> str:
+    """A file that is dragged into a terminal arrives with the shell's quoting."""
+    with suppress(ValueError, OSError):
+        if not Path(path).exists() and len(words := shlex.split(path)) == 1:
+            return words[0]
+    return path
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives input() editing and history)
+    log.info("/image PATH adds a picture, /clear starts afresh and /exit leaves.")
+    with suppress(EOFError):
+        while True:
+            if not sys.stdout.isatty():  # input() would put its prompt among the answers
+                print("> ", end="", file=sys.stderr, flush=True)
+            yield input("> " if sys.stdout.isatty() else "")

@@ -1,0 +1,56 @@
+"""Flags that several commands share. Each is named after the Python argument that it sets."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from foveal import options
+
+MODEL_HELP = "A hub id, a checkpoint directory or a Foveal folder."
+
+Model = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP)]
+Media = Annotated[
+    list[str] | None, typer.Argument(metavar="[MEDIA]...", help="Pictures.", show_default=False)
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+Precision = Annotated[options.Precision | None, typer.Option(help="Default: int8 on a CPU, f16 on CUDA.")]
+Device = Annotated[
+    options.Device | None, typer.Option(help="Default: cpu, or what a folder was compiled for.")
+]
+Threads = Annotated[int | None, typer.Option(help="Default: one for each physical core.")]
+MaxBatch = Annotated[int, typer.Option(help="How many requests decode together.")]
+CacheMb = Annotated[int, typer.Option(help="The most that the prefix and vision caches hold, in MB.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+Token = Annotated[str | None, typer.Option(help="A hub token. Default: HF_TOKEN, or the saved login.")]
+Offline = Annotated[bool, typer.Option("--offline", help="Use only what is already downloaded.")]
+
+Detail = Annotated[
+    options.Detail, typer.Option(help="full is the checkpoint's preprocessing; low is one tile.")
+]
+MaxPixels = Annotated[int | None, typer.Option(help="The largest area that a picture is resized to.")]
+MaxTokens = Annotated[int, typer.Option(help="The longest answer.")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the checkpoint's.")]
+TopK = Annotated[int | None, typer.Option(help="Sample from this many tokens; 0 is all.")]
+TopP = Annotated[float | None, typer.Option(help="Sample from the likeliest tokens that add up to this.")]
+MinP = Annotated[float | None, typer.Option(help="Drop tokens below this share of the likeliest.")]
+RepetitionPenalty = Annotated[
+    float | None, typer.Option(help="Above 1, avoids tokens of the prompt and answer.")
+]
+PresencePenalty = Annotated[
+    float | None, typer.Option(help="Taken from the logit of a token already written.")
+]
+FrequencyPenalty = Annotated[float | None, typer.Option(help="The same, once for each time it was written.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End the answer before this text. Can be repeated.")]
+
+_LOAD = ("model", "precision", "device", "threads", "max_batch", "cache_mb", "revision", "token", "offline")
+
+
+def for_load(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in _LOAD if name in given}
+
+
+def for_request(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in options.Options.__optional_keys__}

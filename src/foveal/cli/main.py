@@ -1,0 +1,167 @@
+"""The commands and their flags."""
+
+import io
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import foveal
+from foveal.cli import flags
+from foveal.cli.output import emit
+from foveal.errors import FovealError
+from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, Target
+
+app = typer.Typer(
+    help='Compile vision-language models to ONNX and run them.\n\nTry: foveal run "What is this?" photo.jpg',
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="- reads standard input.")] = None,
+    media: flags.Media = None,
+    model: flags.Model = DEFAULT_MODEL,
+    as_json: flags.Json = False,
+    batch: Annotated[
+        Path | None, typer.Option(metavar="IN.jsonl", help="Answer each line of a file.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT.jsonl", help="Where a batch goes; it resumes."),
+    ] = None,
+    detail: flags.Detail = "full",
+    max_pixels: flags.MaxPixels = None,
+    max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: flags.MinP = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    frequency_penalty: flags.FrequencyPenalty = None,
+    seed: flags.Seed = None,
+    stop: flags.Stop = None,
+    precision: flags.Precision = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    max_batch: flags.MaxBatch = DEFAULT_MAX_BATCH,
+    cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    offline: flags.Offline = False,
+) -> None:
+    """Answer a prompt about any number of pictures, or a batch of prompts.
+
+    \b
+    foveal run "What is the total?" receipt.png
+    foveal run --batch questions.jsonl -o answers.jsonl
+    """
+    from foveal.cli.answers import answer_once
+    from foveal.cli.batch import run_batch
+
+    load, options = flags.for_load(context.params), flags.for_request(context.params)
+    if batch is not None and prompt is None:
+        run_batch(batch, output, load, options)
+    elif batch is None and prompt is not None and output is None:
+        answer_once(
+            sys.stdin.read() if prompt == "-" else prompt, media or [], load, options, as_json=as_json
+        )
+    else:
+        raise FovealError("Give either a PROMPT with its pictures, or --batch IN.jsonl with -o OUT.jsonl.")
+
+
+@app.command()
+def chat(
+    context: typer.Context,
+    media: flags.Media = None,
+    model: flags.Model = DEFAULT_MODEL,
+    detail: flags.Detail = "full",
+    max_pixels: flags.MaxPixels = None,
+    max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: flags.MinP = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    frequency_penalty: flags.FrequencyPenalty = None,
+    seed: flags.Seed = None,
+    stop: flags.Stop = None,
+    precision: flags.Precision = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    offline: flags.Offline = False,
+) -> None:
+    """Talk about pictures, one line a turn.
+
+    \b
+    foveal chat photo.jpg
+
+    Inside, /image PATH adds a picture to the next turn, /clear starts afresh and /exit leaves.
+    """
+    from foveal.cli.chat import run_chat
+
+    run_chat(media or [], flags.for_load(context.params), flags.for_request(context.params))
+
+
+@app.command()
+def export(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a checkpoint directory.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write.")],
+    precision: flags.Precision = None,
+    target: Annotated[Target, typer.Option(help="Where the folder will run.")] = "cpu",
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    offline: flags.Offline = False,
+) -> None:
+    """Compile a checkpoint into a folder that can be moved and run anywhere.
+
+    \b
+    foveal export HuggingFaceTB/SmolVLM-256M-Instruct -o smolvlm --precision int4
+    """
+    folder = foveal.export(
+        model, output, precision=precision, target=target, revision=revision, token=token, offline=offline
+    )
+    emit(f"{folder}\n")
+
+
+@app.command()
+def inspect(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    as_json: flags.Json = False,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    offline: flags.Offline = False,
+) -> None:
+    """Say what a model is, without compiling it or downloading its weights.
+
+    \b
+    foveal inspect HuggingFaceTB/SmolVLM-256M-Instruct
+    """
+    from foveal.cli.inspection import describe, render
+
+    emit(render(describe(model, revision=revision, token=token, offline=offline), as_json=as_json) + "\n")
+
+
+def main() -> None:
+    logging.getLogger("foveal").addHandler(logging.StreamHandler())
+    logging.getLogger("foveal").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="foveal")
+    except FovealError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,19 @@
+"""Standard output."""
+
+import os
+import sys
+
+from foveal.errors import writing
+
+
+def emit(text: str) -> None:
+    """Write at once. If the reader has gone, as `head` does, leave quietly."""
+    with writing("the output"):
+        try:
+            print(text, end="", flush=True)
+        except OSError as error:
+            # Python would try the unwritten text again at exit, and report that with a traceback.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if isinstance(error, BrokenPipeError):
+                sys.exit(1)
+            raise
