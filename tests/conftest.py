@@ -1,0 +1,43 @@
+import os
+
+import hypothesis
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def foveal_home(tmp_path_factory):
+    os.environ["FOVEAL_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.checkpoints import text_checkpoint
+
+    return text_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    from tests.checkpoints import vision_checkpoint
+
+    return vision_checkpoint(tmp_path_factory.mktemp("vlm"))
+
+
+@pytest.fixture(scope="session")
+def folder(vlm, tmp_path_factory):
+    import foveal
+
+    return foveal.export(vlm, tmp_path_factory.mktemp("folder"), precision="f32")
+
+
+@pytest.fixture
+def model(folder):
+    import foveal
+
+    with foveal.load(folder) as model:
+        yield model

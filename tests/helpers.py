@@ -1,0 +1,63 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from foveal.prompt.messages import read_turns
+
+ROOT = Path(__file__).parent.parent
+MEDIA = ROOT.parent / "shared" / "media"
+FOVEAL = [sys.executable, "-m", "foveal"]
+
+needs_media = pytest.mark.skipif(not MEDIA.is_dir(), reason="the real pictures in ../shared/media are absent")
+
+
+def prompt_ids(model, messages, detail="full"):
+    return model._prompts.build(read_turns(messages, []), detail).token_ids
+
+
+def assert_same_model(model, oracle, messages, *, tokens=12, tolerance=1e-3, detail="full"):
+    """From the same pixels, float32 sums in another order stay well within 1e-3."""
+    options = {"do_image_splitting": False} if detail == "low" else {}
+    ids, logits, greedy = oracle.answer(messages, tokens, **options)
+    assert prompt_ids(model, messages, detail) == ids
+    ours = model.logits(messages, detail=detail)
+    np.testing.assert_allclose(ours, logits, rtol=0, atol=tolerance)
+    assert model.generate(messages, max_tokens=tokens, temperature=0, detail=detail).token_ids == greedy
+    return np.abs(ours - logits).max()
+
+
+def cli(*arguments, env=None, **options):
+    command = [*FOVEAL, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), **options)
+
+
+def assert_refused(result, *words):
+    """Exit 2, and one message that is the last line."""
+    assert result.returncode == 2, result.stderr
+    assert "Traceback" not in result.stderr
+    assert result.stderr.count("Error:") == 1
+    assert result.stdout == ""
+    for word in words:
+        assert word in result.stderr.splitlines()[-1]
+
+
+def count_work(model):
+    """Counts the tower's passes, and records the rows and tokens of each run of the decoder."""
+    engine, work = model._engine, {"passes": 0, "runs": []}
+    see, extend = engine.vision._see, engine.graphs.extend
+
+    def counted_see(feed):
+        work["passes"] += 1
+        return see(feed)
+
+    def counted_extend(slots, embeddings, positions, *, logits):
+        result = extend(slots, embeddings, positions, logits=logits)
+        work["runs"].append((*embeddings.shape[:2], len(result)))
+        return result
+
+    engine.vision._see, engine.graphs.extend = counted_see, counted_extend
+    return work

@@ -1,0 +1,116 @@
+"""A checkpoint that is not what its config says is refused, by name."""
+
+import pytest
+import torch
+import transformers as hf
+
+import foveal
+from foveal.families.idefics3.config import ProcessorSettings, Settings, VisionSettings
+from foveal.families.text_settings import LlamaSettings, Qwen2Settings
+from tests.checkpoints import copy, edit_json, edit_tensors, text_checkpoint
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def checkpoint(llama, tmp_path):
+    return copy(llama, tmp_path / "checkpoint")
+
+
+def refusal(checkpoint, **options):
+    with pytest.raises(foveal.ModelError) as caught:
+        foveal.export(checkpoint, checkpoint.parent / "out", **options)
+    assert [path.name for path in checkpoint.parent.iterdir()] == [checkpoint.name]
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop(UP), f"{UP} is missing"),
+        (lambda tensors: tensors.pop("lm_head.weight"), "lm_head.weight is missing"),
+        (lambda tensors: tensors.update(stray=torch.zeros(3)), "stray is left over"),
+        (lambda tensors: tensors.update({UP: tensors[UP].T.contiguous()}), f"{UP} has shape [64, 96]"),
+        (lambda tensors: tensors.update({UP: tensors[UP].to(torch.int8)}), f"{UP} is I8"),
+        (lambda tensors: tensors[UP].fill_(torch.nan), f"{UP} holds NaN"),
+        (lambda tensors: tensors[UP].fill_(1e6), "too large for float16"),
+    ],
+)
+def test_wrong_tensors(change, message, checkpoint):
+    edit_tensors(checkpoint, change)
+    assert message in refusal(checkpoint, precision="f16")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "mamba"}, "The known ones are: idefics3, llama, qwen2, smolvlm"),
+        ({"hidden_size": ...}, "hidden_size is missing"),
+        ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
+        ({"rms_norm_eps": None}, "rms_norm_eps is None"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "needs factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ({"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight (and 8 more) is left over"),
+        ({"quantization_config": {"bits": 4}}, "already quantised"),
+    ],
+)
+def test_wrong_config(change, message, checkpoint):
+    edit_json(checkpoint / "config.json", **change)
+    assert message in refusal(checkpoint)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_file_that_is_cut_short_or_absent(name, checkpoint):
+    path = checkpoint / name
+    path.write_bytes(path.read_bytes()[:-40])
+    assert name in refusal(checkpoint)
+    path.unlink()
+    assert name in refusal(checkpoint)
+
+
+def test_a_missing_shard(tmp_path):
+    checkpoint = text_checkpoint(tmp_path / "checkpoint", shard="100KB")
+    shard = sorted(checkpoint.glob("model-*"))[1]
+    shard.unlink()
+    assert shard.name in refusal(checkpoint)
+
+
+def test_a_processor_that_does_not_fit_the_tower(vlm, tmp_path):
+    checkpoint = copy(vlm, tmp_path / "checkpoint")
+    edit_json(checkpoint / "processor_config.json", image_seq_len=9)
+    assert "image_seq_len" in refusal(checkpoint)
+
+
+def test_a_changed_checkpoint_is_compiled_again(checkpoint):
+    before = foveal.load(checkpoint).logits("Hello")
+    edit_tensors(checkpoint, lambda tensors: tensors["lm_head.weight"].mul_(2))
+    assert foveal.load(checkpoint).logits("Hello") == pytest.approx(2 * before, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (LlamaSettings, hf.LlamaConfig),
+        (Qwen2Settings, hf.Qwen2Config),
+        (VisionSettings, hf.Idefics3VisionConfig),
+        (VisionSettings, hf.SmolVLMVisionConfig),
+        (Settings, hf.Idefics3Config),
+        (Settings, hf.SmolVLMConfig),
+    ],
+)
+def test_defaults_are_those_of_transformers(ours, theirs):
+    reference = theirs()
+    defaults = {name: field.default for name, field in ours.model_fields.items() if not field.is_required()}
+    stated = {name: value for name, value in defaults.items() if value is not None}
+    assert stated == {name: getattr(reference, name) for name in stated}
+    if "rope_parameters" in ours.model_fields:
+        assert ours.default_theta == reference.rope_parameters["rope_theta"]
+
+
+@pytest.mark.parametrize("theirs", [hf.Idefics3ImageProcessorPil, hf.SmolVLMImageProcessorPil])
+def test_processor_defaults_are_those_of_transformers(theirs):
+    assert (
+        ProcessorSettings.model_validate(theirs().to_dict()).model_dump() == ProcessorSettings().model_dump()
+    )

@@ -1,0 +1,119 @@
+"""The hub client, against a stand-in for the hub that the test serves on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.checkpoints import text_checkpoint
+from tests.helpers import assert_refused, cli
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        words = urlsplit(self.path).path.strip("/").removeprefix("api/models/").split("/")
+        if len(words) < 4:
+            return self.reply(404)
+        _, name, verb, revision, *file = words
+        commit, files = COMMITS.get(revision, revision), self.server.files
+        if name == "absent":
+            return self.reply(404, error="RepoNotFound")
+        if name == "gated" and self.headers["Authorization"] != "Bearer secret":
+            return self.reply(403, error="GatedRepo")
+        if commit not in COMMITS.values():
+            return self.reply(404, error="RevisionNotFound")
+        if verb == "tree":
+            tree = [
+                {"type": "file", "path": path, "size": len(data), "oid": oid(data)}
+                for path, data in files.items()
+            ]
+            return self.reply(200, json.dumps(tree).encode())
+        if file[0] not in files:
+            return self.reply(404, error="EntryNotFound")
+        self.server.served.add(file[0])
+        return self.reply(200, files[file[0]], commit=commit)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", error="", commit=""):
+        self.send_response(status)
+        headers = {
+            "Content-Length": len(body),
+            "ETag": oid(body),
+            "X-Error-Code": error,
+            "X-Repo-Commit": commit,
+        }
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def oid(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    checkpoint = text_checkpoint(tmp_path / "checkpoint", shard="100KB")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
+        server.files |= {"modeling.py": b"raise SystemExit", "consolidated.safetensors": b"unused"}
+        server.served = set()
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
+            "HF_TOKEN": "",
+            "FOVEAL_HOME": str(tmp_path / "home"),
+        }
+        server.cli = lambda *arguments: cli(*arguments, env=env)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_download_takes_only_what_it_needs_and_then_works_offline(hub):
+    ask = ("run", "Hello", "-m", "owner/open", "--max-tokens", 4)
+    assert_refused(hub.cli(*ask, "--offline"), "offline mode")
+    online = hub.cli(*ask)
+    assert online.returncode == 0, online.stderr
+    assert hub.served == set(hub.files) - {"modeling.py", "consolidated.safetensors"}
+    hub.served.clear()
+    assert hub.cli(*ask, "--offline").stdout == online.stdout
+    assert hub.cli(*ask, "--offline", "--precision", "f32").returncode == 0
+    assert not hub.served
+
+
+def test_inspect_follows_the_revision_and_downloads_no_weights(hub):
+    facts = json.loads(hub.cli("inspect", "owner/open", "--revision", "v2", "--json").stdout)
+    assert (facts["revision"], facts["family"]) == (COMMITS["v2"], "llama")
+    assert not any("safetensors" in name for name in hub.served)
+    assert_refused(hub.cli("inspect", "owner/open", "--revision", "v3"), "no revision 'v3'")
+
+
+def test_a_gated_model_needs_its_token(hub, tmp_path):
+    export = ("export", "owner/gated", "-o", tmp_path / "out")
+    assert_refused(hub.cli(*export), "gated", "HF_TOKEN")
+    assert hub.cli(*export, "--token", "secret").returncode == 0
+    assert "secret" not in (tmp_path / "out" / "foveal.json").read_text()
+
+
+def test_an_absent_model(hub):
+    assert_refused(hub.cli("run", "Hello", "-m", "owner/absent"), "owner/absent was not found")
+    assert_refused(hub.cli("run", "Hello", "-m", "./no/such/directory"), "neither a directory nor a hub id")
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
+    hub.files["config.json"] = b'{"model_type": "mamba"}'
+    assert_refused(hub.cli("run", "Hello", "-m", "owner/open"), "mamba", "llama")
+    assert hub.served == {"config.json"}

@@ -1,0 +1,28 @@
+"""The wheel, installed in an empty environment outside the checkout, runs the README's examples."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+from tests.helpers import ROOT
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def test_the_wheel_runs_the_main_job_without_torch(tmp_path):
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    run(sys.executable, "-m", "venv", "env")
+    python = tmp_path / "env" / "bin" / "python"
+    run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
+    run(python, "-m", "pip", "install", "--quiet", *tmp_path.glob("foveal-*.whl"))
+    assert not re.search(r"^(torch|transformers)\b", run(python, "-m", "pip", "freeze"), re.MULTILINE)
+
+    command, answer = re.search(r"^\$ scripts/foveal (.*)\n(.*)", README, re.MULTILINE).groups()
+    assert "7" in answer
+    assert "7" in run(python.with_name("foveal"), *shlex.split(command))
+    assert "bakery" in run(python, "-c", re.search(r"```python\n(.*?)```", README, re.DOTALL)[1]).lower()
