@@ -1,4 +1,4 @@
-"""The wheel, installed in an empty environment outside the checkout, runs the README's examples."""
+"""The wheel, installed in an empty environment outside the checkout, runs the documented examples."""
 
 import re
 import shlex
@@ -25,4 +25,6 @@ def test_the_wheel_runs_the_main_job_without_torch(tmp_path):
     command, answer = re.search(r"^\$ scripts/foveal (.*)\n(.*)", README, re.MULTILINE).groups()
     assert "7" in answer
     assert "7" in run(python.with_name("foveal"), *shlex.split(command))
-    assert "bakery" in run(python, "-c", re.search(r"```python\n(.*?)```", README, re.DOTALL)[1]).lower()
+    for page in (README, (ROOT / "docs" / "usage.md").read_text(encoding="utf-8")):
+        example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+        assert "bakery" in run(python, "-c", example).lower()
