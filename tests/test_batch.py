@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from foveal.cli.results import open_results
 from tests.checkpoints import noise
 from tests.helpers import FOVEAL, assert_refused, cli
 
@@ -121,3 +122,20 @@ def test_a_file_that_is_no_batch_output_is_left_alone(batch, folder, tmp_path):
     assert (tmp_path / "out.jsonl").read_text() == "my notes"
     assert_refused(cli("run", "--batch", source, "-o", source, "-m", folder), "the batch itself")
     assert_refused(cli("run", "--batch", source, "-o", "/dev/full", "-m", folder), "the disk is full")
+
+
+def test_an_answer_to_another_question_is_not_reused(batch, model, tmp_path):
+    write(tmp_path / "in.jsonl", [{"id": 1, "prompt": "Hi"}, {"id": 2, "prompt": "Cats"}])
+    batch()
+    before = read(tmp_path / "out.jsonl")
+    write(tmp_path / "in.jsonl", [{"id": 1, "prompt": "Hi"}, {"id": 2, "prompt": "Dogs and more dogs"}])
+    assert "changed: 1" in batch().stderr
+    same, changed = read(tmp_path / "out.jsonl")
+    assert same == before[0]
+    assert changed["token_ids"] == model.generate("Dogs and more dogs", max_tokens=6).token_ids
+
+
+def test_two_batches_cannot_share_an_output(batch, tmp_path):
+    write(tmp_path / "in.jsonl", [{"id": 1, "prompt": "Hi"}])
+    with open_results(tmp_path / "out.jsonl", {}):
+        assert_refused(batch(), "Another batch")

@@ -83,10 +83,12 @@ def test_a_processor_that_does_not_fit_the_tower(vlm, tmp_path):
     assert "image_seq_len" in refusal(checkpoint)
 
 
-def test_a_changed_checkpoint_is_compiled_again(checkpoint):
+def test_a_changed_checkpoint_is_compiled_again(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOVEAL_HOME", str(tmp_path / "home"))
     before = foveal.load(checkpoint).logits("Hello")
     edit_tensors(checkpoint, lambda tensors: tensors["lm_head.weight"].mul_(2))
     assert foveal.load(checkpoint).logits("Hello") == pytest.approx(2 * before, abs=1e-5)
+    assert len(list((tmp_path / "home" / "models").iterdir())) == 1
 
 
 @pytest.mark.parametrize(

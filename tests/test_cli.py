@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import foveal
 from foveal.cli import chat
 from tests.checkpoints import noise
 from tests.helpers import FOVEAL, assert_refused, cli, count_work
@@ -43,6 +44,9 @@ def test_mistakes_get_one_message(folder, picture, tmp_path):
     assert_refused(cli("run", "Hello", broken, "-m", folder), "broken.png is damaged")
     assert_refused(cli("run", "x" * 3000, "-m", folder), "context holds 2,048")
     assert_refused(cli("run", "Hello", "--top-p", 7, "-m", folder), "top_p is 7")
+    assert_refused(cli("run", "Hello", "-m", "~nobody-here/" + "m" * 300), "neither a directory")
+    latin = {"input": "café", "encoding": "latin-1", "env": {"PYTHONIOENCODING": "utf-8:strict"}}
+    assert_refused(cli("run", "-", "-m", folder, **latin), "Send UTF-8")
     assert_refused(cli("run"), "Give either a PROMPT")
 
 
@@ -62,21 +66,23 @@ def test_inspect(vlm, folder):
     assert "tile=32" in cli("inspect", folder).stdout
 
 
-def test_chat_keeps_its_history_and_does_no_work_twice(model, picture, monkeypatch, capsys, caplog):
+def test_chat_keeps_its_history_and_does_no_work_twice(folder, model, picture, monkeypatch, capsys, caplog):
     first = model.generate("One", [picture], max_tokens=5)
     history = [user_turn("One", [picture]), {"role": "assistant", "content": first.text}]
     second = model.generate([*history, user_turn("/usr is what?")], max_tokens=5)
     third = model.generate("Three", [picture], max_tokens=5)
 
-    work = count_work(model)
+    work = count_work(fresh := foveal.load(folder))
     lines = f"One\n\n/image absent.png\n/usr is what?\n/clear\n/image '{picture}'\nThree\n/exit\nUnread\n"
     monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
-    monkeypatch.setattr(chat, "load", lambda: model)
+    monkeypatch.setattr(chat, "load", lambda: fresh)
     chat.run_chat([str(picture)], {}, {"max_tokens": 5})
     assert capsys.readouterr().out == f"{first.text}\n{second.text}\n{third.text}\n"
     assert "absent.png does not exist" in caplog.text
-    assert second.cached_tokens >= first.prompt_tokens
-    assert work["passes"] == 0
+    assert work["passes"] == 7  # six tiles and the whole, once
+    prefills = [tokens for _, tokens, _ in work["runs"] if tokens > 1]
+    assert prefills[0] == first.prompt_tokens
+    assert prefills[1] <= second.prompt_tokens - first.prompt_tokens
 
 
 def imported_by(*arguments):

@@ -1,3 +1,4 @@
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 
@@ -182,3 +183,21 @@ def test_a_closed_model_says_so(model):
     model.close()
     with pytest.raises(foveal.FovealError, match="closed"):
         model.generate("Hello")
+
+
+@pytest.mark.parametrize("inside", ["zeros", "wait", "address"])
+def test_ctrl_c_in_the_middle_of_a_step_harms_no_other_request(inside, model, alone, monkeypatch):
+    running = model.stream(**REQUESTS[0])
+    next(running)
+    backend = model._engine.graphs.memory._backend
+    original = getattr(backend, inside)
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(backend, inside, interrupted)
+        model.generate("x" * 1500)
+    assert running.answer.token_ids == alone[0]
+    assert model.generate(**REQUESTS[1]).token_ids == alone[1]

@@ -116,4 +116,4 @@ def test_an_absent_model(hub):
 def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
     hub.files["config.json"] = b'{"model_type": "mamba"}'
     assert_refused(hub.cli("run", "Hello", "-m", "owner/open"), "mamba", "llama")
-    assert hub.served == {"config.json"}
+    assert not any("safetensors" in name for name in hub.served)

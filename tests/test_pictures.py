@@ -46,7 +46,7 @@ def test_a_clear_ground_is_white(mode):
     assert pixels(saved(image.convert(mode))).tolist() == [[[255] * 3, [0] * 3]]
 
 
-@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
 def test_sixteen_bits_are_scaled(kind):
     ramp = np.arange(256, dtype=np.uint16)[None]
     np.testing.assert_array_equal(pixels(saved(Image.fromarray(ramp * 257), kind))[..., 0], ramp)
@@ -80,6 +80,7 @@ def test_pages_that_are_left_out_are_reported(caplog):
         (b"P5 90000 90000 255 ", "150,000,000"),
         (np.zeros((4, 4, 3)), "uint8"),
         (np.zeros((0, 4, 3), np.uint8), "4x0"),
+        (Image.new("I", (4, 4)), "32-bit"),
         (7, "not int"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 import foveal
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.text import read_tokenizer
+from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.detokenizer import Detokenizer
+from foveal.prompt.messages import read_turns
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
 from tests.checkpoints import CONTROLS, CORPUS, IMAGE_CONTROLS, copy, edit_json, make_tokenizer, noise
@@ -186,3 +188,19 @@ def test_templates_have_transformers_extras_and_stay_in_the_sandbox():
     assert ChatTemplate(source, {"eos_token": "."}).render([{"a": "<é>"}]) == '[{"a": "<é>"}].'
     with pytest.raises(foveal.RequestError, match="unsafe"):
         ChatTemplate("{{ messages.__class__.__mro__ }}", {}).render([])
+
+
+def test_tokens_that_only_the_tokenizer_config_declares(llama, tmp_path):
+    checkpoint = copy(llama, tmp_path / "checkpoint")
+    edit_json(checkpoint / "tokenizer_config.json", extra_special_tokens=["<|eot|>"], pad_token="<pad>")
+    theirs, ours = hf.AutoTokenizer.from_pretrained(checkpoint), Tokenizer(read_tokenizer(locate(checkpoint)))
+    assert ours.encode("a<|eot|><pad>") == theirs.encode("a<|eot|><pad>", add_special_tokens=False)
+    assert len(ours.encode("a<|eot|><pad>")) == 3
+
+
+@pytest.mark.parametrize(("template", "text"), [(None, " cat"), ("a:", "cat"), ("a:\n\n", " cat")])
+def test_only_a_space_that_the_template_left_out_is_dropped(template, text):
+    tokenizer = Tokenizer(make_tokenizer(CONTROLS).backend_tokenizer)
+    builder = PromptBuilder(tokenizer, template and ChatTemplate(template, {}), None, 100)
+    detokenizer = builder.detokenizer(builder.build(read_turns("A 🙂", [])), ())
+    assert "".join(map(detokenizer.push, tokenizer.encode(" cat"))) == text

@@ -1,6 +1,7 @@
 """`foveal.json`: the contract between the compiler and the runtime."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,13 @@ class Manifest(BaseModel):
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. Unlike pathlib's, os.path's functions do not raise on an odd name."""
+    return Path(os.path.expanduser(text))
+
+
 def is_folder(path: Path) -> bool:
-    return (path / MANIFEST).is_file()
+    return os.path.isfile(path / MANIFEST)
 
 
 def read_manifest(folder: Path) -> Manifest:

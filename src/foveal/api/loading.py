@@ -8,7 +8,7 @@ from foveal.api.model import Model
 from foveal.api.settings import ExportSettings, LoadSettings, checked
 from foveal.engine.engine import Engine
 from foveal.errors import ModelError
-from foveal.manifest import Manifest, is_folder, read_whole_folder
+from foveal.manifest import Manifest, is_folder, read_whole_folder, user_path
 from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MODEL, Device, Precision, Target
 from foveal.runtime.devices import backend_for
 from foveal.runtime.graphs import Graphs
@@ -35,7 +35,7 @@ def load(
     started = time.perf_counter()
     choices = {"precision": precision, "device": device, "threads": threads}
     settings = checked(LoadSettings, choices | {"max_batch": max_batch, "cache_mb": cache_mb})
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     if is_folder(folder):
         manifest = read_whole_folder(folder)
         _check_choices(folder, manifest, precision, device, revision)
@@ -68,11 +68,11 @@ def export(
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
 
     checked(ExportSettings, {"precision": precision, "target": target})
-    if is_folder(Path(source).expanduser()):
+    if is_folder(user_path(source)):
         raise ModelError(f"{source} is already compiled. Export from its checkpoint, or copy the folder.")
     checkpoint = locate(os.fspath(source), revision=revision, token=token, offline=offline)
-    compile_folder(checkpoint, Path(folder), precision or _DEFAULT_PRECISION[target], target)
-    return Path(folder).expanduser()
+    compile_folder(checkpoint, user_path(folder), precision or _DEFAULT_PRECISION[target], target)
+    return user_path(folder)
 
 
 def _check_choices(

@@ -20,7 +20,6 @@ from foveal.manifest import Manifest
 from foveal.media.pictures import Medium
 from foveal.options import MediaOptions, Options
 from foveal.prompt.builder import PromptBuilder
-from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.messages import Messages, read_turns
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
@@ -145,7 +144,7 @@ class Model:
         return Job(
             built,
             choose or Sampler(settings, built.token_ids),
-            Detokenizer(self._prompts.tokenizer.decode, settings.stop),
+            self._prompts.detokenizer(built, settings.stop),
             max_tokens=min(settings.max_tokens, room),
             stop_token_ids=self._manifest.stop_token_ids,
             started=started,

@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face Hub."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +19,14 @@ class Repository:
     revision: str | None
     token: str | None = field(repr=False)
     offline: bool
+
+    @property
+    def is_offline(self) -> bool:
+        return self.offline or constants.HF_HUB_OFFLINE
+
+    @property
+    def not_downloaded(self) -> str:
+        return f"{self.name} is not fully downloaded, and offline mode is on. Run once with the network."
 
     def snapshot(self) -> Path:
         """The revision's directory in the hub's cache, named after its commit. Fetches config.json alone."""
@@ -46,7 +55,8 @@ class Repository:
     @contextmanager
     def _explained(self) -> Iterator[None]:
         name = self.name
-        with writing(f"{name} to {constants.HF_HUB_CACHE} (set by HF_HOME)"):
+        with writing(f"{name} to {constants.HF_HUB_CACHE} (set by HF_HOME)"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Not enough free disk space")  # the error that follows says so
             try:
                 yield
             except errors.HFValidationError as error:
@@ -79,6 +89,6 @@ class Repository:
                 f"{name} was not found: there is no such directory, and the hub has no such model for you "
                 f"(HTTP {status}). Check the name; for a private model, set HF_TOKEN or pass --token."
             )
-        if self.offline or constants.HF_HUB_OFFLINE:
-            return f"{name} is not downloaded, and offline mode is on. Run once with the network."
+        if self.is_offline:
+            return self.not_downloaded
         return f"{name} is not downloaded, and the hub cannot be reached. Check the network."

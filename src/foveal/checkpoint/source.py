@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from foveal.checkpoint.hub import Repository
 from foveal.errors import ModelError, explain
+from foveal.manifest import user_path
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
@@ -43,6 +45,11 @@ class Checkpoint:
             self._fetch(_SETTINGS_FILES)
         return self.root / name if (self.root / name).is_file() else None
 
+    def identity(self) -> str:
+        """Differs whenever the compiled model could: a snapshot used offline may lack some files."""
+        present = [name for name in _SETTINGS_FILES if self.file(name)]
+        return hashlib.sha256(repr((self.revision, present)).encode()).hexdigest()[:16]
+
     def text(self, name: str) -> str | None:
         path = self.file(name)
         try:
@@ -73,6 +80,8 @@ class Checkpoint:
         if (self.root / _SINGLE).is_file():
             return [self.root / _SINGLE]
         weight_map = self.json(_INDEX).get("weight_map")
+        if not weight_map and self.repository and self.repository.is_offline:
+            raise ModelError(self.repository.not_downloaded)
         if not weight_map or not isinstance(weight_map, dict):
             raise ModelError(
                 f"{self.name} has no {_SINGLE} and no {_INDEX} that lists shards. "
@@ -94,10 +103,10 @@ class Checkpoint:
 def locate(
     source: str | Path, *, revision: str | None = None, token: str | None = None, offline: bool = False
 ) -> Checkpoint:
-    path = Path(source).expanduser()
-    if path.is_file():
+    path = user_path(source)
+    if os.path.isfile(path):
         raise ModelError(f"{source} is a file. Give the checkpoint's directory, or a hub id.")
-    if not path.is_dir():
+    if not os.path.isdir(path):
         repository = Repository(str(source), revision, token, offline)
         root = repository.snapshot()
         return Checkpoint(str(source), root.name, root, repository)

@@ -27,9 +27,6 @@ class Weight:
     shape: tuple[int, ...]
     chunks: Callable[[], Iterator[Floats]]
 
-    def read(self) -> Floats:
-        return np.concatenate(list(self.chunks()))
-
     def map(self, change: Callable[[Floats], Floats]) -> "Weight":
         return Weight(self.name, self.shape, lambda: map(change, self.chunks()))
 

@@ -1,9 +1,10 @@
 """The text side of a checkpoint, as transformers reads it: tokenizer, template and generation defaults."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from foveal.checkpoint.source import Checkpoint
 from foveal.errors import ModelError
@@ -64,6 +65,8 @@ def read_chat_template(checkpoint: Checkpoint) -> str | None:
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
         if template is None:
             raise ModelError(f"{checkpoint.name} has several chat templates, and none is named default.")
+    if template is None:
+        log.warning("%s has no chat template, so it will continue a prompt as plain text.", checkpoint.name)
     return template
 
 
@@ -90,8 +93,27 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
         raise ModelError(f"{checkpoint.root / 'tokenizer.json'} is damaged: {error}.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    _follow_tokenizer_class(tokenizer, checkpoint.json("tokenizer_config.json"))
+    settings = checkpoint.json("tokenizer_config.json")
+    _add_declared_tokens(tokenizer, settings, read_special_tokens(checkpoint).values())
+    _follow_tokenizer_class(tokenizer, settings)
     return tokenizer
+
+
+def _add_declared_tokens(tokenizer: Any, settings: dict[str, Any], named: Iterable[str]) -> None:
+    """A fine-tune may declare tokens in tokenizer_config.json alone. They take the next ids, in order."""
+    numbered = sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    declared = [
+        *(token for _, token in numbered),
+        *named,
+        *(extra.values() if isinstance(extra, dict) else extra),
+    ]
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for token in declared:
+        fields = {"content": token, "special": True} if isinstance(token, str) else token
+        if fields["content"] not in known:
+            known.add(fields["content"])
+            tokenizer.add_tokens([AddedToken(**{key: fields[key] for key in fields.keys() - {"__type"}})])
 
 
 def _follow_tokenizer_class(tokenizer: Any, settings: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """`foveal run --batch`: JSON lines in, JSON lines out."""
 
+import hashlib
 import json
 import os
 import time
@@ -11,7 +12,7 @@ from typing import Any
 from foveal.api.loading import load
 from foveal.api.settings import RequestSettings, checked, stated
 from foveal.cli.answers import answer_fields
-from foveal.cli.results import Id, Results
+from foveal.cli.results import Id, Question, open_results
 from foveal.errors import FovealError, RequestError
 from foveal.progress import log
 
@@ -36,7 +37,11 @@ def run_batch(
     lines = list(_read_lines(source))
     if output is not None and output.exists() and output.samefile(source):
         raise FovealError(f"{output} is the batch itself. Give another file for the answers.")
-    with Results(output, {line.id: line.number for line in lines if not line.fault}) as results:
+    shared = [loading["model"], loading["precision"], loading["revision"], options]
+    questions = {
+        line.id: Question(line.number, _digest([line.fields, shared])) for line in lines if not line.fault
+    }
+    with open_results(output, questions) as results:
         todo = [line for line in lines if line.fault or line.id not in results.answered]
         if len(todo) < len(lines):
             log.info("%s already answers %d of %d lines.", output, len(lines) - len(todo), len(lines))
@@ -47,7 +52,10 @@ def run_batch(
             if count == len(todo) or time.monotonic() > reported + _REPORT_EVERY_S:
                 log.info("%d of %d lines done, %d with an error.", count, len(todo), failures)
                 reported = time.monotonic()
-        results.sort()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _results(
@@ -75,7 +83,7 @@ def _read_lines(source: Path) -> Iterator[Line]:
         text = source.read_text(encoding="utf-8-sig", errors="surrogateescape")
     except OSError as error:
         raise FovealError(f"Cannot read {source}: {error.strerror}. Check the path.") from error
-    if "\0" in text:
+    if "\0" in text[:4]:
         raise FovealError(f"{source} is not UTF-8 text; it may be UTF-16. Save it as UTF-8.")
     first_use: dict[Id, int] = {}
     for number, content in enumerate(text.split("\n"), 1):
@@ -127,7 +135,7 @@ def _locate_in_part(part: Any, base: Path) -> None:
 def _locate(path: str, base: Path) -> str:
     """A relative path can start from the batch file's directory or from the current one."""
     beside = base / path
-    if not os.path.exists(beside):  # noqa: PTH110  (Path.exists raises on a long data URL)
+    if not os.path.exists(beside):  # Path.exists raises on a long data URL
         return path
     if Path(path).exists() and not beside.samefile(path):
         raise RequestError(

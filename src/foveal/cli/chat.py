@@ -11,7 +11,7 @@ from foveal.api.loading import load
 from foveal.api.model import Model
 from foveal.api.settings import RequestSettings, checked, stated
 from foveal.cli.answers import print_stream
-from foveal.errors import ContextError, RequestError
+from foveal.errors import MediaError, RequestError
 from foveal.media.pictures import Picture
 from foveal.progress import log
 from foveal.prompt.messages import read_medium
@@ -36,10 +36,10 @@ def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[
                     case _:
                         history += _exchange(model, history, pictures, line, options)
                         pictures = []
-            except ContextError as error:
-                log.error("Error: %s /clear starts afresh.", error)
-            except RequestError as error:
+            except MediaError as error:
                 log.error("Error: %s", error)
+            except RequestError as error:  # too long, or pictures for a text model: it would fail again
+                log.error("Error: %s /clear starts afresh.", error)
             except KeyboardInterrupt:
                 log.info("\nStopped. That turn is left out of the conversation.")
 
@@ -60,7 +60,7 @@ def _exchange(
 
 def _attach(path: str) -> Picture:
     if not path:
-        raise RequestError("Give a path: /image photo.jpg")
+        raise MediaError("Give a path: /image photo.jpg")
     picture = read_medium(path)
     picture.decode()  # a damaged file is refused now, so that it does not fail every later turn
     return picture

@@ -2,16 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from foveal.checkpoint.source import locate
 from foveal.families.registry import family_of
-from foveal.manifest import DecoderShape, is_folder, read_whole_folder
+from foveal.manifest import DecoderShape, is_folder, read_whole_folder, user_path
 
 
 def describe(model: str, *, revision: str | None, token: str | None, offline: bool) -> dict[str, Any]:
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     if is_folder(folder):
         manifest = read_whole_folder(folder)
         facts = manifest.model_dump(mode="json", exclude={"files", "special_tokens"})

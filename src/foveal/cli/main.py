@@ -59,7 +59,7 @@ def run(
     token: flags.Token = None,
     offline: flags.Offline = False,
 ) -> None:
-    """Answer a prompt about any number of pictures, or a batch of prompts.
+    """Answer a prompt about pictures, or a batch of prompts.
 
     \b
     foveal run "What is the total?" receipt.png
@@ -126,7 +126,7 @@ def export(
     token: flags.Token = None,
     offline: flags.Offline = False,
 ) -> None:
-    """Compile a checkpoint into a folder that can be moved and run anywhere.
+    """Compile a checkpoint into a folder that stands alone.
 
     \b
     foveal export HuggingFaceTB/SmolVLM-256M-Instruct -o smolvlm --precision int4
@@ -145,7 +145,7 @@ def inspect(
     token: flags.Token = None,
     offline: flags.Offline = False,
 ) -> None:
-    """Say what a model is, without compiling it or downloading its weights.
+    """Say what a model is, without downloading its weights.
 
     \b
     foveal inspect HuggingFaceTB/SmolVLM-256M-Instruct
@@ -160,6 +160,8 @@ def main() -> None:
     logging.getLogger("foveal").setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # the prompt's own check names the bad character
     try:
         app(prog_name="foveal")
     except FovealError as error:

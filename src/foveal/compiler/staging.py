@@ -21,7 +21,9 @@ _LOCK = "lock"
 def staged(folder: Path) -> Iterator[Path]:
     """An empty directory that becomes `folder` if the block ends well. Of two at once, the later stays."""
     with writing(folder):
-        folder = folder.expanduser().resolve()
+        folder = folder.resolve()
+        if folder == Path.cwd() or folder.is_mount():
+            raise FovealError(f"{folder} is in use, so it cannot be replaced. Choose a name inside it.")
         _check_replaceable(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(folder.parent)
@@ -40,16 +42,28 @@ def staged(folder: Path) -> Iterator[Path]:
 
 def _check_replaceable(folder: Path) -> None:
     """Only an empty directory, or an earlier export with nothing added to it, is ever replaced."""
-    with suppress(FileNotFoundError):
-        if folder.is_file():
-            raise FovealError(f"{folder} is a file. Choose another place for the export.")
-        present = {path.name for path in folder.iterdir()}
-        exported = {MANIFEST, *read_manifest(folder).files} if is_folder(folder) else set()
-        if foreign := present - exported:
-            raise FovealError(
-                f"{folder} holds files that Foveal did not write, such as {min(foreign)}. "
-                "Choose a new or empty directory."
-            )
+    if folder.is_file():
+        raise FovealError(f"{folder} is a file. Choose another place for the export.")
+    while (seen := _identity(folder)) is not None:
+        try:
+            exported = {MANIFEST, *read_manifest(folder).files} if is_folder(folder) else set()
+            if foreign := set(os.listdir(folder)) - exported:
+                raise FovealError(
+                    f"{folder} holds files that Foveal did not write, such as {min(foreign)}. "
+                    "Choose a new or empty directory."
+                )
+            return
+        except (FovealError, FileNotFoundError):
+            if _identity(folder) == seen:  # or else another export swapped it while we looked
+                raise
+
+
+def _identity(folder: Path) -> tuple[int, int] | None:
+    try:
+        stat = folder.stat()
+    except FileNotFoundError:
+        return None
+    return stat.st_ino, stat.st_ctime_ns
 
 
 def _remove_abandoned(parent: Path) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from foveal.engine.interrupts import deferred_interrupt
 from foveal.engine.job import FinishReason, Job
 from foveal.engine.sampling import Logits
 from foveal.engine.scheduler import Scheduler
@@ -42,18 +43,25 @@ class Engine:
         self._arrivals.append(job)
 
     def run_until(self, done: Callable[[], object]) -> None:
-        while True:
+        while not done():
+            with deferred_interrupt():
+                self._take_turn(done)
+
+    def _take_turn(self, done: Callable[[], object]) -> None:
+        """Run a step, or wait for the one that another thread is running."""
+        with self._turn:
+            if self._stepping:
+                self._turn.wait()
+                return
+            if done():
+                return
+            self._stepping = True
+        try:
+            self._step()
+        finally:
             with self._turn:
-                self._turn.wait_for(lambda: not self._stepping or done())
-                if done():
-                    return
-                self._stepping = True
-            try:
-                self._step()
-            finally:
-                with self._turn:
-                    self._stepping = False
-                    self._turn.notify_all()
+                self._stepping = False
+                self._turn.notify_all()
 
     def _step(self) -> None:
         while self._arrivals:
@@ -120,15 +128,14 @@ class Engine:
         """A failure ends the jobs that it touched, and their callers hear of it. The rest go on."""
         try:
             yield
-        except BaseException as error:
-            outcome = error if isinstance(error, Exception) else FovealError("The request was interrupted.")
+        except Exception as error:
+            outcome = error if isinstance(error, FovealError) else FovealError(f"The run failed: {error!r}")
+            outcome.__cause__ = error.__cause__ if outcome is error else error
             for job in jobs:
                 if job.outcome is None:
                     self._end(job, outcome)
-            if outcome is not error:
-                raise
 
-    def _end(self, job: Job, outcome: FinishReason | Exception) -> None:
+    def _end(self, job: Job, outcome: FinishReason | FovealError) -> None:
         if job.slot >= 0 and job.computed < len(job.prompt.token_ids):  # it was being read
             self._passes = None
             self._features.clear()

@@ -8,6 +8,7 @@ from typing import Literal
 
 from foveal.engine.sampling import Logits
 from foveal.engine.scheduler import Work
+from foveal.errors import FovealError
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Prompt
 
@@ -48,7 +49,7 @@ class Job(Work):
         self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
         self.passes = 0  # of the vision graph, so far
         self.cancelled = False  # anyone may set this; the engine sees it at its next step
-        self.outcome: FinishReason | Exception | None = None
+        self.outcome: FinishReason | FovealError | None = None
         self._choose = choose
         self._detokenizer = detokenizer
         self._max_tokens = max_tokens
@@ -95,7 +96,7 @@ class Job(Work):
     def answer(self, load_s: float) -> Answer:
         """Of a job that has ended. Raises what ended it, if that was an error."""
         assert self.outcome is not None, "the job is still running"
-        if isinstance(self.outcome, Exception):
+        if isinstance(self.outcome, FovealError):
             raise self.outcome
         later = len(self.token_ids) - 1
         return Answer(

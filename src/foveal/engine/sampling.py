@@ -18,7 +18,7 @@ class Sampling(BaseModel):
     top_k: Annotated[int, Field(ge=0)] = 0  # 0 keeps all
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0  # over the prompt and the answer
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0  # over the prompt and the answer
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0  # over the answer
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0  # over the answer
     seed: Annotated[int, Field(ge=0)] | None = None

@@ -25,6 +25,7 @@ MAX_FILE_BYTES = 1 << 30
 
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
+_PNG_METADATA = (b"eXIf", b"exif", b"XML:com.adobe.xmp")
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -87,8 +88,9 @@ def _from_file_bytes(data: bytes, name: str) -> Picture:
     with opened() as image:
         _check_size(image, name)
         width, height = image.size
-        # Pillow turns a TIFF itself, and already reports its upright size.
-        if image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8):
+        # Pillow reports a TIFF's upright size itself, and it decodes a whole PNG to look for EXIF.
+        untagged = image.format == "PNG" and not any(key in data for key in _PNG_METADATA)
+        if image.format != "TIFF" and not untagged and _orientation(image) in (5, 6, 7, 8):
             width, height = height, width
         if image.format != "MPO" and getattr(image, "is_animated", False):  # an MPO is a phone's JPEG
             log.warning(
@@ -151,10 +153,10 @@ def _orientation(image: Image.Image) -> int | None:
 def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
     turn = _TO_UPRIGHT.get(_orientation(image) or 1)
-    if image.mode == "F":
-        raise MediaError("A picture of floating-point values has no fixed range. Convert it to 8 or 16 bits.")
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+        raise MediaError("A picture of 32-bit values has no fixed range. Convert it to 8 or 16 bits.")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / np.float32(257)).astype(np.uint8))
+        image = Image.fromarray(np.rint(np.asarray(image) / np.float32(257)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")

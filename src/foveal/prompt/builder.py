@@ -8,6 +8,7 @@ import numpy as np
 
 from foveal.errors import ContextError, RequestError
 from foveal.options import Detail
+from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Inputs, Layout, Prompt, Span, running_positions
 from foveal.prompt.messages import Attachment, Turn
 from foveal.prompt.template import ChatTemplate
@@ -42,6 +43,13 @@ class PromptBuilder:
         ends = np.cumsum([layout.tokens for layout in layouts])
         spans = [Span(each, rows[end - each.tokens : end]) for each, end in zip(layouts, ends, strict=True)]
         return Prompt(ids, self.inputs.positions(len(ids), spans), spans)
+
+    def detokenizer(self, prompt: Prompt, stop: Sequence[str]) -> Detokenizer:
+        decode, ending = self.tokenizer.decode, prompt.token_ids[-4:]  # four hold any whole character
+        if self.template is None:
+            return Detokenizer(decode, stop, after=ending)
+        # A template that ends in "Assistant:" leaves the separating space to the model.
+        return Detokenizer(decode, stop, trim=not decode(ending)[-1:].isspace())
 
     def _render(self, turns: Sequence[Turn]) -> str:
         messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]

@@ -6,15 +6,23 @@ _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
 class Detokenizer:
-    def __init__(self, decode: Callable[[Sequence[int]], str], stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        stop: Sequence[str] = (),
+        *,
+        after: Sequence[int] = (),
+        trim: bool = False,
+    ) -> None:
+        """The text continues the tokens `after`. `trim` drops one space from its start."""
         self.stopped = False
         self._decode = decode
         self._stop = stop
-        self._window: list[int] = []  # settled tokens, as context for spacing, then the unsettled ones
-        self._settled = 0
-        self._taken = 0  # characters of the window's text that are already passed on
+        self._window = list(after)  # settled tokens, as context for spacing, then the unsettled ones
+        self._settled = len(after)
+        self._taken = len(decode(after))  # characters of the window's text that are already passed on
         self._held = ""  # text that may turn out to start a stop string
-        self._started = False
+        self._trim = trim
 
     def push(self, token: int) -> str:
         """The text that this token makes final."""
@@ -27,9 +35,8 @@ class Detokenizer:
             self._window = self._window[self._settled :]
             self._settled = len(self._window)
             self._taken = len(self._decode(self._window))
-        if new and not self._started:
-            # A template that ends in "Assistant:" leaves the separating space to the model.
-            new, self._started = new.removeprefix(" "), True
+        if new and self._trim:
+            new, self._trim = new.removeprefix(" "), False
         return self._release(new)
 
     def flush(self) -> str:

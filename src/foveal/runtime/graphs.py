@@ -76,7 +76,7 @@ class Graphs:
 
     def _binding_for(self, batch: range) -> Any:
         if self._bound != (batch, self.memory.capacity):
-            self._binding = self._decoder.io_binding()
-            self.memory.bind(self._binding, batch)
-            self._bound = (batch, self.memory.capacity)
+            binding = self._decoder.io_binding()
+            self.memory.bind(binding, batch)
+            self._binding, self._bound = binding, (batch, self.memory.capacity)
         return self._binding
