@@ -77,6 +77,17 @@ def test_every_precision_reads_the_sign_and_prefills_only_the_next_turn(precisio
     assert second.cached_tokens == first.prompt_tokens + len(first.token_ids) - 1
 
 
+def test_int8_gives_the_same_answer_alone_in_a_batch_and_warm():
+    texts = ["Describe this image.", "Tell a story about it.", "List the colours, and say why.", "Why?" * 150]
+    requests = [{"prompt": text, "media": [SIGN] * (index % 2)} for index, text in enumerate(texts)]
+    options = {"detail": "low", "max_tokens": 48}
+    alone = [foveal.load().generate(**request, **options).token_ids for request in requests]
+    model = foveal.load()
+    for _ in ("cold", "warm"):
+        answers = dict(model.batch(requests, **options))
+        assert [answers[index].token_ids for index in range(len(requests))] == alone
+
+
 @pytest.mark.proof
 @needs_media
 def test_twelve_real_pictures_alone_in_a_batch_and_warm(oracle):

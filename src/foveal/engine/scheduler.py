@@ -10,6 +10,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
+# Attention has another kernel for a lone token, which rounds differently, and int8 magnifies that.
+# With two or more, a prompt's result does not depend on where it was cut or how much was cached.
+_SHORTEST_CHUNK = 2
+
 
 @dataclass(eq=False)
 class Work:
@@ -60,7 +64,8 @@ class Scheduler(Generic[W]):
         work, decode = self._reading, list(self._decoding)
         if work is None:
             return Plan(decode)
-        chunk = range(work.computed, min(work.computed + self._chunk, len(work.keys)))
+        stop = work.computed + self._chunk
+        chunk = range(work.computed, stop if stop + _SHORTEST_CHUNK <= len(work.keys) else len(work.keys))
         if work.next_medium < len(work.media) and work.media[work.next_medium].start < chunk.stop:
             return Plan(decode, encode=work)
         return Plan(decode, prefill=(work, chunk))
@@ -93,7 +98,7 @@ class Scheduler(Generic[W]):
 
     def _admit(self, work: W) -> W:
         held = self._cached | {other.slot: other.keys[: other.computed] for other in self._decoding}
-        wanted = work.keys[:-1]  # the last token always runs, for its logits
+        wanted = work.keys[:-_SHORTEST_CHUNK]  # the end always runs, for its logits
         matches = {slot: _common_prefix(keys, wanted) for slot, keys in held.items()}
         best = max(
             matches, key=lambda slot: (matches[slot], slot in self._cached, -len(held[slot])), default=-1

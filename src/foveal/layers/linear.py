@@ -12,6 +12,8 @@ from foveal.graph import quantize
 from foveal.graph.builder import FUSED, Graph, Value, narrow
 from foveal.layers.residual import Residual
 
+# Blocks of 128 prefill a little faster, but their kernel rounds a row differently alone and in a batch.
+_BLOCK = {8: 64, 4: 32}
 _ROTATION = 64
 _TOWER_ROTATION = 32  # a tower's many rows make it costly, and 64 is barely more accurate
 
@@ -99,7 +101,7 @@ def _rotate(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, We
 def _block_product(g: Graph, x: Value, weight: Weight, offset: Value | None, bits: int) -> Value:
     """Weights and activations both get a scale for each block of a row, so no row affects another."""
     outputs, inputs = weight.shape
-    block = 32 if bits == 4 else 64 if inputs % 128 else 128  # larger blocks are faster
+    block = _BLOCK[bits]
     blocks = math.ceil(inputs / block)
     scales: list[Floats] = []
 
