@@ -1,10 +1,11 @@
-"""The CUDA path. Most of this needs a GPU."""
+"""The CUDA target."""
 
 import numpy as np
 import onnxruntime
 import pytest
 
 import foveal
+from foveal.runtime import devices
 from tests.checkpoints import noise
 from tests.test_engine import REQUESTS
 
@@ -24,38 +25,43 @@ def test_f32_is_refused(vlm, tmp_path):
         foveal.export(vlm, tmp_path, target="cuda", precision="f32")
 
 
-@needs_gpu
+@pytest.fixture(params=[pytest.param("gpu", marks=needs_gpu), "cpu provider"])
+def load_cuda(request, vlm, monkeypatch, tmp_path):
+    """Without a GPU, the CPU provider can still run the f16 graphs that are written for one."""
+    if request.param != "gpu":
+        monkeypatch.setattr(devices, "Cuda", type("HalfCpu", (devices.Cpu,), {"dtype": np.dtype(np.float16)}))
+    return lambda precision="f16", **options: foveal.load(
+        foveal.export(vlm, tmp_path / precision, target="cuda", precision=precision), **options
+    )
+
+
 @pytest.mark.parametrize(("precision", "cosine"), [("f16", 0.9999), ("int8", 0.99), ("int4", 0.8)])
-def test_logits_follow_the_cpus_f32(precision, cosine, vlm, model):
-    gpu, tokens = foveal.load(vlm, device="cuda", precision=precision), range(50, 60)
-    exact, ours = (np.ravel(each._forced("Hello", [noise(80, 50)], {}, tokens)) for each in (model, gpu))
+def test_logits_follow_the_cpus_f32(precision, cosine, load_cuda, model):
+    models, tokens = (model, load_cuda(precision)), range(50, 60)
+    exact, ours = (np.ravel(each._forced("Hello", [noise(80, 50)], {}, tokens)) for each in models)
     assert cosine < exact @ ours / np.linalg.norm(exact) / np.linalg.norm(ours)
 
 
-@needs_gpu
-def test_batches_shared_prefixes_and_growth_change_no_logits(vlm):
+def forced_together(model, requests):
+    """Each request's logits, when all run at once and every answer is made to repeat token 50."""
+    seen, jobs = [], []
+    for request in requests:
+        seen.append(rows := [])
+        limit = {"max_tokens": request["max_tokens"]}
+        jobs.append(
+            model._job(request["prompt"], request["media"], limit, lambda x, to=rows: to.append(x) or 50)
+        )
+        model._engine.submit(jobs[-1])
+    model._engine.run_until(lambda: all(job.outcome for job in jobs))
+    assert {job.outcome for job in jobs} == {"length"}
+    return seen
+
+
+def test_batches_shared_prefixes_and_growth_change_no_logits(load_cuda):
     """f16 can flip a near tie, so this compares logits: within 0.05, about thirty of its steps."""
-
-    def first_rows(model, requests):
-        seen = [[] for _ in requests]
-        jobs = [
-            model._job(
-                each["prompt"],
-                each["media"],
-                {"max_tokens": each["max_tokens"]},
-                lambda x, s=s: s.append(x) or 50,
-            )
-            for each, s in zip(requests, seen, strict=True)
-        ]
-        for job in jobs:
-            model._engine.submit(job)
-        model._engine.run_until(lambda: all(job.outcome for job in jobs))
-        assert all(job.outcome == "length" for job in jobs), [job.outcome for job in jobs]
-        return seen
-
     requests = [*REQUESTS[::-1], {"prompt": "x" * 1500, "media": [], "max_tokens": 5}]
-    alone = [first_rows(foveal.load(vlm, device="cuda"), [each])[0] for each in requests]
-    model = foveal.load(vlm, device="cuda", max_batch=4)
+    alone = [forced_together(load_cuda(), [each])[0] for each in requests]
+    model = load_cuda(max_batch=4)
     for _ in ("cold", "warm"):
-        for together, single in zip(first_rows(model, requests), alone, strict=True):
+        for together, single in zip(forced_together(model, requests), alone, strict=True):
             np.testing.assert_allclose(together, single, rtol=0, atol=0.05)

@@ -97,7 +97,8 @@ def test_a_download_takes_only_what_it_needs_and_then_works_offline(hub):
 def test_inspect_follows_the_revision_and_downloads_no_weights(hub):
     facts = json.loads(hub.cli("inspect", "owner/open", "--revision", "v2", "--json").stdout)
     assert (facts["revision"], facts["family"]) == (COMMITS["v2"], "llama")
-    assert not any("safetensors" in name for name in hub.served)
+    assert not any(name.endswith(".safetensors") for name in hub.served)
+    assert_refused(hub.cli("run", "Hi", "-m", "owner/open", "--revision", "v2", "--offline"), "not fully")
     assert_refused(hub.cli("inspect", "owner/open", "--revision", "v3"), "no revision 'v3'")
 
 
@@ -116,4 +117,4 @@ def test_an_absent_model(hub):
 def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
     hub.files["config.json"] = b'{"model_type": "mamba"}'
     assert_refused(hub.cli("run", "Hello", "-m", "owner/open"), "mamba", "llama")
-    assert not any("safetensors" in name for name in hub.served)
+    assert not any(name.endswith(".safetensors") for name in hub.served)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import httpx2
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
 from foveal.errors import ModelError, writing
-from foveal.progress import Bar
+from foveal.progress import Bar, Hidden
 
 
 @dataclass(frozen=True)
@@ -20,28 +20,13 @@ class Repository:
     token: str | None = field(repr=False)
     offline: bool
 
-    @property
-    def is_offline(self) -> bool:
-        return self.offline or constants.HF_HUB_OFFLINE
-
-    @property
-    def not_downloaded(self) -> str:
-        return f"{self.name} is not fully downloaded, and offline mode is on. Run once with the network."
-
     def snapshot(self) -> Path:
         """The revision's directory in the hub's cache, named after its commit. Fetches config.json alone."""
         with self._explained():
-            config = hf_hub_download(
-                self.name,
-                "config.json",
-                revision=self.revision,
-                token=self.token,
-                local_files_only=self.offline,
-            )
-        return Path(config).parent
+            return self._download(self.revision, "config.json").parent
 
-    def download(self, commit: str, names: Sequence[str]) -> None:
-        """Bring those of `names` that the repository has into its snapshot."""
+    def fetch_small(self, commit: str, names: Sequence[str]) -> None:
+        """Bring those of `names` that the repository has into its snapshot, all at once."""
         with self._explained():
             snapshot_download(
                 self.name,
@@ -49,8 +34,25 @@ class Repository:
                 allow_patterns=list(names),
                 token=self.token,
                 local_files_only=self.offline,
+                tqdm_class=Hidden,
+            )
+
+    def fetch_large(self, commit: str, name: str) -> None:
+        """The same for one file, with a progress bar."""
+        with self._explained(), suppress(errors.RemoteEntryNotFoundError):
+            self._download(commit, name)
+
+    def _download(self, revision: str | None, name: str) -> Path:
+        return Path(
+            hf_hub_download(
+                self.name,
+                name,
+                revision=revision,
+                token=self.token,
+                local_files_only=self.offline,
                 tqdm_class=Bar,
             )
+        )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -89,6 +91,6 @@ class Repository:
                 f"{name} was not found: there is no such directory, and the hub has no such model for you "
                 f"(HTTP {status}). Check the name; for a private model, set HF_TOKEN or pass --token."
             )
-        if self.is_offline:
-            return self.not_downloaded
-        return f"{name} is not downloaded, and the hub cannot be reached. Check the network."
+        if self.offline or constants.HF_HUB_OFFLINE:
+            return f"{name} is not fully downloaded, and offline mode is on. Run once with the network."
+        return f"{name} is not fully downloaded, and the hub cannot be reached. Check the network."

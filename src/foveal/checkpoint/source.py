@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,10 @@ from foveal.manifest import user_path
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
-_SETTINGS_FILES = (
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = (
+    _INDEX,
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
@@ -27,8 +31,6 @@ _SETTINGS_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,14 @@ class Checkpoint:
     revision: str  # a commit, or a fingerprint of a directory's files
     root: Path
     repository: Repository | None = None
-    _fetched: set[str] = field(default_factory=set, init=False)
 
     def file(self, name: str) -> Path | None:
         """One of the small files, if the checkpoint has it."""
-        if not (self.root / name).is_file():
-            self._fetch(_SETTINGS_FILES)
-        return self.root / name if (self.root / name).is_file() else None
+        return self.root / name if name in self._small_files else None
 
     def identity(self) -> str:
         """Differs whenever the compiled model could: a snapshot used offline may lack some files."""
-        present = [name for name in _SETTINGS_FILES if self.file(name)]
-        return hashlib.sha256(repr((self.revision, present)).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((self.revision, sorted(self._small_files))).encode()).hexdigest()[:16]
 
     def text(self, name: str) -> str | None:
         path = self.file(name)
@@ -76,28 +74,23 @@ class Checkpoint:
 
     def shards(self) -> list[Path]:
         """The weight files. This is the call that downloads them."""
-        self._fetch([_SINGLE, _INDEX])
-        if (self.root / _SINGLE).is_file():
-            return [self.root / _SINGLE]
         weight_map = self.json(_INDEX).get("weight_map")
-        if not weight_map and self.repository and self.repository.is_offline:
-            raise ModelError(self.repository.not_downloaded)
-        if not weight_map or not isinstance(weight_map, dict):
-            raise ModelError(
-                f"{self.name} has no {_SINGLE} and no {_INDEX} that lists shards. "
-                "Foveal reads safetensors; save the checkpoint in that format."
-            )
-        names = sorted(set(map(str, weight_map.values())))
-        self._fetch(names)
+        if (self.root / _SINGLE).is_file() or not isinstance(weight_map, dict):
+            names, cure = [_SINGLE], "Foveal reads safetensors; save the checkpoint in that format"
+        else:
+            names, cure = sorted(set(map(str, weight_map.values()))), f"{_INDEX} lists it; fetch it again"
         for name in names:
+            if self.repository and Path(name).name == name:
+                self.repository.fetch_large(self.revision, name)
             if Path(name).name != name or not (self.root / name).is_file():
-                raise ModelError(f"{self.name} lacks the shard {name}, which {_INDEX} lists. Fetch it again.")
+                raise ModelError(f"{self.name} has no {name}. {cure}.")
         return [self.root / name for name in names]
 
-    def _fetch(self, names: Sequence[str]) -> None:
-        if self.repository and not self._fetched.issuperset(names):
-            self.repository.download(self.revision, names)
-            self._fetched.update(names)
+    @cached_property
+    def _small_files(self) -> frozenset[str]:
+        if self.repository:
+            self.repository.fetch_small(self.revision, _SMALL_FILES)
+        return frozenset(name for name in _SMALL_FILES if (self.root / name).is_file())
 
 
 def locate(
@@ -122,7 +115,7 @@ def _fingerprint(root: Path) -> str:
     """Changes whenever a file that the compiler reads is written, added or removed."""
     digest = hashlib.sha256()
     for path in sorted(root.iterdir()):
-        if path.is_file() and (path.name in (*_SETTINGS_FILES, _INDEX) or path.suffix == ".safetensors"):
+        if path.is_file() and (path.name in _SMALL_FILES or path.suffix == ".safetensors"):
             stat = path.stat()
             digest.update(ascii((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
     return digest.hexdigest()[:40]
