@@ -66,13 +66,13 @@ def test_smollm2_is_transformers_smollm2():
 
 @pytest.mark.parametrize("precision", ["f16", "int8", "int4"])
 def test_every_precision_reads_the_sign_and_prefills_only_the_next_turn(precision):
-    model, messages = foveal.load(precision=precision), [user_turn("What is written on the sign?", [SIGN])]
+    model, messages = foveal.load(precision=precision), [user_turn("When does the bakery open?", [SIGN])]
     first = model.generate(messages, detail="low", max_tokens=30)
-    assert "bakery" in first.text.lower()
+    assert "7 am" in first.text
     work = count_work(model)
-    messages += [{"role": "assistant", "content": first.text}, user_turn("When does it open?")]
+    messages += [{"role": "assistant", "content": first.text}, user_turn("What colour is the sign?")]
     second = model.generate(messages, detail="low", max_tokens=30)
-    assert "7" in second.text
+    assert "green" in second.text.lower()
     assert work["passes"] == 0
     assert second.cached_tokens == first.prompt_tokens + len(first.token_ids) - 1
 
