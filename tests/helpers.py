@@ -24,10 +24,8 @@ def assert_same_model(model, oracle, messages, *, tokens=12, tolerance=1e-3, det
     options = {"do_image_splitting": False} if detail == "low" else {}
     ids, logits, greedy = oracle.answer(messages, tokens, **options)
     assert prompt_ids(model, messages, detail) == ids
-    ours = model.logits(messages, detail=detail)
-    np.testing.assert_allclose(ours, logits, rtol=0, atol=tolerance)
+    np.testing.assert_allclose(model.logits(messages, detail=detail), logits, rtol=0, atol=tolerance)
     assert model.generate(messages, max_tokens=tokens, temperature=0, detail=detail).token_ids == greedy
-    return np.abs(ours - logits).max()
 
 
 def cli(*arguments, env=None, **options):

@@ -59,11 +59,11 @@ class Manifest(BaseModel):
 
 def user_path(text: str | os.PathLike[str]) -> Path:
     """With ~ expanded. Unlike pathlib's, os.path's functions do not raise on an odd name."""
-    return Path(os.path.expanduser(text))
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def is_folder(path: Path) -> bool:
-    return os.path.isfile(path / MANIFEST)
+    return os.path.isfile(path / MANIFEST)  # noqa: PTH113  (see user_path)
 
 
 def read_manifest(folder: Path) -> Manifest:

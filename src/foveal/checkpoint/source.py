@@ -97,9 +97,9 @@ def locate(
     source: str | Path, *, revision: str | None = None, token: str | None = None, offline: bool = False
 ) -> Checkpoint:
     path = user_path(source)
-    if os.path.isfile(path):
+    if os.path.isfile(path):  # noqa: PTH113  (see user_path)
         raise ModelError(f"{source} is a file. Give the checkpoint's directory, or a hub id.")
-    if not os.path.isdir(path):
+    if not os.path.isdir(path):  # noqa: PTH112
         repository = Repository(str(source), revision, token, offline)
         root = repository.snapshot()
         return Checkpoint(str(source), root.name, root, repository)

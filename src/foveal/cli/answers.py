@@ -6,7 +6,6 @@ from dataclasses import asdict
 from typing import Any
 
 from foveal.api.loading import load
-from foveal.api.settings import RequestSettings, checked, stated
 from foveal.api.stream import Stream
 from foveal.cli.output import emit
 from foveal.engine.job import Answer
@@ -24,8 +23,7 @@ def answer_once(
     *,
     as_json: bool,
 ) -> None:
-    # A typing mistake is reported before a model is downloaded and compiled.
-    checked(RequestSettings, stated(options))
+    # A wrong path is reported before a model is downloaded and compiled.
     pictures: list[Any] = [read_medium(path) for path in media]
     with load(**loading) as model, model.stream(prompt, pictures, **options) as stream:
         if as_json:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.api.loading import load
-from foveal.api.settings import RequestSettings, checked, stated
+from foveal.api.settings import stated
 from foveal.cli.answers import answer_fields
 from foveal.cli.results import Id, Question, open_results
 from foveal.errors import FovealError, RequestError
@@ -33,7 +33,6 @@ class Line:
 def run_batch(
     source: Path, output: Path | None, loading: Mapping[str, Any], options: Mapping[str, Any]
 ) -> None:
-    checked(RequestSettings, stated(options))
     lines = list(_read_lines(source))
     if output is not None and output.exists() and output.samefile(source):
         raise FovealError(f"{output} is the batch itself. Give another file for the answers.")
@@ -135,7 +134,7 @@ def _locate_in_part(part: Any, base: Path) -> None:
 def _locate(path: str, base: Path) -> str:
     """A relative path can start from the batch file's directory or from the current one."""
     beside = base / path
-    if not os.path.exists(beside):  # Path.exists raises on a long data URL
+    if not os.path.exists(beside):  # noqa: PTH110  (Path.exists raises on a long data URL)
         return path
     if Path(path).exists() and not beside.samefile(path):
         raise RequestError(

@@ -9,7 +9,6 @@ from typing import Any
 
 from foveal.api.loading import load
 from foveal.api.model import Model
-from foveal.api.settings import RequestSettings, checked, stated
 from foveal.cli.answers import print_stream
 from foveal.errors import MediaError, RequestError
 from foveal.media.pictures import Picture
@@ -18,7 +17,6 @@ from foveal.prompt.messages import read_medium
 
 
 def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-    checked(RequestSettings, stated(options))
     pictures = [_attach(path) for path in media]
     history: list[dict[str, Any]] = []
     with load(**loading) as model:

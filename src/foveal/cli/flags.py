@@ -53,4 +53,9 @@ def for_load(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def for_request(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: given[name] for name in options.Options.__optional_keys__}
+    """Checked here, so that a wrong value is reported before a model is downloaded and compiled."""
+    from foveal.api.settings import RequestSettings, checked, stated
+
+    chosen = {name: given[name] for name in options.Options.__optional_keys__}
+    checked(RequestSettings, stated(chosen))
+    return chosen

@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal.checkpoint.source import locate
 from foveal.families.registry import family_of
-from foveal.manifest import DecoderShape, is_folder, read_whole_folder, user_path
+from foveal.manifest import is_folder, read_whole_folder, user_path
 
 
 def describe(model: str, *, revision: str | None, token: str | None, offline: bool) -> dict[str, Any]:
@@ -17,14 +17,12 @@ def describe(model: str, *, revision: str | None, token: str | None, offline: bo
         return {"kind": "folder", **facts, "bytes": sum(manifest.files.values())}
     checkpoint = locate(model, revision=revision, token=token, offline=offline)
     family = family_of(checkpoint)
-    blueprint = family.read(checkpoint)
     return {
         "kind": "checkpoint",
         "source": checkpoint.name,
         "revision": checkpoint.revision,
         "family": family.name,
-        "decoder": DecoderShape.model_validate(blueprint.decoder, from_attributes=True).model_dump(),
-        "inputs": None if blueprint.inputs is None else blueprint.inputs.model_dump(mode="json"),
+        **family.read(checkpoint).manifest_fields(),
     }
 
 

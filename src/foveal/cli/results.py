@@ -11,11 +11,9 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from filelock import FileLock, Timeout
-
 from foveal.cli.output import emit
-from foveal.compiler.cache import home
 from foveal.errors import FovealError, writing
+from foveal.home import home, locked
 from foveal.progress import log
 
 Id = str | int
@@ -74,18 +72,12 @@ def open_results(path: Path | None, questions: Mapping[Id | None, Question]) -> 
 def _claimed(path: Path) -> Iterator[Path]:
     """Keep other batches off `path`. Gives the file that records what each of its ids asked."""
     record = home() / "batches" / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
-    lock = FileLock(record.with_suffix(".lock"))
-    with writing(f"{home()} (set by FOVEAL_HOME)"):
-        try:
-            lock.acquire(timeout=0)
-        except Timeout as error:
-            raise FovealError(
-                f"Another batch is writing {path}. Wait for it, or give another file."
-            ) from error
-    try:
+
+    def refuse() -> None:
+        raise FovealError(f"Another batch is writing {path}. Wait for it, or give another file.")
+
+    with locked(record.with_suffix(".lock"), when_busy=refuse):
         yield record
-    finally:
-        lock.release()
 
 
 def _resume(path: Path, record: Path, questions: Mapping[Id | None, Question]) -> dict[Id, bytes]:

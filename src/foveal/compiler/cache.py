@@ -4,23 +4,17 @@ import hashlib
 import os
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
-import platformdirs
-from filelock import FileLock, Timeout
-
 from foveal.checkpoint.source import Checkpoint
-from foveal.errors import writing
-from foveal.manifest import is_folder, user_path
+from foveal.home import home, locked
+from foveal.manifest import is_folder
 from foveal.options import Precision, Target
 from foveal.progress import log
 
 # Raise this when the compiler's output changes, so that cached folders are compiled again.
 _EDITION = 1
-
-
-def home() -> Path:
-    return user_path(os.environ.get("FOVEAL_HOME") or platformdirs.user_cache_dir("foveal"))
 
 
 def compiled(checkpoint: Checkpoint, precision: Precision, target: Target) -> Path:
@@ -33,18 +27,10 @@ def compiled(checkpoint: Checkpoint, precision: Precision, target: Target) -> Pa
 
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
 
-    with writing(f"{home()} (set by FOVEAL_HOME)"):
-        lock = FileLock(home() / "locks" / series)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("Waiting for another process to compile %s", checkpoint.name)
-            lock.acquire()
-    try:
+    say_why = partial(log.info, "Waiting for another process to compile %s", checkpoint.name)
+    with locked(home() / "locks" / series, when_busy=say_why):
         if not is_folder(folder):
             compile_folder(checkpoint, folder, precision, target)
             for outdated in set(folder.parent.glob(f"{series}*")) - {folder}:
                 shutil.rmtree(outdated, ignore_errors=True)
-    finally:
-        lock.release()
     return folder

@@ -49,8 +49,7 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, precision: Precision, t
             precision=precision,
             target=target,
             parameters=tensors.parameters,
-            decoder=manifest.DecoderShape.model_validate(blueprint.decoder, from_attributes=True),
-            inputs=None if blueprint.inputs is None else blueprint.inputs.model_dump(mode="json"),
+            **blueprint.manifest_fields(),
             special_tokens=text.read_special_tokens(checkpoint),
             stop_token_ids=generation.stop_token_ids,
             sampling=generation.sampling,
@@ -68,7 +67,7 @@ def _write_graphs(
         manifest.DECODER: partial(decoder, config=config, names=names, head=logits_head),
     }
     with bar("Compiling", tensors.parameters) as progress:
-        # A tied table is read twice.
+        # A tied table, and the weights that get balanced, are read twice.
         tensors.on_read = lambda values: progress.update(min(values, tensors.parameters - progress.n))
         for name, build in builders.items():
             if build is not None:

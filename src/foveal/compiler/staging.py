@@ -47,7 +47,7 @@ def _check_replaceable(folder: Path) -> None:
     while (seen := _identity(folder)) is not None:
         try:
             exported = {MANIFEST, *read_manifest(folder).files} if is_folder(folder) else set()
-            if foreign := set(os.listdir(folder)) - exported:
+            if foreign := {path.name for path in folder.iterdir()} - exported:
                 raise FovealError(
                     f"{folder} holds files that Foveal did not write, such as {min(foreign)}. "
                     "Choose a new or empty directory."

@@ -129,8 +129,11 @@ class Engine:
         try:
             yield
         except Exception as error:
-            outcome = error if isinstance(error, FovealError) else FovealError(f"The run failed: {error!r}")
-            outcome.__cause__ = error.__cause__ if outcome is error else error
+            if isinstance(error, FovealError):
+                outcome = error
+            else:
+                outcome = FovealError(f"The run failed: {error!r}")
+                outcome.__cause__ = error
             for job in jobs:
                 if job.outcome is None:
                     self._end(job, outcome)

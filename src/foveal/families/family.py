@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from foveal.architecture import DecoderConfig, DecoderNames
+from foveal.manifest import DecoderShape
 from foveal.prompt.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -20,6 +21,13 @@ class Blueprint:
     names: DecoderNames
     inputs: Inputs | None = None
     build_vision: "Callable[[Graph], None] | None" = None
+
+    def manifest_fields(self) -> dict[str, Any]:
+        """`decoder` and `inputs`, as the manifest holds them."""
+        return {
+            "decoder": DecoderShape.model_validate(self.decoder, from_attributes=True).model_dump(),
+            "inputs": None if self.inputs is None else self.inputs.model_dump(mode="json"),
+        }
 
 
 @dataclass(frozen=True)

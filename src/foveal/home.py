@@ -1,0 +1,32 @@
+"""FOVEAL_HOME, where Foveal keeps what it makes for itself, and the locks that processes share there."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from foveal.errors import writing
+from foveal.manifest import user_path
+
+
+def home() -> Path:
+    return user_path(os.environ.get("FOVEAL_HOME") or platformdirs.user_cache_dir("foveal"))
+
+
+@contextmanager
+def locked(path: Path, when_busy: Callable[[], object]) -> Iterator[None]:
+    """Hold a lock file under the home. If another process has it, call `when_busy`, then wait."""
+    lock = FileLock(path)
+    with writing(f"{home()} (set by FOVEAL_HOME)"):
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            when_busy()
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
