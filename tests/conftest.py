@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import hypothesis
 import pytest
@@ -41,3 +42,24 @@ def model(folder):
 
     with foveal.load(folder) as model:
         yield model
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """Gives a family's checkpoint as transformers saves it, or as it was first published."""
+    from tests.qwen_checkpoints import published, qwen_checkpoint
+
+    @cache
+    def checkpoint(kind, first_release=False):
+        folder = tmp_path_factory.mktemp(kind) / kind
+        return published(checkpoint(kind), folder) if first_release else qwen_checkpoint(folder, kind)
+
+    return checkpoint
+
+
+@pytest.fixture(scope="session")
+def film(tmp_path_factory):
+    """3.7 seconds, which at 2 frames a second is an odd number of them."""
+    from tests.films import write_film
+
+    return write_film(tmp_path_factory.mktemp("film") / "film.mp4", count=37, size=(150, 100))

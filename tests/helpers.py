@@ -6,17 +6,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import read_turns
 
 ROOT = Path(__file__).parent.parent
 MEDIA = ROOT.parent / "shared" / "media"
+PUBLISHED = ROOT.parent / "shared" / "published"
 FOVEAL = [sys.executable, "-m", "foveal"]
 
 needs_media = pytest.mark.skipif(not MEDIA.is_dir(), reason="the real pictures in ../shared/media are absent")
+needs_published = pytest.mark.skipif(
+    not PUBLISHED.is_dir(), reason="the real configs in ../shared/published are absent"
+)
 
 
-def prompt_ids(model, messages, detail="full"):
-    return model._prompts.build(read_turns(messages, []), detail).token_ids
+def built(model, messages, thinking=None, **framing):
+    return model._prompts.build(read_turns(messages, []), Framing(**framing), thinking)
+
+
+def prompt_ids(model, messages, detail="full", **options):
+    return built(model, messages, detail=detail, **options).token_ids
 
 
 def assert_same_model(model, oracle, messages, *, tokens=12, tolerance=1e-3, detail="full"):

@@ -5,7 +5,12 @@ import torch
 import transformers as hf
 
 import foveal
+from foveal.families import qwen2_vl
+from foveal.families.hyperclovax import config as hyperclovax
 from foveal.families.idefics3.config import ProcessorSettings, Settings, VisionSettings
+from foveal.families.qwen3_vl import config as qwen3_vl
+from foveal.families.qwen_tower import config as qwen_tower
+from foveal.families.qwen_tower.qwen_config import Qwen2VlTextSettings
 from foveal.families.text_settings import LlamaSettings, Qwen2Settings
 from tests.checkpoints import copy, edit_json, edit_tensors, text_checkpoint
 
@@ -44,7 +49,10 @@ def test_wrong_tensors(change, message, checkpoint):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "The known ones are: idefics3, llama, qwen2, smolvlm"),
+        (
+            {"model_type": "mamba"},
+            "The known ones are: hyperclovax_vision_v2, idefics3, llama, qwen2, qwen2_5_vl",
+        ),
         ({"hidden_size": ...}, "hidden_size is missing"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"rms_norm_eps": None}, "rms_norm_eps is None"),
@@ -100,14 +108,25 @@ def test_a_changed_checkpoint_is_compiled_again(checkpoint, tmp_path, monkeypatc
         (VisionSettings, hf.SmolVLMVisionConfig),
         (Settings, hf.Idefics3Config),
         (Settings, hf.SmolVLMConfig),
+        (Qwen2VlTextSettings, hf.Qwen2VLTextConfig),
+        (Qwen2VlTextSettings, hf.Qwen2_5_VLTextConfig),
+        (qwen2_vl.VisionSettings, hf.Qwen2VLVisionConfig),
+        (qwen_tower.WindowedTowerSettings, hf.Qwen2_5_VLVisionConfig),
+        (qwen3_vl.VisionSettings, hf.Qwen3VLVisionConfig),
+        (qwen3_vl.DenseSettings, hf.Qwen3VLTextConfig),
+        (
+            qwen3_vl.MixtureSettings,
+            lambda: hf.Qwen3VLMoeTextConfig(tie_word_embeddings=False, norm_topk_prob=True),
+        ),
+        (hyperclovax.DecoderSettings, hf.HyperCLOVAXConfig),
     ],
 )
 def test_defaults_are_those_of_transformers(ours, theirs):
     reference = theirs()
     defaults = {name: field.default for name, field in ours.model_fields.items() if not field.is_required()}
     stated = {name: value for name, value in defaults.items() if value is not None}
-    assert stated == {name: getattr(reference, name) for name in stated}
-    if "rope_parameters" in ours.model_fields:
+    assert stated == {name: getattr(reference, name, False) for name in stated}
+    if hasattr(ours, "default_theta"):
         assert ours.default_theta == reference.rope_parameters["rope_theta"]
 
 
@@ -116,3 +135,43 @@ def test_processor_defaults_are_those_of_transformers(theirs):
     assert (
         ProcessorSettings.model_validate(theirs().to_dict()).model_dump() == ProcessorSettings().model_dump()
     )
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (qwen_tower.ImageSettings, hf.Qwen2VLImageProcessorPil),
+        (qwen_tower.VideoSettings, hf.Qwen2VLVideoProcessor),
+        (qwen3_vl.WholeVideoSettings, hf.Qwen3VLVideoProcessor),
+    ],
+)
+def test_qwens_processor_defaults_are_those_of_transformers(ours, theirs):
+    stated = ours.model_validate(theirs().to_dict())
+    assert stated.sizing() == ours().sizing()
+    assert stated.model_dump(exclude={"fps"}) == ours().model_dump(exclude={"fps"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "change", "message"),
+    [
+        ("qwen2_vl", "config.json", {"rope_scaling": {"type": "mrope"}}, "must add up to 8"),
+        ("qwen2_5_vl", "config.json", {"hidden_size": 128, "head_dim": 16}, "the tower's output is 64 wide"),
+        (
+            "qwen2_5_vl",
+            "config.json",
+            {"num_hidden_layers": 3},
+            " model.layers.2.self_attn.q_proj.weight is missing",
+        ),
+        ("qwen3_vl", "preprocessor_config.json", {"patch_size": 14}, "(14, 2, 2) for its image processor"),
+        (
+            "hyperclovax_vision_v2",
+            "config.json",
+            {"architectures": ["HCXVisionForCausalLM"]},
+            "does not know",
+        ),
+    ],
+)
+def test_wrong_settings_of_a_family(kind, name, change, message, qwen, tmp_path):
+    checkpoint = copy(qwen(kind, first_release=True), tmp_path / "checkpoint")
+    edit_json(checkpoint / name, **change)
+    assert message in refusal(checkpoint)

@@ -7,6 +7,7 @@ import pytest
 import foveal
 from foveal.runtime import devices
 from tests.checkpoints import noise
+from tests.qwen_checkpoints import FAMILIES
 from tests.test_engine import REQUESTS
 
 HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
@@ -29,9 +30,11 @@ def test_f32_is_refused(vlm, tmp_path):
 def load_cuda(request, vlm, monkeypatch, tmp_path):
     """Without a GPU, the CPU provider can still run the f16 graphs that are written for one."""
     if request.param != "gpu":
-        monkeypatch.setattr(devices, "Cuda", type("HalfCpu", (devices.Cpu,), {"dtype": np.dtype(np.float16)}))
-    return lambda precision="f16", **options: foveal.load(
-        foveal.export(vlm, tmp_path / precision, target="cuda", precision=precision), **options
+        monkeypatch.setitem(
+            devices.BACKENDS, "cuda", type("HalfCpu", (devices.Cpu,), {"dtype": np.dtype(np.float16)})
+        )
+    return lambda precision="f16", checkpoint=vlm, **options: foveal.load(
+        foveal.export(checkpoint, tmp_path / precision, target="cuda", precision=precision), **options
     )
 
 
@@ -39,6 +42,16 @@ def load_cuda(request, vlm, monkeypatch, tmp_path):
 def test_logits_follow_the_cpus_f32(precision, cosine, load_cuda, model):
     models, tokens = (model, load_cuda(precision)), range(50, 60)
     exact, ours = (np.ravel(each._forced("Hello", [noise(80, 50)], {}, tokens)) for each in models)
+    assert cosine < exact @ ours / np.linalg.norm(exact) / np.linalg.norm(ours)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize(("precision", "cosine"), [("f16", 0.999), ("int8", 0.98)])
+def test_every_family_follows_the_cpus_f32(kind, precision, cosine, load_cuda, qwen, film):
+    models = (foveal.load(qwen(kind), precision="f32"), load_cuda(precision, qwen(kind)))
+    exact, ours = (
+        np.ravel(each._forced("Hello", [noise(150, 90), film], {}, range(50, 60))) for each in models
+    )
     assert cosine < exact @ ours / np.linalg.norm(exact) / np.linalg.norm(ours)
 
 

@@ -20,14 +20,14 @@ X, ADDITION = RANDOM.standard_normal((2, 1, TOKENS, 64), np.float32)
 RUNNING = np.arange(TOKENS)[None, None]
 
 
-def run(path, tmp_path, head, feed, axes=None, **options):
+def run(path, tmp_path, head, feed, axes=None, additions=0, **options):
     checkpoint = locate(path)
     blueprint = family_of(checkpoint).read(checkpoint)
-    config = blueprint.decoder
+    config = replace(blueprint.decoder, additions=additions)
     if axes:
         config = replace(config, rope=replace(config.rope, axes=axes))
-    with (tmp_path / "data").open("wb") as data:
-        g = Graph(tmp_path / "graph.onnx", data, Tensors(checkpoint.shards()), "f32", "cpu")
+    with (tmp_path / "graph.onnx.data").open("wb") as data:
+        g = Graph(tmp_path / "graph.onnx", data.write, Tensors(checkpoint.shards()), "f32", "cpu")
         decoder(g, config, blueprint.names, head, **options)
         g.save()
     session = open_on_host(tmp_path / "graph.onnx", 1)

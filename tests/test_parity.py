@@ -7,7 +7,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import foveal
-from foveal.media.pictures import open_picture
+from foveal.media.opening import open_medium
+from foveal.prompt.inputs import Framing
 from tests.checkpoints import copy, edit_json, edit_tensors, noise, text_checkpoint, vision_checkpoint
 from tests.helpers import assert_same_model
 from tests.oracle import Oracle, user_turn
@@ -132,7 +133,7 @@ def test_a_tile_that_patches_do_not_fill(tmp_path):
 
 @pytest.fixture(scope="module")
 def tiling(folder):
-    return foveal.load(folder)._prompts.inputs
+    return foveal.load(folder)._prompts.sight.inputs
 
 
 @given(width=st.integers(1, 300), height=st.integers(1, 300), edge=st.sampled_from([20, 70, 96, 128]))
@@ -141,10 +142,13 @@ def tiling(folder):
 def test_tiles_have_the_references_pixels(tiling, oracle, width, height, edge):
     picture = noise(width, height)
     expected = oracle.processor.image_processor([picture], size={"longest_edge": edge})["pixel_values"][0]
-    layout = tiling.model_copy(update={"longest_edge": edge}).lay_out(open_picture(picture), "full", None)
+    layout = tiling.model_copy(update={"longest_edge": edge}).lay_out_picture(open_medium(picture), Framing())
     tiles = np.concatenate([feed["pixel_values"] for feed in layout.feeds()])
     np.testing.assert_array_equal(tiles, expected)
-    assert (layout.passes, layout.tokens) == (len(tiles), layout.text.count("<image>"))
+    assert (layout.passes, layout.tokens) == (
+        len(tiles),
+        tiling.fill("<image>", layout.outline).count("<image>"),
+    )
 
 
 def test_max_pixels_is_the_reference_at_a_smaller_size(model, oracle):

@@ -5,7 +5,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 import foveal
-from foveal.media.pictures import open_picture
+from foveal.media.opening import open_medium
 from tests.checkpoints import noise
 from tests.helpers import MEDIA, needs_media
 
@@ -17,7 +17,7 @@ def saved(image, kind="PNG", **options):
 
 
 def pixels(medium):
-    picture = open_picture(medium)
+    picture = open_medium(medium)
     image = picture.decode()
     assert (image.mode, image.size) == ("RGB", picture.size)
     return np.asarray(image)
@@ -54,10 +54,10 @@ def test_sixteen_bits_are_scaled(kind):
 
 def test_a_picture_in_memory_is_copied():
     image = Image.new("RGB", (4, 4), "red")
-    picture = open_picture(image)
+    picture = open_medium(image)
     image.paste("blue", (0, 0, 4, 4))
     assert picture.decode().getpixel((0, 0)) == (255, 0, 0)
-    assert open_picture(image).digest != picture.digest
+    assert open_medium(image).digest != picture.digest
 
 
 def test_pages_that_are_left_out_are_reported(caplog):

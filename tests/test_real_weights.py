@@ -1,15 +1,17 @@
-"""The published SmolVLM and SmolLM2 weights, which these tests download."""
+"""The published SmolVLM, SmolVLM2 and SmolLM2 weights, which these tests download."""
 
 import pytest
 from PIL import Image, ImageOps
 
 import foveal
 from foveal.options import DEFAULT_MODEL
+from tests.films import write_film
 from tests.helpers import MEDIA, ROOT, assert_same_model, count_work, needs_media, prompt_ids
 from tests.oracle import Oracle, user_turn
 
 SIGN = ROOT / "examples" / "sign.png"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 DESCRIBE = "Describe this image in detail."
 COMPARE = "Describe each of these two images in detail."
 PROOFS = [
@@ -109,3 +111,53 @@ def test_twelve_real_pictures_alone_in_a_batch_and_warm(oracle):
     for _ in ("cold", "warm"):
         answers = dict(model.batch(requests, max_tokens=32))
         assert [answers[index].token_ids for index in range(len(requests))] == alone
+
+
+@pytest.fixture(scope="module")
+def video_pair():
+    return foveal.load(VIDEO_MODEL, precision="f32"), Oracle(VIDEO_MODEL)
+
+
+def test_smolvlm2_on_a_video_is_transformers(video_pair, tmp_path):
+    film = write_film(tmp_path / "film.mp4", count=32, size=(320, 180))
+    assert_same_model(
+        *video_pair, [user_turn("Describe the video.", videos=[film])], tokens=24, tolerance=1e-2
+    )
+
+
+@pytest.mark.parametrize(("seconds", "frames"), [(0.2, 1), (21, 21), (200, 64)])
+def test_smolvlm2s_words_for_a_video(seconds, frames, video_pair, tmp_path):
+    model, oracle = video_pair
+    messages = [user_turn("Why?", videos=[write_film(tmp_path / "film.mp4", int(5 * seconds), 5, (16, 16))])]
+    ids = oracle.inputs(messages, videos_kwargs={"do_resize": False})["input_ids"][0].tolist()
+    assert prompt_ids(model, messages) == ids
+    assert ids.count(oracle.processor.image_token_id) == 64 * frames
+
+
+@needs_media
+def test_smolvlm2_in_int8_tells_a_picture_from_a_turned_video():
+    model, videos = foveal.load(VIDEO_MODEL), MEDIA / "videos"
+    assert (
+        "bracelet" in model.generate("What jewellery is this?", [videos / "phone_rotated_bracelet.mp4"]).text
+    )
+    mixed = model.generate(
+        "What does the sign say?", [SIGN, videos / "stream.mp4"], detail="low", max_tokens=30
+    )
+    assert "bakery" in mixed.text.lower()
+
+
+@pytest.mark.proof
+@needs_media
+@pytest.mark.parametrize("name", ["flower.webm", "stream.mp4", "bottles.mp4", "bunny_1s.webm"])
+def test_real_videos(name, video_pair):
+    model, oracle = video_pair
+    messages = [user_turn("Describe this video in detail.", videos=[MEDIA / "videos" / name])]
+    ids, logits, greedy = oracle.answer(messages, 32)
+    _, own_logits, own_greedy = oracle.answer(messages, 32, torchvision=True)
+    ours, answer = model.logits(messages), model.generate(messages, max_tokens=32)
+    print(
+        f"{name}: {len(ids)} prompt tokens, logits within {abs(ours - logits).max():.1e}; with torchvision's "
+        f"resizer {abs(ours - own_logits).max():.1e}, same tokens {own_greedy == greedy}; {answer.text!r}"
+    )
+    assert (prompt_ids(model, messages), answer.token_ids) == (ids, greedy)
+    assert abs(ours - logits).max() < 1e-2

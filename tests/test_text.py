@@ -15,6 +15,7 @@ from foveal.checkpoint.source import locate
 from foveal.checkpoint.text import read_tokenizer
 from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.detokenizer import Detokenizer
+from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import read_turns
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
@@ -202,5 +203,5 @@ def test_tokens_that_only_the_tokenizer_config_declares(llama, tmp_path):
 def test_only_a_space_that_the_template_left_out_is_dropped(template, text):
     tokenizer = Tokenizer(make_tokenizer(CONTROLS).backend_tokenizer)
     builder = PromptBuilder(tokenizer, template and ChatTemplate(template, {}), None, 100)
-    detokenizer = builder.detokenizer(builder.build(read_turns("A 🙂", [])), ())
+    detokenizer = builder.detokenizer(builder.build(read_turns("A 🙂", []), Framing()), ())
     assert "".join(map(detokenizer.push, tokenizer.encode(" cat"))) == text

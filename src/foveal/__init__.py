@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from foveal.api.model import Model
     from foveal.api.stream import Stream
     from foveal.engine.job import Answer
+    from foveal.media.encoded import EncodedMedium
 
 __all__ = [
     "Answer",
     "ContextError",
+    "EncodedMedium",
     "FovealError",
     "MediaError",
     "Model",
@@ -30,6 +32,7 @@ __all__ = [
 # Imported on first use, so that `foveal --help` does not wait for NumPy and ONNX Runtime.
 _HOMES = {
     "Answer": "foveal.engine.job",
+    "EncodedMedium": "foveal.media.encoded",
     "Model": "foveal.api.model",
     "Stream": "foveal.api.stream",
     "export": "foveal.api.loading",

@@ -1,6 +1,7 @@
-"""The numbers that define a model's shared parts, whatever its checkpoint calls them."""
+"""The numbers that define a model's shared parts, and where a checkpoint keeps their tensors."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 Activation = Literal["silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu"]
@@ -20,6 +21,22 @@ class Rope:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    chosen: int  # by each token
+    width: int  # inside one expert
+    layers: frozenset[int]  # the other layers have one plain MLP
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multipliers:
+    embedding: float = 1.0  # of every input, visual ones too
+    attention: float | None = None  # of the scores, in place of one over the root of the head size
+    residual: float = 1.0  # of what each sublayer adds
+    logits: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     vocabulary: int
     width: int
@@ -32,10 +49,15 @@ class DecoderConfig:
     activation: Activation
     norm_eps: float
     rope: Rope
-    tied_head: bool
+    tied_head: bool | None  # None: tied unless a head is stored
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
+    head_norms: bool = False  # on each head's query and key, before the rotation
+    post_norms: bool | None = False  # on each sublayer's output; None: if they are stored
+    multipliers: Multipliers = Multipliers()
+    experts: Experts | None = None
+    additions: int = 0  # further visual features, of which number k is added after layer k (DeepStack)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +66,26 @@ class DecoderNames:
 
     body: str  # the parent of embed_tokens, layers and norm
     head: str
+
+    @property
+    def table(self) -> str:
+        return f"{self.body}.embed_tokens.weight"
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How a family's checkpoints spell their tensors."""
+
+    prefixes: Mapping[str, str] = field(default_factory=dict)  # each to the family's own; the longest wins
+    skipped: tuple[str, ...] = ()  # parts of the names of tensors that are left out on purpose
+
+    def own(self, name: str) -> str:
+        known = [*self.prefixes, *self.prefixes.values()]
+        prefix = max(filter(name.startswith, known), key=len, default="")
+        return self.prefixes.get(prefix, prefix) + name.removeprefix(prefix)
+
+    def skips(self, name: str) -> bool:
+        return any(part in name for part in self.skipped)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,3 +96,4 @@ class TowerConfig:
     heads: int
     activation: Activation
     norm_eps: float
+    gated: bool = False  # the MLP has a gate beside its first layer

@@ -23,7 +23,7 @@ class RequestError(FovealError):
 
 
 class MediaError(RequestError):
-    """A picture is missing, broken or too large."""
+    """A medium is missing, broken or too large."""
 
 
 class ContextError(RequestError):

@@ -1,11 +1,12 @@
 """`foveal.json`: the contract between the compiler and the runtime."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from foveal.errors import ModelError, explain
 from foveal.options import Precision, Target
@@ -34,6 +35,27 @@ class DecoderShape(BaseModel):
     kv_heads: PositiveInt
     head_size: PositiveInt
     context: PositiveInt
+    mlp_width: NonNegativeInt = 0
+    additions: NonNegativeInt = 0
+
+    @property
+    def token_values(self) -> int:
+        """In the KV cache, for one token."""
+        return self.layers * 2 * self.kv_heads * self.head_size
+
+    @property
+    def feature_width(self) -> int:
+        """Of a visual token: its embedding, then each of its additions."""
+        return self.width * (1 + self.additions)
+
+
+class TowerShape(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    width: PositiveInt
+    mlp_width: PositiveInt
+    layers: PositiveInt
+    gated: bool
 
 
 class Manifest(BaseModel):
@@ -52,9 +74,23 @@ class Manifest(BaseModel):
     stop_token_ids: tuple[int, ...]
     sampling: dict[str, int | float]  # the checkpoint's defaults
     files: dict[str, int]  # every other file of the folder, and its size in bytes
+    # Folders of the first release lack these, and the fields of DecoderShape that have defaults.
+    tower: TowerShape | None = None
+    fingerprint: str | None = None  # of the checkpoint's weights
+    checksums: dict[str, str] = {}  # SHA-256 of each of the files
+
+    @property
+    def identity(self) -> str:
+        """The same for every precision and target of one model."""
+        return self.fingerprint or self.revision
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:

@@ -15,13 +15,19 @@ Detail = Literal["full", "low"]
 
 
 class MediaOptions(TypedDict, total=False):
-    """How much of a picture the model sees."""
+    """How much of a picture or a video the model sees."""
 
     detail: Detail | None
     max_pixels: int | None
+    fps: float | None
+    max_frames: int | None
 
 
-class Options(MediaOptions, total=False):
+class PromptOptions(MediaOptions, total=False):
+    thinking: bool | None
+
+
+class Options(PromptOptions, total=False):
     """The settings of one request. One that is absent or None takes the checkpoint's value."""
 
     max_tokens: int | None

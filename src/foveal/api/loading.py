@@ -5,15 +5,15 @@ import time
 from pathlib import Path
 
 from foveal.api.model import Model
-from foveal.api.settings import ExportSettings, LoadSettings, checked
+from foveal.api.settings import ExportSettings, LoadSettings, checked, usable_context
 from foveal.engine.engine import Engine
 from foveal.errors import ModelError
 from foveal.manifest import Manifest, is_folder, read_whole_folder, user_path
 from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MODEL, Device, Precision, Target
-from foveal.runtime.devices import backend_for
+from foveal.runtime.devices import BACKENDS
 from foveal.runtime.graphs import Graphs
 
-_DEFAULT_PRECISION: dict[Target, Precision] = {"cpu": "int8", "cuda": "f16"}
+DEFAULT_PRECISION: dict[Target, Precision] = {"cpu": "int8", "cuda": "f16"}
 
 
 def load(
@@ -24,6 +24,7 @@ def load(
     threads: int | None = None,
     max_batch: int = DEFAULT_MAX_BATCH,
     cache_mb: int = DEFAULT_CACHE_MB,
+    context: int | None = None,
     revision: str | None = None,
     token: str | None = None,
     offline: bool = False,
@@ -31,26 +32,43 @@ def load(
     """Load a hub id, a checkpoint directory or a Foveal folder. A checkpoint is compiled on first use.
 
     `max_batch` requests decode together, and `cache_mb` bounds the prefix and vision caches.
+    `context` lowers the most tokens that a prompt and its answer may have.
     """
     started = time.perf_counter()
     choices = {"precision": precision, "device": device, "threads": threads}
     settings = checked(LoadSettings, choices | {"max_batch": max_batch, "cache_mb": cache_mb})
-    folder = user_path(model)
-    if is_folder(folder):
-        manifest = read_whole_folder(folder)
-        _check_choices(folder, manifest, precision, device, revision)
-        backend = backend_for(manifest.target, settings.threads)
-    else:
-        from foveal.checkpoint.source import locate  # a compiled folder needs no hub client
-        from foveal.compiler.cache import compiled
-
-        backend = backend_for(device or "cpu", settings.threads)
-        checkpoint = locate(os.fspath(model), revision=revision, token=token, offline=offline)
-        folder = compiled(checkpoint, precision or _DEFAULT_PRECISION[backend.name], backend.name)
-        manifest = read_whole_folder(folder)
+    folder = prepare(
+        model, precision=precision, device=device, revision=revision, token=token, offline=offline
+    )
+    manifest = read_whole_folder(folder)
+    context = usable_context(context, manifest.decoder.context)
+    backend = BACKENDS[manifest.target](settings.threads)
     graphs = Graphs(folder, manifest, backend, slots=settings.max_batch)
     engine = Engine(graphs, chunk=backend.prefill_chunk, cache_bytes=settings.cache_mb << 20)
-    return Model(folder, manifest, engine, started)
+    return Model(folder, manifest, engine, context, started)
+
+
+def prepare(
+    model: str | os.PathLike[str],
+    *,
+    precision: Precision | None,
+    device: Device | None = None,
+    revision: str | None,
+    token: str | None,
+    offline: bool,
+) -> Path:
+    """The folder to load: `model` itself, or its compiled form."""
+    folder = user_path(model)
+    if is_folder(folder):
+        check_choices(folder, read_whole_folder(folder), precision, device, revision)
+        return folder
+
+    from foveal.checkpoint.source import locate  # a compiled folder needs no hub client
+    from foveal.compiler.cache import compiled
+
+    target = BACKENDS[device or "cpu"](threads=1).name  # an absent device is reported before any download
+    checkpoint = locate(os.fspath(model), revision=revision, token=token, offline=offline)
+    return compiled(checkpoint, precision or DEFAULT_PRECISION[target], target)
 
 
 def export(
@@ -71,11 +89,11 @@ def export(
     if is_folder(user_path(source)):
         raise ModelError(f"{source} is already compiled. Export from its checkpoint, or copy the folder.")
     checkpoint = locate(os.fspath(source), revision=revision, token=token, offline=offline)
-    compile_folder(checkpoint, user_path(folder), precision or _DEFAULT_PRECISION[target], target)
+    compile_folder(checkpoint, user_path(folder), precision or DEFAULT_PRECISION[target], target)
     return user_path(folder)
 
 
-def _check_choices(
+def check_choices(
     folder: Path, manifest: Manifest, precision: Precision | None, device: Device | None, revision: str | None
 ) -> None:
     for name, asked, held in (

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 import tokenizers
 
 from foveal import manifest as files
-from foveal.api.settings import RequestSettings, checked, stated
+from foveal.api.settings import MediaSettings, RequestSettings, checked, stated
 from foveal.api.stream import Stream
 from foveal.engine.engine import Engine
 from foveal.engine.job import Answer, Job
@@ -17,20 +17,26 @@ from foveal.engine.sampling import Logits, Sampler
 from foveal.errors import FovealError, ModelError, RequestError
 from foveal.families.registry import inputs_of
 from foveal.manifest import Manifest
-from foveal.media.pictures import Medium
-from foveal.options import MediaOptions, Options
-from foveal.prompt.builder import PromptBuilder
-from foveal.prompt.messages import Messages, read_turns
+from foveal.media.encoded import EncodedMedium
+from foveal.media.opening import Medium
+from foveal.options import MediaOptions, Options, PromptOptions
+from foveal.prompt.builder import LESS_MEDIA, PromptBuilder
+from foveal.prompt.inputs import Layout
+from foveal.prompt.messages import Attachment, Messages, read_medium, read_turns
+from foveal.prompt.sight import Sight
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
+from foveal.runtime.footprint import request_footprint
 
 
 class Model:
     """Made by `foveal.load`. Threads can share one, and their requests are batched."""
 
-    def __init__(self, folder: Path, manifest: Manifest, engine: Engine, started: float) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, engine: Engine, context: int, started: float
+    ) -> None:
         self._manifest = manifest
-        self._prompts = _prompt_builder(folder, manifest)
+        self._prompts = _prompt_builder(folder, manifest, context)
         self._open_engine: Engine | None = engine
         self._load_s = time.perf_counter() - started
 
@@ -48,10 +54,20 @@ class Model:
         return Stream(self._engine, self._job(prompt, media, options), self._load_s)
 
     def logits(
-        self, prompt: str | Messages, media: Sequence[Medium] = (), **options: Unpack[MediaOptions]
+        self, prompt: str | Messages, media: Sequence[Medium] = (), **options: Unpack[PromptOptions]
     ) -> Logits:
         """The logits of the answer's first token, shaped (vocabulary,)."""
         return self._forced(prompt, media, options, [0])[0]
+
+    def encode(self, medium: Medium, **options: Unpack[MediaOptions]) -> EncodedMedium:
+        """Run the vision tower alone. The result can be saved, and given in place of the medium."""
+        engine, manifest = self._engine, self._manifest
+        layout = self._prompts.lay_out(
+            Attachment(read_medium(medium)), checked(MediaSettings, stated(options))
+        )
+        self._prompts.check_visual(layout.tokens)
+        self._check_memory(0, [layout])
+        return EncodedMedium._made(engine.encode(layout), layout.outline, manifest.identity, manifest.source)
 
     def batch(
         self, requests: Iterable[Mapping[str, Any]], **options: Unpack[Options]
@@ -134,24 +150,38 @@ class Model:
     ) -> Job:
         started = time.perf_counter()
         settings = checked(RequestSettings, self._manifest.sampling | stated(options))
-        built = self._prompts.build(read_turns(prompt, media), settings.detail, settings.max_pixels)
+        built = self._prompts.build(read_turns(prompt, media), settings, settings.thinking)
         if max(built.token_ids) >= self._manifest.decoder.vocabulary:
             raise RequestError(
                 f"The prompt has token {max(built.token_ids)}, for which the model has no embedding. "
                 "Check that the tokenizer belongs to this model."
             )
-        room = self._manifest.decoder.context - len(built.token_ids) + 1  # the last token is never fed back
+        room = self._prompts.context - len(built.token_ids) + 1  # the last token is never fed back
+        max_tokens = min(settings.max_tokens, room)
+        self._check_memory(len(built.token_ids) + max_tokens, [span.layout for span in built.spans])
         return Job(
             built,
             choose or Sampler(settings, built.token_ids),
             self._prompts.detokenizer(built, settings.stop),
-            max_tokens=min(settings.max_tokens, room),
+            max_tokens=max_tokens,
             stop_token_ids=self._manifest.stop_token_ids,
             started=started,
         )
 
+    def _check_memory(self, tokens: int, layouts: Sequence[Layout]) -> None:
+        engine, manifest = self._engine, self._manifest
+        need = request_footprint(
+            manifest.decoder, manifest.tower, type(engine.graphs.backend), tokens, layouts
+        )
+        if need.total > (room := engine.room()):
+            cure = f"{LESS_MEDIA}, or lower --max-tokens" if layouts else "Shorten it, or lower --max-tokens"
+            raise RequestError(
+                f"This request needs about {need.total >> 20:,} MB of memory; {room >> 20:,} MB are free. "
+                f"Its {tokens:,} tokens take {need.kv_cache >> 20:,} MB, with the longest answer. {cure}."
+            )
 
-def _prompt_builder(folder: Path, manifest: Manifest) -> PromptBuilder:
+
+def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBuilder:
     inputs = inputs_of(folder, manifest)
     try:
         backend = tokenizers.Tokenizer.from_file(str(folder / files.TOKENIZER))
@@ -160,5 +190,7 @@ def _prompt_builder(folder: Path, manifest: Manifest) -> PromptBuilder:
     template = None
     if files.CHAT_TEMPLATE in manifest.files:
         template = ChatTemplate((folder / files.CHAT_TEMPLATE).read_text("utf-8"), manifest.special_tokens)
-    tokenizer = Tokenizer(backend, [inputs.placeholder] if inputs else [])
-    return PromptBuilder(tokenizer, template, inputs, manifest.decoder.context)
+    if inputs is None:
+        return PromptBuilder(Tokenizer(backend), template, None, context)
+    sight = Sight(inputs, manifest.decoder.feature_width, manifest.source, manifest.identity)
+    return PromptBuilder(Tokenizer(backend, sight.placeholders, inputs.slots()), template, sight, context)

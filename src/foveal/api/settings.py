@@ -7,18 +7,22 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 
 from foveal.engine.sampling import Sampling
 from foveal.errors import RequestError, explain
-from foveal.options import DEFAULT_MAX_TOKENS, Detail, Device, Precision, Target
+from foveal.options import DEFAULT_MAX_TOKENS, Device, Precision, Target
+from foveal.prompt.inputs import Framing
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
-class RequestSettings(Sampling):
+class MediaSettings(Framing):
+    model_config = ConfigDict(extra="forbid")
+
+
+class RequestSettings(Sampling, Framing):
     model_config = ConfigDict(extra="forbid")
 
     max_tokens: PositiveInt = DEFAULT_MAX_TOKENS
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    detail: Detail = "full"
-    max_pixels: PositiveInt | None = None
+    thinking: bool | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -44,6 +48,14 @@ def checked(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
         return kind.model_validate(values)
     except ValidationError as error:
         raise RequestError(f"Wrong option: {explain(error)}.") from error
+
+
+def usable_context(asked: int | None, longest: int) -> int:
+    if asked is not None and (type(asked) is not int or not 0 < asked <= longest):
+        raise RequestError(
+            f"Wrong option: context is {asked!r:.40}, but this model's is from 1 to {longest:,}."
+        )
+    return asked or longest
 
 
 def stated(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx2
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
+from foveal.checkpoint.lora import ADAPTER_CONFIG
 from foveal.errors import ModelError, writing
 from foveal.progress import Bar, Hidden
 
@@ -21,9 +22,14 @@ class Repository:
     offline: bool
 
     def snapshot(self) -> Path:
-        """The revision's directory in the hub's cache, named after its commit. Fetches config.json alone."""
+        """The revision's directory in the hub's cache, named after its commit. Fetches one config alone."""
         with self._explained():
-            return self._download(self.revision, "config.json").parent
+            try:
+                return self._download(self.revision, "config.json").parent
+            except errors.EntryNotFoundError:
+                with suppress(errors.EntryNotFoundError):
+                    return self._download(self.revision, ADAPTER_CONFIG).parent
+                raise
 
     def fetch_small(self, commit: str, names: Sequence[str]) -> None:
         """Bring those of `names` that the repository has into its snapshot, all at once."""

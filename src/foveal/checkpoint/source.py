@@ -4,14 +4,15 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from foveal.checkpoint.hub import Repository
+from foveal.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, LoraSettings
 from foveal.errors import ModelError, explain
 from foveal.manifest import user_path
 
@@ -19,8 +20,10 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_SAVE_AS_SAFETENSORS = "Foveal reads safetensors; save the checkpoint in that format"
 _SMALL_FILES = (
     _INDEX,
+    ADAPTER_CONFIG,
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
@@ -30,6 +33,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
 )
 
 
@@ -39,14 +43,22 @@ class Checkpoint:
     revision: str  # a commit, or a fingerprint of a directory's files
     root: Path
     repository: Repository | None = None
+    base: "Checkpoint | None" = None  # of an adapter; it has the weights, and any file that the adapter lacks
+
+    def layers(self) -> list["Checkpoint"]:
+        """The adapter's own files, then its base's: for a setting that any of several files can hold."""
+        return [self] if self.base is None else [replace(self, base=None), self.base]
 
     def file(self, name: str) -> Path | None:
         """One of the small files, if the checkpoint has it."""
-        return self.root / name if name in self._small_files else None
+        return next(
+            (each.root / name for each in (self, self.base) if each and name in each._small_files), None
+        )
 
     def identity(self) -> str:
         """Differs whenever the compiled model could: a snapshot used offline may lack some files."""
-        return hashlib.sha256(repr((self.revision, sorted(self._small_files))).encode()).hexdigest()[:16]
+        facts = (self.revision, sorted(self._small_files), self.base and self.base.identity())
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
     def text(self, name: str) -> str | None:
         path = self.file(name)
@@ -61,9 +73,9 @@ class Checkpoint:
         try:
             data = {} if text is None else json.loads(text)
         except ValueError as error:
-            raise ModelError(f"{self.root / name} is not valid JSON: {error}.") from error
+            raise ModelError(f"{self.file(name)} is not valid JSON: {error}.") from error
         if not isinstance(data, dict):
-            raise ModelError(f"{self.root / name} must hold a JSON object.")
+            raise ModelError(f"{self.file(name)} must hold a JSON object.")
         return data
 
     def parse(self, kind: type[Settings], data: Mapping[str, Any], where: str) -> Settings:
@@ -72,19 +84,45 @@ class Checkpoint:
         except ValidationError as error:
             raise ModelError(f"Cannot compile {self.name}: in {where}, {explain(error)}.") from error
 
+    def processor(self, medium: Literal["image", "video"]) -> dict[str, Any]:
+        """The settings of the image or video processor, from the first file that transformers would use."""
+        for layer in self.layers():
+            nested = layer.json("processor_config.json").get(f"{medium}_processor")
+            own = layer.json("video_preprocessor_config.json") if medium == "video" else None
+            if stated := nested or own:
+                return dict(stated)
+            if medium == "image" and (stated := layer.json("preprocessor_config.json")):
+                return stated
+        if medium == "video":
+            return self.json("preprocessor_config.json") or self.processor("image")
+        raise ModelError(f"{self.name} has no preprocessor_config.json. Copy it from the base model.")
+
+    def lora(self) -> LoraSettings | None:
+        present = self.file(ADAPTER_CONFIG)
+        return self.parse(LoraSettings, self.json(ADAPTER_CONFIG), ADAPTER_CONFIG) if present else None
+
+    def adapter(self) -> Adapter | None:
+        """This call downloads its weights."""
+        if (settings := self.lora()) is None:
+            return None
+        return Adapter(settings, self._large_file(ADAPTER_WEIGHTS, _SAVE_AS_SAFETENSORS))
+
     def shards(self) -> list[Path]:
         """The weight files. This is the call that downloads them."""
+        if self.base is not None:
+            return self.base.shards()
         weight_map = self.json(_INDEX).get("weight_map")
         if (self.root / _SINGLE).is_file() or not isinstance(weight_map, dict):
-            names, cure = [_SINGLE], "Foveal reads safetensors; save the checkpoint in that format"
-        else:
-            names, cure = sorted(set(map(str, weight_map.values()))), f"{_INDEX} lists it; fetch it again"
-        for name in names:
-            if self.repository and Path(name).name == name:
-                self.repository.fetch_large(self.revision, name)
-            if Path(name).name != name or not (self.root / name).is_file():
-                raise ModelError(f"{self.name} has no {name}. {cure}.")
-        return [self.root / name for name in names]
+            return [self._large_file(_SINGLE, _SAVE_AS_SAFETENSORS)]
+        names = sorted(set(map(str, weight_map.values())))
+        return [self._large_file(name, f"{_INDEX} lists it; fetch it again") for name in names]
+
+    def _large_file(self, name: str, cure: str) -> Path:
+        if self.repository and Path(name).name == name:
+            self.repository.fetch_large(self.revision, name)
+        if Path(name).name != name or not (self.root / name).is_file():
+            raise ModelError(f"{self.name} has no {name}. {cure}.")
+        return self.root / name
 
     @cached_property
     def _small_files(self) -> frozenset[str]:
@@ -96,6 +134,33 @@ class Checkpoint:
 def locate(
     source: str | Path, *, revision: str | None = None, token: str | None = None, offline: bool = False
 ) -> Checkpoint:
+    checkpoint = _find(source, revision, token, offline)
+    settings = checkpoint.lora()
+    if settings is None or (checkpoint.root / _SINGLE).is_file() or checkpoint.file(_INDEX):
+        return checkpoint  # an adapter can lie among its base's files
+    return _with_base(checkpoint, settings, token, offline)
+
+
+def _with_base(adapter: Checkpoint, settings: LoraSettings, token: str | None, offline: bool) -> Checkpoint:
+    name, where = (
+        settings.base_model_name_or_path,
+        f"base_model_name_or_path in {adapter.file(ADAPTER_CONFIG)}",
+    )
+    if not name:
+        raise ModelError(f"{adapter.name} is an adapter that names no base model. Set {where}.")
+    # A relative path can start from the current directory, as in PEFT, or from the adapter's.
+    places = [user_path(name), *([] if adapter.repository else [adapter.root / name])]
+    directory = next(filter(os.path.isdir, places), None)
+    try:
+        base = _find(directory or name, None if directory else settings.revision, token, offline)
+    except ModelError as error:
+        raise ModelError(f"{error} It is the base of an adapter, as {where}.") from error
+    if (base.root / ADAPTER_CONFIG).is_file():
+        raise ModelError(f"The base of {adapter.name}, {name}, is an adapter too. Merge that one first.")
+    return replace(adapter, base=base)
+
+
+def _find(source: str | Path, revision: str | None, token: str | None, offline: bool) -> Checkpoint:
     path = user_path(source)
     if os.path.isfile(path):  # noqa: PTH113  (see user_path)
         raise ModelError(f"{source} is a file. Give the checkpoint's directory, or a hub id.")
@@ -105,7 +170,7 @@ def locate(
         return Checkpoint(str(source), root.name, root, repository)
     if revision is not None:
         raise ModelError(f"{source} is a directory, so it has no revisions. Leave the revision out.")
-    if not (path / "config.json").is_file():
+    if not (path / "config.json").is_file() and not (path / ADAPTER_CONFIG).is_file():
         raise ModelError(f"{source} has no config.json and no foveal.json, so it holds no model.")
     root = path.resolve()
     return Checkpoint(root.name, _fingerprint(root), root)

@@ -56,17 +56,18 @@ def read_generation(checkpoint: Checkpoint) -> Generation:
 
 
 def read_chat_template(checkpoint: Checkpoint) -> str | None:
-    template = (
-        checkpoint.text("chat_template.jinja")
-        or checkpoint.json("chat_template.json").get("chat_template")
-        or checkpoint.json("tokenizer_config.json").get("chat_template")
+    templates = (
+        layer.text("chat_template.jinja") or layer.json("chat_template.json").get("chat_template")
+        for layer in checkpoint.layers()
+    )
+    # The processor's template comes first: the tokenizer's may know nothing of pictures.
+    template = next(filter(None, templates), None) or checkpoint.json("tokenizer_config.json").get(
+        "chat_template"
     )
     if isinstance(template, list):
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
         if template is None:
             raise ModelError(f"{checkpoint.name} has several chat templates, and none is named default.")
-    if template is None:
-        log.warning("%s has no chat template, so it will continue a prompt as plain text.", checkpoint.name)
     return template
 
 
@@ -90,7 +91,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
-        raise ModelError(f"{checkpoint.root / 'tokenizer.json'} is damaged: {error}.") from error
+        raise ModelError(f"{checkpoint.file('tokenizer.json')} is damaged: {error}.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     settings = checkpoint.json("tokenizer_config.json")

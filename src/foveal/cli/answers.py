@@ -24,8 +24,8 @@ def answer_once(
     as_json: bool,
 ) -> None:
     # A wrong path is reported before a model is downloaded and compiled.
-    pictures: list[Any] = [read_medium(path) for path in media]
-    with load(**loading) as model, model.stream(prompt, pictures, **options) as stream:
+    opened: list[Any] = [read_medium(path) for path in media]
+    with load(**loading) as model, model.stream(prompt, opened, **options) as stream:
         if as_json:
             emit(json.dumps(answer_fields(stream.answer)) + "\n")
         else:

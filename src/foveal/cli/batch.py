@@ -15,8 +15,11 @@ from foveal.cli.answers import answer_fields
 from foveal.cli.results import Id, Question, open_results
 from foveal.errors import FovealError, RequestError
 from foveal.progress import log
+from foveal.prompt.messages import change_paths
 
 _REPORT_EVERY_S = 5
+# Records that earlier releases wrote lack these options, and their answers must still count.
+_IF_GIVEN = ("fps", "max_frames", "thinking")
 
 
 @dataclass
@@ -36,7 +39,8 @@ def run_batch(
     lines = list(_read_lines(source))
     if output is not None and output.exists() and output.samefile(source):
         raise FovealError(f"{output} is the batch itself. Give another file for the answers.")
-    shared = [loading["model"], loading["precision"], loading["revision"], options]
+    recorded = {name: value for name, value in options.items() if value is not None or name not in _IF_GIVEN}
+    shared = [loading["model"], loading["precision"], loading["revision"], recorded]
     questions = {
         line.id: Question(line.number, _digest([line.fields, shared])) for line in lines if not line.fault
     }
@@ -113,22 +117,8 @@ def _request(line: Line, base: Path) -> dict[str, Any]:
     media = fields.get("media", [])
     if not isinstance(media, list) or not all(isinstance(path, str) for path in media):
         raise RequestError('"media" is a list of paths, such as ["photo.jpg"].')
-    for message in prompt if isinstance(prompt, list) else ():
-        match message:
-            case {"content": list(parts)}:
-                for part in parts:
-                    _locate_in_part(part, base)
+    change_paths(prompt, lambda path: _locate(path, base))
     return fields | {"prompt": prompt, "media": [_locate(path, base) for path in media]}
-
-
-def _locate_in_part(part: Any, base: Path) -> None:
-    match part:
-        case {"image": str(path)}:
-            part["image"] = _locate(path, base)
-        case {"image_url": str(path)}:
-            part["image_url"] = _locate(path, base)
-        case {"image_url": {"url": str(path)}}:
-            part["image_url"]["url"] = _locate(path, base)
 
 
 def _locate(path: str, base: Path) -> str:

@@ -11,13 +11,14 @@ from foveal.api.loading import load
 from foveal.api.model import Model
 from foveal.cli.answers import print_stream
 from foveal.errors import MediaError, RequestError
+from foveal.media.opening import Opened
 from foveal.media.pictures import Picture
 from foveal.progress import log
 from foveal.prompt.messages import read_medium
 
 
 def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-    pictures = [_attach(path) for path in media]
+    attached = [_attach(path) for path in media]
     history: list[dict[str, Any]] = []
     with load(**loading) as model:
         for line in _lines():
@@ -28,15 +29,15 @@ def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[
                     case ["/exit"] | ["/quit"]:
                         return
                     case ["/clear"]:
-                        history, pictures = [], []
-                    case ["/image", *path]:
-                        pictures.append(_attach(_unquoted("".join(path).strip())))
+                        history, attached = [], []
+                    case ["/image" | "/video" as command, *path]:
+                        attached.append(_attach(_unquoted("".join(path).strip()), video=command == "/video"))
                     case _:
-                        history += _exchange(model, history, pictures, line, options)
-                        pictures = []
+                        history += _exchange(model, history, attached, line, options)
+                        attached = []
             except MediaError as error:
                 log.error("Error: %s", error)
-            except RequestError as error:  # too long, or pictures for a text model: it would fail again
+            except RequestError as error:  # too long, or media for a text model: it would fail again
                 log.error("Error: %s /clear starts afresh.", error)
             except KeyboardInterrupt:
                 log.info("\nStopped. That turn is left out of the conversation.")
@@ -45,23 +46,24 @@ def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[
 def _exchange(
     model: Model,
     history: list[dict[str, Any]],
-    pictures: list[Picture],
+    attached: list[Opened],
     line: str,
     options: Mapping[str, Any],
 ) -> list[dict[str, Any]]:
-    parts = [{"type": "image", "image": picture} for picture in pictures]
+    parts = [{"type": "image", "image": medium} for medium in attached]
     question = {"role": "user", "content": [*parts, {"type": "text", "text": line}]}
     with model.stream([*history, question], **options) as stream:
         print_stream(stream)
         return [question, {"role": "assistant", "content": stream.answer.text}]
 
 
-def _attach(path: str) -> Picture:
+def _attach(path: str, *, video: bool = False) -> Opened:
     if not path:
-        raise MediaError("Give a path: /image photo.jpg")
-    picture = read_medium(path)
-    picture.decode()  # a damaged file is refused now, so that it does not fail every later turn
-    return picture
+        raise MediaError("Give a path: /image photo.jpg, or /video clip.mp4")
+    medium = read_medium(path, video=video)
+    if isinstance(medium, Picture):
+        medium.decode()  # a damaged file is refused now, so that it does not fail every later turn
+    return medium
 
 
 def _unquoted(path: str) -> str:
@@ -78,7 +80,7 @@ def _lines() -> Iterator[str]:
         return
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
-    log.info("/image PATH adds a picture, /clear starts afresh and /exit leaves.")
+    log.info("/image PATH or /video PATH adds a medium, /clear starts afresh and /exit leaves.")
     with suppress(EOFError):
         while True:
             if not sys.stdout.isatty():  # input() would put its prompt among the answers

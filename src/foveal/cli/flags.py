@@ -11,7 +11,8 @@ MODEL_HELP = "A hub id, a checkpoint directory or a Foveal folder."
 
 Model = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP)]
 Media = Annotated[
-    list[str] | None, typer.Argument(metavar="[MEDIA]...", help="Pictures.", show_default=False)
+    list[str] | None,
+    typer.Argument(metavar="[MEDIA]...", help="Pictures, videos or encoded media.", show_default=False),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -22,14 +23,24 @@ Device = Annotated[
 Threads = Annotated[int | None, typer.Option(help="Default: one for each physical core.")]
 MaxBatch = Annotated[int, typer.Option(help="How many requests decode together.")]
 CacheMb = Annotated[int, typer.Option(help="The most that the prefix and vision caches hold, in MB.")]
+Context = Annotated[int | None, typer.Option(help="The most tokens in a request. Default: the model's.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Token = Annotated[str | None, typer.Option(help="A hub token. Default: HF_TOKEN, or the saved login.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Use only what is already downloaded.")]
 
 Detail = Annotated[
-    options.Detail, typer.Option(help="full is the checkpoint's preprocessing; low is one tile.")
+    options.Detail, typer.Option(help="full is the checkpoint's preprocessing; low is one tile, or 512x512.")
 ]
-MaxPixels = Annotated[int | None, typer.Option(help="The largest area that a picture is resized to.")]
+MaxPixels = Annotated[
+    int | None, typer.Option(help="The largest area that a picture or a frame is resized to.")
+]
+Fps = Annotated[
+    float | None, typer.Option(help="Frames sampled from each second of a video. Default: the model's.")
+]
+MaxFrames = Annotated[int | None, typer.Option(help="The most frames of a video, spread over its length.")]
+Thinking = Annotated[
+    bool | None, typer.Option("--thinking/--no-thinking", help="Default: the chat template's.")
+]
 MaxTokens = Annotated[int, typer.Option(help="The longest answer.")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the checkpoint's.")]
 TopK = Annotated[int | None, typer.Option(help="Sample from this many tokens; 0 is all.")]
@@ -45,7 +56,18 @@ FrequencyPenalty = Annotated[float | None, typer.Option(help="The same, once for
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the answer before this text. Can be repeated.")]
 
-_LOAD = ("model", "precision", "device", "threads", "max_batch", "cache_mb", "revision", "token", "offline")
+_LOAD = (
+    "model",
+    "precision",
+    "device",
+    "threads",
+    "max_batch",
+    "cache_mb",
+    "context",
+    "revision",
+    "token",
+    "offline",
+)
 
 
 def for_load(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,6 +78,6 @@ def for_request(given: Mapping[str, Any]) -> dict[str, Any]:
     """Checked here, so that a wrong value is reported before a model is downloaded and compiled."""
     from foveal.api.settings import RequestSettings, checked, stated
 
-    chosen = {name: given[name] for name in options.Options.__optional_keys__}
+    chosen = {name: given[name] for name in options.Options.__optional_keys__ if name in given}
     checked(RequestSettings, stated(chosen))
     return chosen

@@ -1,38 +1,127 @@
-"""`foveal inspect`: what a checkpoint or a folder holds."""
+"""`foveal inspect`: what a checkpoint or a folder holds, and what it will take."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
+from foveal.api.loading import DEFAULT_PRECISION, check_choices
+from foveal.api.settings import checked, stated, usable_context
 from foveal.checkpoint.source import locate
-from foveal.families.registry import family_of
-from foveal.manifest import is_folder, read_whole_folder, user_path
+from foveal.checkpoint.tensors import AssumedTensors
+from foveal.cli.largest import largest_request, measured_peak
+from foveal.errors import RequestError
+from foveal.families.registry import family_of, inputs_of
+from foveal.manifest import DecoderShape, TowerShape, is_folder, read_whole_folder, user_path
+from foveal.prompt.inputs import Framing, Inputs
+from foveal.prompt.messages import read_medium
+from foveal.prompt.sight import Sight
+from foveal.runtime import footprint
+from foveal.runtime.devices import BACKENDS, available_bytes
+
+Facts = dict[str, Any]
 
 
-def describe(model: str, *, revision: str | None, token: str | None, offline: bool) -> dict[str, Any]:
-    folder = user_path(model)
-    if is_folder(folder):
-        manifest = read_whole_folder(folder)
-        facts = manifest.model_dump(mode="json", exclude={"files", "special_tokens"})
-        return {"kind": "folder", **facts, "bytes": sum(manifest.files.values())}
-    checkpoint = locate(model, revision=revision, token=token, offline=offline)
+def describe(
+    loading: Mapping[str, Any], media: Sequence[str], options: Mapping[str, Any], *, measure: bool
+) -> Facts:
+    framing = checked(Framing, stated(options))
+    facts, inputs, files = (
+        _of_folder(loading) if is_folder(user_path(loading["model"])) else _of_checkpoint(loading)
+    )
+    decoder = DecoderShape.model_validate(facts["decoder"])
+    sight = (
+        Sight(inputs, decoder.feature_width, facts["source"], facts.get("fingerprint")) if inputs else None
+    )
+    facts["bytes"] = sum(files.values())
+    if media:
+        facts["media"] = [_of_medium(path, sight, framing) for path in media]
+
+    context = usable_context(loading["context"], decoder.context)
+    tower = facts["tower"] and TowerShape.model_validate(facts["tower"])
+    layouts = largest_request(inputs, framing, context)
+    request = footprint.request_footprint(decoder, tower, BACKENDS[facts["target"]], context, layouts)
+    weights = footprint.weight_bytes(files, facts["precision"], facts["target"])
+    parts = {"process": footprint.PROCESS_BYTES, "weights": weights, **asdict(request)}
+    facts["memory"] = {
+        "context": context,
+        **{f"{name}_mb": size >> 20 for name, size in parts.items()},
+        "estimated_mb": sum(parts.values()) >> 20,
+        "available_mb": available_bytes() >> 20 if facts["target"] == "cpu" else None,
+    }
+    if measure:
+        _check_measurable(facts["memory"])
+        facts["memory"]["measured_mb"] = measured_peak(loading, framing) >> 20
+    return facts
+
+
+def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[str, int]]:
+    folder = user_path(loading["model"])
+    manifest = read_whole_folder(folder)
+    check_choices(folder, manifest, loading["precision"], None, loading["revision"])
+    facts = manifest.model_dump(mode="json", exclude={"files", "checksums", "special_tokens"})
+    return {"kind": "folder", **facts}, inputs_of(folder, manifest), manifest.files
+
+
+def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[str, int]]:
+    from foveal.compiler.graphs import sketch_graphs  # the graph libraries take a second to import
+
+    checkpoint = locate(
+        loading["model"], **{name: loading[name] for name in ("revision", "token", "offline")}
+    )
     family = family_of(checkpoint)
-    return {
+    blueprint, tensors = family.read(checkpoint), AssumedTensors()
+    precision = loading["precision"] or DEFAULT_PRECISION["cpu"]
+    files = sketch_graphs(blueprint, tensors, precision, "cpu")
+    facts = {
         "kind": "checkpoint",
         "source": checkpoint.name,
         "revision": checkpoint.revision,
         "family": family.name,
-        **family.read(checkpoint).manifest_fields(),
+        "precision": precision,
+        "target": "cpu",
+        "parameters": tensors.parameters,
+        **blueprint.manifest_fields(),
     }
+    return facts, blueprint.vision.inputs if blueprint.vision else None, files
+
+
+def _of_medium(path: str, sight: Sight | None, framing: Framing) -> Facts:
+    if sight is None:
+        raise RequestError("This model reads only text. Leave the media out, or choose another.")
+    layout = sight.lay_out(read_medium(path), framing)
+    outline = layout.outline
+    timing = {"frames": len(outline.times), "duration_s": round(outline.duration, 2)} if outline.times else {}
+    return {
+        "path": path,
+        "kind": outline.kind,
+        "visual_tokens": layout.tokens,
+        "grid": outline.grid,
+        **timing,
+    }
+
+
+def _check_measurable(memory: Facts) -> None:
+    if memory["available_mb"] is None:
+        raise RequestError("Foveal measures the memory of folders for the CPU only. Leave --measure out.")
+    if memory["estimated_mb"] > memory["available_mb"]:
+        raise RequestError(
+            f"A request of {memory['context']:,} tokens needs about {memory['estimated_mb']:,} MB, and "
+            f"{memory['available_mb']:,} MB are free. Lower --context or --max-pixels."
+        )
 
 
 def render(facts: Mapping[str, Any], *, as_json: bool) -> str:
     if as_json:
         return json.dumps(facts)
-    return "\n".join(f"{name:16}{_phrase(value)}" for name, value in facts.items())
+    rows = [(name, each) for name, value in facts.items() for each in (value if name == "media" else [value])]
+    return "\n".join(f"{name:16}{_phrase(value)}" for name, value in rows)
 
 
 def _phrase(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{name}={inner}" for name, inner in value.items())
+        return ", ".join(
+            f"{name}=({_phrase(inner)})" if isinstance(inner, dict) else f"{name}={inner}"
+            for name, inner in value.items()
+        )
     return f"{value:,}" if isinstance(value, int) else "none" if value is None else str(value)

@@ -26,7 +26,7 @@ app = typer.Typer(
 
 @app.command()
 def run(
-    context: typer.Context,
+    call: typer.Context,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="- reads standard input.")] = None,
     media: flags.Media = None,
     model: flags.Model = DEFAULT_MODEL,
@@ -40,6 +40,9 @@ def run(
     ] = None,
     detail: flags.Detail = "full",
     max_pixels: flags.MaxPixels = None,
+    fps: flags.Fps = None,
+    max_frames: flags.MaxFrames = None,
+    thinking: flags.Thinking = None,
     max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
     temperature: flags.Temperature = None,
     top_k: flags.TopK = None,
@@ -55,11 +58,12 @@ def run(
     threads: flags.Threads = None,
     max_batch: flags.MaxBatch = DEFAULT_MAX_BATCH,
     cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
+    context: flags.Context = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     offline: flags.Offline = False,
 ) -> None:
-    """Answer a prompt about pictures, or a batch of prompts.
+    """Answer a prompt about pictures and videos, or a batch of prompts.
 
     \b
     foveal run "What is the total?" receipt.png
@@ -68,7 +72,7 @@ def run(
     from foveal.cli.answers import answer_once
     from foveal.cli.batch import run_batch
 
-    load, options = flags.for_load(context.params), flags.for_request(context.params)
+    load, options = flags.for_load(call.params), flags.for_request(call.params)
     if batch is not None and prompt is None:
         run_batch(batch, output, load, options)
     elif batch is None and prompt is not None and output is None:
@@ -76,16 +80,19 @@ def run(
             sys.stdin.read() if prompt == "-" else prompt, media or [], load, options, as_json=as_json
         )
     else:
-        raise FovealError("Give either a PROMPT with its pictures, or --batch IN.jsonl with -o OUT.jsonl.")
+        raise FovealError("Give either a PROMPT with its media, or --batch IN.jsonl with -o OUT.jsonl.")
 
 
 @app.command()
 def chat(
-    context: typer.Context,
+    call: typer.Context,
     media: flags.Media = None,
     model: flags.Model = DEFAULT_MODEL,
     detail: flags.Detail = "full",
     max_pixels: flags.MaxPixels = None,
+    fps: flags.Fps = None,
+    max_frames: flags.MaxFrames = None,
+    thinking: flags.Thinking = None,
     max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
     temperature: flags.Temperature = None,
     top_k: flags.TopK = None,
@@ -100,20 +107,21 @@ def chat(
     device: flags.Device = None,
     threads: flags.Threads = None,
     cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
+    context: flags.Context = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     offline: flags.Offline = False,
 ) -> None:
-    """Talk about pictures, one line a turn.
+    """Talk about pictures and videos, one line a turn.
 
     \b
     foveal chat photo.jpg
 
-    Inside, /image PATH adds a picture to the next turn, /clear starts afresh and /exit leaves.
+    Inside, /image PATH or /video PATH adds a medium to the next turn, /clear starts afresh and /exit leaves.
     """
     from foveal.cli.chat import run_chat
 
-    run_chat(media or [], flags.for_load(context.params), flags.for_request(context.params))
+    run_chat(media or [], flags.for_load(call.params), flags.for_request(call.params))
 
 
 @app.command()
@@ -139,20 +147,66 @@ def export(
 
 @app.command()
 def inspect(
+    call: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    media: flags.Media = None,
     as_json: flags.Json = False,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Also run the largest request, and report its peak memory.")
+    ] = False,
+    detail: flags.Detail = "full",
+    max_pixels: flags.MaxPixels = None,
+    fps: flags.Fps = None,
+    max_frames: flags.MaxFrames = None,
+    precision: flags.Precision = None,
+    context: flags.Context = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     offline: flags.Offline = False,
 ) -> None:
-    """Say what a model is, without downloading its weights.
+    """Say what a model is, how many tokens media take, and how much memory it needs.
 
     \b
-    foveal inspect HuggingFaceTB/SmolVLM-256M-Instruct
+    foveal inspect HuggingFaceTB/SmolVLM-256M-Instruct photo.jpg clip.mp4
+
+    Only --measure downloads the weights.
     """
     from foveal.cli.inspection import describe, render
 
-    emit(render(describe(model, revision=revision, token=token, offline=offline), as_json=as_json) + "\n")
+    facts = describe(
+        flags.for_load(call.params), media or [], flags.for_request(call.params), measure=measure
+    )
+    emit(render(facts, as_json=as_json) + "\n")
+
+
+@app.command()
+def verify(
+    call: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    reference: Annotated[
+        str | None, typer.Option(metavar="CHECKPOINT", help="Default: the one that MODEL was compiled from.")
+    ] = None,
+    as_json: flags.Json = False,
+    precision: flags.Precision = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    offline: flags.Offline = False,
+) -> None:
+    """Compare a model with transformers, stage by stage. Exits with 1 if a stage differs.
+
+    \b
+    foveal verify HuggingFaceTB/SmolVLM-256M-Instruct --precision f32
+
+    Without the extra foveal[verify], it compares with Foveal's own f32.
+    """
+    from foveal.cli.verification import render
+    from foveal.verify import report
+
+    result = report.verify(flags.for_load(call.params), reference)
+    emit(render(result, as_json=as_json) + "\n")
+    raise typer.Exit(1 if result.first_difference else 0)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from foveal.options import Precision, Target
 from foveal.progress import log
 
 # Raise this when the compiler's output changes, so that cached folders are compiled again.
-_EDITION = 1
+_EDITION = 2
 
 
 def compiled(checkpoint: Checkpoint, precision: Precision, target: Target) -> Path:

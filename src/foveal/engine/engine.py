@@ -13,6 +13,7 @@ from foveal.engine.sampling import Logits
 from foveal.engine.scheduler import Scheduler
 from foveal.engine.vision import Vision, check_finite
 from foveal.errors import FovealError
+from foveal.prompt.inputs import Layout
 from foveal.runtime.graphs import Array, Graphs
 
 _VISION_SHARE = 4  # the vision cache gets a quarter of the budget, and the prefix cache the rest
@@ -35,6 +36,7 @@ class Engine:
         self._jobs: list[Job] = []
         self._turn = threading.Condition()
         self._stepping = False
+        self._held_at_start = graphs.backend.held_bytes()
         # Of the one prompt that is being read:
         self._passes: Iterator[Array | None] | None = None
         self._features: dict[int, Array] = {}
@@ -42,12 +44,23 @@ class Engine:
     def submit(self, job: Job) -> None:
         self._arrivals.append(job)
 
-    def run_until(self, done: Callable[[], object]) -> None:
+    def room(self) -> int:
+        """The bytes that one request could have: those that are free, and those that earlier ones took."""
+        backend = self.graphs.backend
+        return backend.free_bytes() + max(0, backend.held_bytes() - self._held_at_start)
+
+    def run_until(self, done: Callable[[], object], step: Callable[[], object] | None = None) -> None:
         while not done():
             with deferred_interrupt():
-                self._take_turn(done)
+                self._take_turn(done, step or self._step)
 
-    def _take_turn(self, done: Callable[[], object]) -> None:
+    def encode(self, layout: Layout) -> Array:
+        """A medium's features, with no prompt. Its passes take turns with other threads' steps."""
+        passes, results = self.vision.passes(layout), list[Array | None]([None])
+        self.run_until(lambda: results[-1] is not None, lambda: results.append(next(passes)))
+        return np.asarray(results[-1])
+
+    def _take_turn(self, done: Callable[[], object], step: Callable[[], object]) -> None:
         """Run a step, or wait for the one that another thread is running."""
         with self._turn:
             if self._stepping:
@@ -57,7 +70,7 @@ class Engine:
                 return
             self._stepping = True
         try:
-            self._step()
+            step()
         finally:
             with self._turn:
                 self._stepping = False

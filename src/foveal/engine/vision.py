@@ -9,6 +9,10 @@ from foveal.prompt.inputs import Feed, Layout
 from foveal.runtime.graphs import Array
 
 
+class NotFiniteError(RequestError):
+    """A graph's numbers overflowed."""
+
+
 class Vision:
     def __init__(self, see: Callable[[Feed], Array], cache_bytes: int) -> None:
         self.cached_bytes = 0
@@ -18,21 +22,25 @@ class Vision:
 
     def passes(self, layout: Layout) -> Iterator[Array | None]:
         """Each `next` runs at most one pass. The last gives the features, and those before it None."""
+        if layout.features is not None:
+            yield layout.features
+            return
         if layout.key in self._cache:
             self._cache[layout.key] = features = self._cache.pop(layout.key)
             yield features
             return
-        parts = []
-        for feed in layout.feeds():
-            parts.append(check_finite(self._see(feed), "vision tower"))
-            if len(parts) < layout.passes:
+        for done, feed in enumerate(layout.feeds(), 1):
+            part = check_finite(self._see(feed), "vision tower")
+            if done == 1:
+                features = np.empty((layout.tokens, part.shape[1]), part.dtype)
+            features.reshape(layout.passes, *part.shape)[done - 1] = part
+            if done < layout.passes:
                 yield None
-        features = np.concatenate(parts)
         self._keep(layout.key, features)
         yield features
 
     def _keep(self, key: Hashable, features: Array) -> None:
-        if features.nbytes <= self._limit:
+        if features.nbytes <= self._limit and key not in self._cache:
             self._cache[key] = features
             self.cached_bytes += features.nbytes
         while self.cached_bytes > self._limit:
@@ -41,7 +49,7 @@ class Vision:
 
 def check_finite(values: Array, stage: str) -> Array:
     if not np.isfinite(values).all():
-        raise RequestError(
+        raise NotFiniteError(
             f"The {stage} gave NaN or infinity, so there is no answer. "
             "Its numbers overflow at this precision: use f32 or int8 on the CPU."
         )

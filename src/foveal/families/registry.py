@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from foveal.errors import ModelError, explain
-from foveal.families import idefics3, llama, qwen2
+from foveal.families import hyperclovax, idefics3, llama, qwen2, qwen2_5_vl, qwen2_vl, qwen3_vl
 from foveal.families.family import Family
 from foveal.manifest import MANIFEST, Manifest
 from foveal.prompt.inputs import Inputs
@@ -14,7 +14,8 @@ from foveal.prompt.inputs import Inputs
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
 
-FAMILIES = {family.name: family for family in (idefics3.FAMILY, llama.FAMILY, qwen2.FAMILY)}
+_MODULES = (hyperclovax, idefics3, llama, qwen2, qwen2_vl, qwen2_5_vl, qwen3_vl)
+FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _MODULES}
 
 
 def family_of(checkpoint: "Checkpoint") -> Family:

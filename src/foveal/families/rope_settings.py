@@ -29,13 +29,21 @@ def gather_rope_settings(config: Mapping[str, Any], default_theta: float, contex
         key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None
     }
     newer = config.get("rope_parameters") or {}
-    return {
+    gathered = {
         "rope_theta": newer.get("rope_theta", default_theta),
         "rope_type": stated.get("type", "default"),
         "original_max_position_embeddings": context,
         **beside,
         **{key: value for key, value in stated.items() if value is not None},
     }
+    # Qwen2-VL's first configs give its three axes as a type.
+    return gathered | {"rope_type": "default"} if gathered["rope_type"] == "mrope" else gathered
+
+
+def plain_frequencies(theta: float, channels: int) -> Frequencies:
+    # In float32, as the reference computes them: at far positions the last bit shows.
+    exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
+    return np.float32(1) / np.asarray(theta ** exponents.astype(np.float64), np.float32)
 
 
 class RopeSettings(BaseModel):
@@ -50,6 +58,7 @@ class RopeSettings(BaseModel):
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
+    mrope_section: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     mscale: None = None
     mscale_all_dim: None = None
 
@@ -61,9 +70,7 @@ class RopeSettings(BaseModel):
         return self
 
     def rope(self, head_size: int) -> Rope:
-        # In float32, as the reference computes them: at far positions the last bit shows.
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-        plain = np.float32(1) / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        plain = plain_frequencies(self.rope_theta, head_size)
         slowed = self._slowed(plain)
         frequencies = plain * (1 - slowed) + plain / np.float32(self.factor) * slowed
         return Rope(

@@ -3,6 +3,7 @@
 Sizes must be stated. Any other absent value is the default of that model's class in transformers.
 """
 
+from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
@@ -13,7 +14,7 @@ from foveal.families.rope_settings import RopeSettings, gather_rope_settings
 TEXT_MODEL_NAMES = DecoderNames(body="model", head="lm_head")
 
 
-class TextSettings(BaseModel):
+class TextSettings(BaseModel, ABC):
     default_theta: ClassVar[float]
 
     vocab_size: PositiveInt
@@ -53,6 +54,9 @@ class TextSettings(BaseModel):
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
+
+    @abstractmethod
+    def decoder(self) -> DecoderConfig: ...
 
     def _decoder(self, *, qkv_bias: bool, output_bias: bool, mlp_bias: bool) -> DecoderConfig:
         return DecoderConfig(

@@ -1,15 +1,16 @@
 """Builds one ONNX graph. Weights go straight to its data file, so no more than a chunk is in memory."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from foveal.checkpoint.tensors import Floats, Tensors, Weight
+from foveal.checkpoint.tensors import Tensors
+from foveal.checkpoint.weight import Floats, Weight
 from foveal.errors import ModelError
 from foveal.options import Precision, Target
 
@@ -23,16 +24,24 @@ _ALIGNMENT = 64  # ONNX Runtime maps the data file, and its kernels load whole c
 
 
 class Graph:
+    """`write` appends to the data file. Without it no weight is read, and the graph is only a sketch."""
+
     def __init__(
-        self, path: Path, data: BinaryIO, tensors: Tensors, precision: Precision, target: Target
+        self,
+        path: Path,
+        write: Callable[[bytes | memoryview], object] | None,
+        tensors: Tensors,
+        precision: Precision,
+        target: Target,
     ) -> None:
+        self.data_bytes = 0
         self.tensors = tensors
         self.precision = precision
         self.quantised = precision in ("int8", "int4")
         self.target = target
         self.dtype = np.dtype(np.float16 if target == "cuda" else np.float32)  # of the activations
         self._path = path
-        self._data = data
+        self._write = write
         self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=path.stem)
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
 
@@ -66,6 +75,9 @@ class Graph:
     def split(self, x: Value, *widths: int) -> Sequence[Value]:
         return self.ops("Split", x, self.constant(widths, np.int64), count=len(widths), axis=-1)
 
+    def times(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self.op("Mul", x, self.constant(factor, self.dtype))
+
     def constant(self, values: ArrayLike, dtype: DTypeLike) -> Value:
         """A small array, kept in the graph's own file."""
         array = np.asarray(values, dtype)
@@ -79,26 +91,33 @@ class Graph:
     ) -> Value:
         """An initializer whose `chunks` are written to the data file as they come."""
         dtype = np.dtype(dtype)
-        self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
-        offset = self._data.tell()
-        for chunk in chunks:
-            if chunk.dtype != dtype:
-                raise TypeError(f"{name} is {dtype}, but a chunk of it is {chunk.dtype}")
-            self._data.write(np.ascontiguousarray(chunk).data)
-        length = self._data.tell() - offset
-        if length != math.prod(shape) * dtype.itemsize:
-            raise ValueError(f"{name} has shape {shape}, but its chunks gave {length} bytes")
-        location = Path(self._data.name).name
+        padding, length = -self.data_bytes % _ALIGNMENT, math.prod(shape) * dtype.itemsize
+        offset = self.data_bytes + padding
+        self.data_bytes = offset + length
+        if self._write is not None:
+            self._write(bytes(padding))
+            written = 0
+            for chunk in chunks:
+                if chunk.dtype != dtype:
+                    raise TypeError(f"{name} is {dtype}, but a chunk of it is {chunk.dtype}")
+                self._write(np.ascontiguousarray(chunk).data.cast("B"))
+                written += chunk.nbytes
+            if written != length:
+                raise ValueError(f"{name} has shape {shape}, but its chunks gave {written} bytes")
         tensor = ir.ExternalTensor(
-            location, offset, length, _onnx_type(dtype), shape=ir.Shape(shape), name=name
+            data_file(self._path).name, offset, length, _onnx_type(dtype), shape=ir.Shape(shape), name=name
         )
         return self._register(tensor)
 
     def floats(self, weight: Weight, dtype: DTypeLike | None = None) -> Value:
         """A weight stored unquantised: as `dtype`, or as the activations' type."""
         kind = self.dtype if dtype is None else np.dtype(dtype)
-        chunks = (narrow(weight.name, rows, kind) for rows in weight.chunks())
-        return self.store(weight.name, weight.shape, kind, chunks)
+
+        def chunks() -> Iterator[NDArray[Any]]:
+            for rows in weight.chunks():
+                yield narrow(weight.name, rows, kind)
+
+        return self.store(weight.name, weight.shape, kind, chunks())
 
     def parameter(self, name: str, *shape: int) -> Value:
         """A tensor of the checkpoint, unquantised."""
@@ -111,6 +130,10 @@ class Graph:
         value = ir.val(tensor.name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)
         self._graph.register_initializer(value)
         return value
+
+
+def data_file(graph: Path) -> Path:
+    return graph.with_name(f"{graph.name}.data")
 
 
 def narrow(name: str, values: Floats, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.checkpoint.tensors import Floats
+from foveal.checkpoint.weight import Floats
 
 
 def to_blocks(rows: Floats, bits: int, block: int) -> tuple[NDArray[np.uint8], Floats]:

@@ -16,3 +16,9 @@ def activate(g: Graph, x: Value, kind: Activation) -> Value:
             return g.op("FastGelu", x, domain=FUSED)
         case "relu":
             return g.op("Relu", x)
+
+
+def gate(g: Graph, both: Value, width: int, kind: Activation) -> Value:
+    """The first half of `both`, activated, times the second."""
+    first, second = g.split(both, width, width)
+    return g.op("Mul", activate(g, first, kind), second)

@@ -1,18 +1,18 @@
 """The decoder that every family shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
 from foveal.architecture import DecoderConfig, DecoderNames
-from foveal.checkpoint.tensors import Weight
+from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph.builder import Graph, Value
-from foveal.layers.activations import activate
+from foveal.layers.activations import gate
 from foveal.layers.attention import CachedAttention
-from foveal.layers.embedding import token_table
+from foveal.layers.experts import experts
 from foveal.layers.linear import Role, linear, normed_linear, product
-from foveal.layers.residual import Residual
+from foveal.layers.residual import Residual, rms_norm
 from foveal.layers.rotary import Angles, angles, rotate
 from foveal.progress import log
 
@@ -26,11 +26,10 @@ def decoder(
     head: Head,
     *,
     layers: range | None = None,
-    additions: int = 0,
 ) -> None:
     """Some or all of the layers, then `head`.
 
-    The first `additions` layers each take an input that is added to their output (DeepStack).
+    The first `config.additions` layers each take an input that is added to their output (DeepStack).
     """
     shape: list[int | str] = ["batch", "tokens", config.width]
     stream = Residual(g, g.input("inputs_embeds", g.dtype, shape), config.width, config.norm_eps)
@@ -39,9 +38,15 @@ def decoder(
     attend = CachedAttention(g, config)
     for index in range(config.layers) if layers is None else layers:
         name = f"{names.body}.layers.{index}"
-        stream.add(_attention(g, stream, name, config, turns, partial(attend, index)))
-        stream.add(_gated_mlp(g, stream, name, config))
-        if index < additions:
+        attended = _attention(g, stream, name, config, turns, partial(attend, index))
+        stream.add(_finished(g, attended, f"{name}.post_norm1", config))
+        if config.experts and index in config.experts.layers:
+            normed = stream.rms_norm(f"{name}.post_attention_layernorm")
+            mixed = experts(g, normed, f"{name}.mlp", config.width, config.experts)
+        else:
+            mixed = _gated_mlp(g, stream, name, config)
+        stream.add(_finished(g, mixed, f"{name}.post_norm2", config))
+        if index < config.additions:
             stream.add(g.input(f"addition.{index}", g.dtype, shape))
     head(g, stream, config, names)
 
@@ -51,6 +56,7 @@ def logits_head(g: Graph, stream: Residual, config: DecoderConfig, names: Decode
     x = g.reshape(stream.rms_norm(f"{names.body}.norm"), 1, -1, config.width)
     x = g.op("Gather", x, g.input("wanted", np.int64, ["wanted"]), axis=1)
     logits = product(g, x, _head_weight(g, config, names), None, Role.SENSITIVE)
+    logits = g.times(logits, config.multipliers.logits)
     g.output("logits", g.cast(logits, np.float32), np.float32, [1, "wanted", config.vocabulary])
 
 
@@ -68,28 +74,46 @@ def _attention(
     outputs = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
     qkv = normed_linear(g, stream, f"{layer}.input_layernorm", outputs, bias=config.qkv_bias)
     query, key, value = g.split(qkv, wide, narrow, narrow)
+    if config.head_norms:
+        query = _head_norm(g, query, f"{name}.q_norm", config.heads, config)
+        key = _head_norm(g, key, f"{name}.k_norm", config.kv_heads, config)
     x = attend(rotate(g, query, turns, config.heads), rotate(g, key, turns, config.kv_heads), value)
     return linear(g, x, f"{name}.o_proj", wide, config.width, bias=config.output_bias, role=Role.DECODER)
+
+
+def _head_norm(g: Graph, x: Value, name: str, heads: int, config: DecoderConfig) -> Value:
+    x = rms_norm(g, g.reshape(x, 0, 0, heads, config.head_size), name, config.head_size, config.norm_eps)
+    return g.reshape(x, 0, 0, heads * config.head_size)
+
+
+def _finished(g: Graph, x: Value, post_norm: str, config: DecoderConfig) -> Value:
+    """A sublayer's output, as it is added to the stream."""
+    if config.post_norms or (config.post_norms is None and f"{post_norm}.weight" in g.tensors):
+        x = rms_norm(g, x, post_norm, config.width, config.norm_eps)
+    return g.times(x, config.multipliers.residual)
 
 
 def _gated_mlp(g: Graph, stream: Residual, layer: str, config: DecoderConfig) -> Value:
     name, inner, bias = f"{layer}.mlp", config.mlp_width, config.mlp_bias
     outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
     both = normed_linear(g, stream, f"{layer}.post_attention_layernorm", outputs, bias=bias)
-    gate, up = g.split(both, inner, inner)
-    x = g.op("Mul", activate(g, gate, config.activation), up)
+    x = gate(g, both, inner, config.activation)
     return linear(g, x, f"{name}.down_proj", inner, config.width, bias=bias, role=Role.DECODER)
 
 
 def _head_weight(g: Graph, config: DecoderConfig, names: DecoderNames) -> Weight:
-    name = f"{names.head}.weight"
-    if config.tied_head and name not in g.tensors:
-        return token_table(g, config, names)
-    stored = g.tensors.take(name, config.vocabulary, config.width)
-    if config.tied_head and not stored.equals(token_table(g, config, names)):
-        log.warning(
-            "config.json says tie_word_embeddings, but %s differs from the embeddings. "
-            "The stored head is used, as in transformers.",
-            name,
-        )
-    return stored
+    name, shape = f"{names.head}.weight", (config.vocabulary, config.width)
+    if config.tied_head is not False and name not in g.tensors:
+        return g.tensors.take(name, *shape, tied_to=names.table)
+    stored = g.tensors.take(name, *shape)
+
+    def chunks() -> Iterator[Floats]:
+        if config.tied_head and not stored.equals(g.tensors.take(names.table, *shape)):
+            log.warning(
+                "config.json says tie_word_embeddings, but %s differs from the embeddings. "
+                "The stored head is used, as in transformers.",
+                stored.name,
+            )
+        return stored.chunks()
+
+    return Weight(stored.name, shape, chunks)

@@ -6,21 +6,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveal.architecture import DecoderConfig, DecoderNames
-from foveal.checkpoint.tensors import Floats, Weight
+from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph import quantize
 from foveal.graph.builder import Graph, Value
 
 
 def embedding(g: Graph, config: DecoderConfig, names: DecoderNames) -> None:
-    """Row i of `features` replaces the embedding of token `feature_rows[i]`. There may be none."""
-    tokens = _look_up(g, token_table(g, config, names), g.input("input_ids", np.int64, ["tokens"]))
-    features = g.input("features", g.dtype, ["features", config.width])
+    """Row i of `features` replaces the embedding of token `feature_rows[i]`. There may be none.
+
+    The decoder's additions follow the embedding in each row. They are zero for text.
+    """
+    table = g.tensors.take(names.table, config.vocabulary, config.width)
+    tokens = _look_up(g, table, g.input("input_ids", np.int64, ["tokens"]))
+    extra = config.width * config.additions
+    if extra:
+        tokens = g.op("Pad", tokens, g.constant([0, 0, 0, extra], np.int64))
+    features = g.input("features", g.dtype, ["features", config.width + extra])
     rows = g.input("feature_rows", np.int64, ["features", 1])
-    g.output("inputs_embeds", g.op("ScatterND", tokens, rows, features), g.dtype, ["tokens", config.width])
-
-
-def token_table(g: Graph, config: DecoderConfig, names: DecoderNames) -> Weight:
-    return g.tensors.take(f"{names.body}.embed_tokens.weight", config.vocabulary, config.width)
+    merged = g.times(g.op("ScatterND", tokens, rows, features), config.multipliers.embedding)
+    g.output("inputs_embeds", merged, g.dtype, ["tokens", config.width + extra])
 
 
 def _look_up(g: Graph, table: Weight, ids: Value) -> Value:

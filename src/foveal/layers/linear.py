@@ -3,19 +3,21 @@
 import math
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.checkpoint.tensors import Floats, Weight, stack
+from foveal.checkpoint.weight import Floats, Weight, stack
 from foveal.graph import quantize
 from foveal.graph.builder import FUSED, Graph, Value, narrow
 from foveal.layers.residual import Residual
 
 # Blocks of 128 prefill a little faster, but their kernel rounds a row differently alone and in a batch.
-_BLOCK = {8: 64, 4: 32}
-_ROTATION = 64
+BLOCK = {8: 64, 4: 32}
+ROTATION = 64
 _TOWER_ROTATION = 32  # a tower's many rows make it costly, and 64 is barely more accurate
+_SMALLEST_ROTATION = 16
 
 
 class Role(Enum):
@@ -49,8 +51,9 @@ def normed_linear(g: Graph, stream: Residual, norm: str, outputs: dict[str, int]
     """
     weight = _stacked(g, outputs, "weight", stream.width)
     if g.quantised:
-        balance = quantize.column_balance(weight.chunks())
-        x, weight = stream.rms_norm(norm, balance), weight.map(lambda rows: rows / balance)
+        unbalanced = weight
+        balance = cache(lambda: quantize.column_balance(unbalanced.chunks()))
+        x, weight = stream.rms_norm(norm, balance), weight.map(lambda rows: rows / balance())
     else:
         x = stream.rms_norm(norm)
     return product(g, x, weight, _stacked(g, outputs, "bias") if bias else None, Role.DECODER)
@@ -60,11 +63,11 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
     """x [batch, rows, in] times weight [out, in], plus bias."""
     offset = None if bias is None else g.floats(bias)
     if not g.quantised or role is Role.EXACT:
-        return _add(g, _float_product(g, x, weight), offset)
+        return _add(g, g.op("FusedMatMul", x, store_floats(g, weight), domain=FUSED, transB=1), offset)
     if role in (Role.TOWER, Role.TOWER_UNEVEN) and g.target == "cpu":
-        x, weight = _rotate(g, x, weight, _TOWER_ROTATION)
+        x, weight = turn(g, x, weight, _TOWER_ROTATION)
         return _integer_product(g, x, weight, offset, per_row=role is Role.TOWER_UNEVEN)
-    x, weight = _rotate(g, x, weight, _ROTATION)
+    x, weight = turn(g, x, weight, ROTATION)
     return _block_product(g, x, weight, offset, 4 if g.precision == "int4" and role is Role.DECODER else 8)
 
 
@@ -76,21 +79,23 @@ def _add(g: Graph, x: Value, offset: Value | None) -> Value:
     return x if offset is None else g.op("Add", x, offset)
 
 
-def _float_product(g: Graph, x: Value, weight: Weight) -> Value:
+def store_floats(g: Graph, weight: Weight) -> Value:
     if g.precision == "f16" and g.dtype != np.float16:  # x86 has no f16 products; this widens at load
-        stored = g.cast(g.floats(weight, np.float16), g.dtype)
-    else:
-        stored = g.floats(weight)
-    return g.op("FusedMatMul", x, stored, domain=FUSED, transB=1)
+        return g.cast(g.floats(weight, np.float16), g.dtype)
+    return g.floats(weight)
 
 
-def _rotate(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, Weight]:
+def turn(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, Weight]:
     """Turn the input and the weights alike, which leaves their product as it was.
 
     A few channels are far larger than the rest, and would take up the whole range of any scale that
     they share. The rotation spreads them over their neighbours.
     """
-    inputs = weight.shape[1]
+    if extra := -weight.shape[-1] % _SMALLEST_ROTATION:  # such as Qwen2.5-VL's 3,420
+        x = g.op("Pad", x, g.constant([0, 0, 0, 0, 0, extra], np.int64))
+        padded = (weight.shape[0], weight.shape[1] + extra)
+        weight = weight.map(lambda rows: np.pad(rows, ((0, 0), (0, extra))), padded)
+    inputs = weight.shape[-1]
     size = math.gcd(inputs, largest)
     rotation = quantize.hadamard(size)
     x = g.op("MatMul", g.reshape(x, 0, 0, inputs // size, size), g.constant(rotation, g.dtype))
@@ -98,23 +103,31 @@ def _rotate(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, We
     return g.reshape(x, 0, 0, inputs), turned
 
 
-def _block_product(g: Graph, x: Value, weight: Weight, offset: Value | None, bits: int) -> Value:
-    """Weights and activations both get a scale for each block of a row, so no row affects another."""
-    outputs, inputs = weight.shape
-    block = _BLOCK[bits]
-    blocks = math.ceil(inputs / block)
+def store_blocks(
+    g: Graph, weight: Weight, bits: int, block: int, *, flat: bool = False
+) -> tuple[Value, Value]:
+    """The codes, and a scale for each block of a row. Unless `flat`, a block's codes get their own axis."""
+    *outer, inputs = weight.shape
+    blocks, block_bytes = math.ceil(inputs / block), block * bits // 8
     scales: list[Floats] = []
 
     def codes() -> Iterator[NDArray[np.uint8]]:
         for rows in weight.chunks():
-            packed, row_scales = quantize.to_blocks(rows, bits, block)
+            packed, row_scales = quantize.to_blocks(rows.reshape(-1, inputs), bits, block)
             scales.append(narrow(weight.name, row_scales, g.dtype))
             yield packed
 
-    packed = g.store(weight.name, (outputs, blocks, block * bits // 8), np.uint8, codes())
-    scale = g.store(f"{weight.name}.scales", (outputs, blocks), g.dtype, scales)
+    row = (blocks * block_bytes,) if flat else (blocks, block_bytes)
+    packed = g.store(weight.name, (*outer, *row), np.uint8, codes())
+    return packed, g.store(f"{weight.name}.scales", (*outer, blocks), g.dtype, scales)
+
+
+def _block_product(g: Graph, x: Value, weight: Weight, offset: Value | None, bits: int) -> Value:
+    """Weights and activations both get a scale for each block of a row, so no row affects another."""
+    outputs, inputs = weight.shape
+    packed, scale = store_blocks(g, weight, bits, BLOCK[bits])
     rest: Sequence[Value | None] = () if offset is None else (None, None, offset)
-    sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
+    sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": BLOCK[bits]}
     return g.op("MatMulNBits", x, packed, scale, *rest, domain=FUSED, accuracy_level=4, **sizes)
 
 
@@ -125,8 +138,14 @@ def _integer_product(g: Graph, x: Value, weight: Weight, offset: Value | None, *
     its result would depend on the others.
     """
     outputs, inputs = weight.shape
-    codes, scales = zip(*map(quantize.to_unsaturating_rows, weight.chunks()), strict=True)
-    packed = g.store(weight.name, (inputs, outputs), np.int8, [np.concatenate(codes).T])
+    scales: list[Floats] = []
+
+    def codes() -> Iterator[NDArray[np.int8]]:
+        rows, row_scales = zip(*map(quantize.to_unsaturating_rows, weight.chunks()), strict=True)
+        scales.extend(row_scales)
+        yield np.concatenate(rows).T
+
+    packed = g.store(weight.name, (inputs, outputs), np.int8, codes())
     scale = g.store(f"{weight.name}.scales", (outputs,), np.float32, scales)
     if not per_row:
         return g.op("DynamicQuantizeMatMul", x, packed, scale, None, offset, domain=FUSED)

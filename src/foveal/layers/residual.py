@@ -1,6 +1,8 @@
-"""The residual stream of a pre-norm transformer."""
+"""The residual stream of a pre-norm transformer, and its norms."""
 
-from foveal.checkpoint.tensors import Floats
+from collections.abc import Callable
+
+from foveal.checkpoint.weight import Floats
 from foveal.graph.builder import FUSED, Graph, Value
 
 
@@ -22,9 +24,9 @@ class Residual:
             self._x, self._pending = self._g.op("Add", self._x, self._pending), None
         return self._x
 
-    def rms_norm(self, name: str, times: Floats | float = 1) -> Value:
+    def rms_norm(self, name: str, times: Callable[[], Floats | float] = lambda: 1) -> Value:
         g = self._g
-        weight = g.floats(g.tensors.take(f"{name}.weight", self.width).map(lambda gain: gain * times))
+        weight = g.floats(g.tensors.take(f"{name}.weight", self.width).map(lambda gain: gain * times()))
         if self._pending is None:
             return g.op("RMSNormalization", self._x, weight, epsilon=self._eps)
         inputs = (self._x, self._pending, weight)
@@ -36,6 +38,14 @@ class Residual:
         return normed
 
     def layer_norm(self, name: str) -> Value:
-        # On a CPU, SkipLayerNormalization takes six times as long as these two operators.
-        weights = [self._g.parameter(f"{name}.{kind}", self.width) for kind in ("weight", "bias")]
-        return self._g.op("LayerNormalization", self.total(), *weights, epsilon=self._eps)
+        # On a CPU, SkipLayerNormalization takes six times as long as an Add and this.
+        return layer_norm(self._g, self.total(), name, self.width, self._eps)
+
+
+def layer_norm(g: Graph, x: Value, name: str, width: int, eps: float) -> Value:
+    weights = [g.parameter(f"{name}.{kind}", width) for kind in ("weight", "bias")]
+    return g.op("LayerNormalization", x, *weights, epsilon=eps)
+
+
+def rms_norm(g: Graph, x: Value, name: str, width: int, eps: float) -> Value:
+    return g.op("RMSNormalization", x, g.parameter(f"{name}.weight", width), epsilon=eps)

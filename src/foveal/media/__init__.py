@@ -1,1 +1,1 @@
-"""Files and bytes to upright RGB pictures."""
+"""Files and bytes to upright RGB pictures and frames, and media that a model has encoded."""

@@ -2,13 +2,11 @@
 
 import hashlib
 import io
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pillow_heif
@@ -16,17 +14,15 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from foveal.errors import MediaError
+from foveal.media.outline import Size
 from foveal.progress import log
 
-Medium = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
-
 MAX_PIXELS = 150_000_000
-MAX_FILE_BYTES = 1 << 30
 
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 _PNG_METADATA = (b"eXIf", b"exif", b"XML:com.adobe.xmp")
-_TO_UPRIGHT = {
+TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -41,44 +37,24 @@ pillow_heif.register_heif_opener()
 
 @dataclass(frozen=True)
 class Picture:
-    size: tuple[int, int]  # width and height, when upright
+    size: Size  # when upright
     digest: bytes
     decode: Callable[[], Image.Image]  # upright 8-bit RGB, on white
 
 
-def open_picture(medium: Medium | Picture) -> Picture:
-    if isinstance(medium, Picture):
-        return medium
-    if isinstance(medium, str | os.PathLike):
-        return _from_file_bytes(_read(Path(medium)), os.fspath(medium))
-    if isinstance(medium, bytes):
-        return _from_file_bytes(medium, "The picture given as bytes")
-    if isinstance(medium, np.ndarray):
-        return _from_image(_array_to_image(medium))
-    if isinstance(medium, Image.Image):
-        return _from_image(medium)
-    raise MediaError(f"A medium is a path, bytes, a Pillow image or an array, not {type(medium).__name__}.")
+def format_of(file: BinaryIO, name: str) -> str | None:
+    """The picture format that a file's header names, if any."""
+    with _decoding(name):
+        try:
+            return Image.open(file, formats=FORMATS).format
+        except UnidentifiedImageError:
+            return None
 
 
-def _read(path: Path) -> bytes:
-    try:
-        with path.expanduser().open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
-            data = b"" if too_large else file.read(MAX_FILE_BYTES + 1)
-    except FileNotFoundError as error:
-        raise MediaError(f"{path} does not exist. Check the path.") from error
-    except (OSError, ValueError, RuntimeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise MediaError(f"Cannot read {path!s:.200}: {reason}. Give the path of a picture.") from error
-    if too_large or len(data) > MAX_FILE_BYTES:
-        raise MediaError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Give a smaller picture.")
-    return data
-
-
-def _from_file_bytes(data: bytes, name: str) -> Picture:
+def from_file(data: bytes, name: str) -> Picture:
     @contextmanager
     def opened() -> Iterator[Image.Image]:
-        with _decoding(name), Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with _decoding(name), Image.open(io.BytesIO(data), formats=FORMATS) as image:
             yield image
 
     def decode() -> Image.Image:
@@ -86,7 +62,7 @@ def _from_file_bytes(data: bytes, name: str) -> Picture:
             return _upright_rgb(image)
 
     with opened() as image:
-        _check_size(image, name)
+        check_size(image.size, name)
         width, height = image.size
         # Pillow reports a TIFF's upright size itself, and it decodes a whole PNG to look for EXIF.
         untagged = image.format == "PNG" and not any(key in data for key in _PNG_METADATA)
@@ -99,9 +75,9 @@ def _from_file_bytes(data: bytes, name: str) -> Picture:
     return Picture((width, height), hashlib.sha256(b"file" + data).digest(), decode)
 
 
-def _from_image(image: Image.Image) -> Picture:
+def from_image(image: Image.Image) -> Picture:
     name = "The picture given in memory"
-    _check_size(image, name)
+    check_size(image.size, name)
     with _decoding(name):
         rgb = _upright_rgb(image)  # a copy: the caller may draw on theirs afterwards
     digest = hashlib.sha256(f"pixels{rgb.size}".encode())
@@ -109,20 +85,20 @@ def _from_image(image: Image.Image) -> Picture:
     return Picture(rgb.size, digest.digest(), lambda: rgb)
 
 
-def _array_to_image(array: NDArray[Any]) -> Image.Image:
+def from_array(array: NDArray[Any]) -> Picture:
     if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
         raise MediaError(
             f"An array of {array.dtype} with shape {array.shape} is not a picture. "
             "Give uint8 values, shaped (height, width) or (height, width, 1, 3 or 4 channels)."
         )
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    return from_image(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
 
 
-def _check_size(image: Image.Image, name: str) -> None:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
+def check_size(size: Size, name: str) -> None:
+    width, height = size
+    if not 0 < width * height <= MAX_PIXELS:
         raise MediaError(
-            f"{name} is {image.width}x{image.height}, and a picture has from 1 to {MAX_PIXELS:,} pixels. "
-            "Resize it."
+            f"{name} is {width}x{height}, and a picture has from 1 to {MAX_PIXELS:,} pixels. Resize it."
         )
 
 
@@ -133,10 +109,6 @@ def _decoding(name: str) -> Iterator[None]:
             yield
     except MediaError:
         raise
-    except UnidentifiedImageError as error:
-        raise MediaError(
-            f"{name} is not a picture that Foveal can read. Give one of: {', '.join(_FORMATS)}."
-        ) from error
     except Image.DecompressionBombError as error:
         raise MediaError(f"{name} is over the limit of {MAX_PIXELS:,} pixels. Resize it.") from error
     except Exception as error:  # decoders raise OSError, SyntaxError, EOFError, struct.error and more
@@ -152,7 +124,7 @@ def _orientation(image: Image.Image) -> int | None:
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
-    turn = _TO_UPRIGHT.get(_orientation(image) or 1)
+    turn = TO_UPRIGHT.get(_orientation(image) or 1)
     if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
         raise MediaError("A picture of 32-bit values has no fixed range. Convert it to 8 or 16 bits.")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip

@@ -7,42 +7,57 @@ from typing import Any
 import numpy as np
 
 from foveal.errors import ContextError, RequestError
-from foveal.options import Detail
 from foveal.prompt.detokenizer import Detokenizer
-from foveal.prompt.inputs import Inputs, Layout, Prompt, Span, running_positions
+from foveal.prompt.inputs import Framing, Layout, Prompt, Span, running_positions
 from foveal.prompt.messages import Attachment, Turn
+from foveal.prompt.sight import Sight
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
 
 # Far more than any text that fits, and little enough to tokenise in a moment.
 _MAX_CHARACTERS_PER_TOKEN = 64
+LESS_MEDIA = "Send fewer media, or use --detail low, --max-pixels, --fps or --max-frames"
 
 
 @dataclass(frozen=True)
 class PromptBuilder:
     tokenizer: Tokenizer
     template: ChatTemplate | None  # None for a base model, which continues plain text
-    inputs: Inputs | None  # None for a text-only model
+    sight: Sight | None  # None for a text-only model
     context: int
 
-    def build(self, turns: Sequence[Turn], detail: Detail = "full", max_pixels: int | None = None) -> Prompt:
+    def build(self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None) -> Prompt:
         self._check_characters(turns)
         attachments = [part for turn in turns for part in turn.parts if isinstance(part, Attachment)]
-        if self.inputs is None:
-            if attachments:
-                raise RequestError("This model reads only text. Leave the pictures out, or choose another.")
-            ids = self._encode(self._render(turns), visual=0)
+        layouts = [self.lay_out(each, framing) for each in attachments]
+        text = self._render(turns, thinking)
+        if self.sight is None:
+            ids = self._encode(text, visual=0)
             return Prompt(ids, running_positions(len(ids)))
 
-        layouts = [
-            self.inputs.lay_out(each.picture, each.detail or detail, max_pixels) for each in attachments
-        ]
-        text = self._expand(self._render(turns), self.inputs.placeholder, layouts)
-        ids = self._encode(text, visual=sum(layout.tokens for layout in layouts))
-        rows = np.flatnonzero(np.array(ids) == self.tokenizer.token_id(self.inputs.placeholder))
+        inputs = self.sight.inputs
+        self.check_visual(visual := sum(layout.tokens for layout in layouts))
+        ids = self._encode(self._fill(text, self.sight, layouts), visual)
+        rows = np.flatnonzero(
+            np.isin(ids, [self.tokenizer.token_id(each) for each in self.sight.placeholders])
+        )
         ends = np.cumsum([layout.tokens for layout in layouts])
         spans = [Span(each, rows[end - each.tokens : end]) for each, end in zip(layouts, ends, strict=True)]
-        return Prompt(ids, self.inputs.positions(len(ids), spans), spans)
+        return Prompt(ids, inputs.positions(len(ids), spans), spans)
+
+    def lay_out(self, attachment: Attachment, framing: Framing) -> Layout:
+        if self.sight is None:
+            raise RequestError("This model reads only text. Leave the media out, or choose another.")
+        own = {"detail": attachment.detail} if attachment.detail else {}
+        return self.sight.lay_out(attachment.medium, framing.model_copy(update=own))
+
+    def check_visual(self, tokens: int) -> None:
+        """Known before the prompt is written out, which for a long video would take a while."""
+        if tokens > self.context:
+            raise ContextError(
+                f"The prompt takes over {tokens:,} tokens, {tokens:,} of them for pictures and video, "
+                f"and the model's context holds {self.context:,}. {LESS_MEDIA}."
+            )
 
     def detokenizer(self, prompt: Prompt, stop: Sequence[str]) -> Detokenizer:
         decode, ending = self.tokenizer.decode, prompt.token_ids[-4:]  # four hold any whole character
@@ -51,11 +66,11 @@ class PromptBuilder:
         # A template that ends in "Assistant:" leaves the separating space to the model.
         return Detokenizer(decode, stop, trim=not decode(ending)[-1:].isspace())
 
-    def _render(self, turns: Sequence[Turn]) -> str:
+    def _render(self, turns: Sequence[Turn], thinking: bool | None) -> str:
         messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
         if self.template is not None:
-            return self.template.render(messages)
-        if [turn.role for turn in turns] != ["user"] or self.inputs is not None:
+            return self.template.render(messages, thinking)
+        if [turn.role for turn in turns] != ["user"] or self.sight is not None or thinking is not None:
             raise RequestError(
                 "This model has no chat template, so it can only continue one plain text. "
                 "Choose its instruction-tuned version."
@@ -65,32 +80,41 @@ class PromptBuilder:
     def _content(self, turn: Turn) -> str | list[dict[str, Any]]:
         """Templates of text models take a string, and those of vision models a list of parts."""
         protect = self.tokenizer.protect
-        if self.inputs is None:
+        if self.sight is None or turn.role in self.sight.inputs.string_roles:
             return protect("\n".join(part for part in turn.parts if isinstance(part, str)))
         return [
-            {"type": "text", "text": protect(part)} if isinstance(part, str) else {"type": "image"}
+            {"type": "text", "text": protect(part)}
+            if isinstance(part, str)
+            else self.sight.inputs.part(part.kind)
             for part in turn.parts
         ]
 
-    def _expand(self, text: str, placeholder: str, layouts: Sequence[Layout]) -> str:
-        first, *rest = self.tokenizer.split(text, placeholder)
-        if len(rest) != len(layouts):
+    def _fill(self, text: str, sight: Sight, layouts: Sequence[Layout]) -> str:
+        pieces = self.tokenizer.split(text, sight.inputs.slots())  # text and slots, by turns
+        places = [slot for slot in pieces[1::2] if any(each in slot for each in sight.placeholders)]
+        wanted = [sight.inputs.placeholder(layout.outline.kind) for layout in layouts]
+        if len(places) != len(wanted) or not all(map(str.__contains__, places, wanted)):
             raise RequestError(
-                f"The model's chat template made room for {len(rest)} of {len(layouts)} pictures. "
-                "Put the pictures in user messages."
+                f"The model's chat template made room for {len(places)} of {len(layouts)} media, "
+                "or for other kinds. Put them in user messages."
             )
-        return first + "".join(layout.text + after for layout, after in zip(layouts, rest, strict=True))
+        done = 0
+        for index in range(1, len(pieces), 2):
+            if done < len(layouts):
+                slot = pieces[index]
+                pieces[index] = sight.inputs.fill(slot, layouts[done].outline)
+                done += wanted[done] in slot
+        return "".join(pieces)
 
     def _encode(self, text: str, visual: int) -> list[int]:
         ids = self.tokenizer.encode(text, framed=self.template is None)
         if not ids:
             raise RequestError("The prompt is empty. Write something.")
         if len(ids) > self.context:
-            share = f", {visual:,} of them for pictures" if visual else ""
-            cure = "Send fewer pictures or less text, or use --detail low" if visual else "Shorten it"
+            share = f", {visual:,} of them for pictures and video" if visual else ""
             raise ContextError(
-                f"The prompt takes {len(ids):,} tokens{share}, "
-                f"and the model's context holds {self.context:,}. {cure}."
+                f"The prompt takes {len(ids):,} tokens{share}, and the model's context holds "
+                f"{self.context:,}. {LESS_MEDIA if visual else 'Shorten it'}."
             )
         return ids
 

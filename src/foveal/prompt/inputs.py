@@ -3,27 +3,42 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from foveal.media.outline import Kind, Outline
 from foveal.media.pictures import Picture
+from foveal.media.videos import Video
 from foveal.options import Detail
 
 Feed = dict[str, NDArray[Any]]
+Positions = NDArray[np.int64]  # [axes, tokens]
+
+
+class Framing(BaseModel):
+    """How much of a medium a request wants seen. None leaves a value to the checkpoint."""
+
+    detail: Detail = "full"
+    max_pixels: PositiveInt | None = None
+    fps: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
+    max_frames: PositiveInt | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     """How one medium enters the model. It is known before any pixel is decoded."""
 
-    text: str  # what replaces the template's placeholder: markers, and a placeholder per visual token
+    outline: Outline
     tokens: int
-    passes: int  # runs of the vision graph
-    feeds: Callable[[], Iterator[Feed]]  # the graph's inputs for each pass
-    key: Hashable  # the content, and every setting that shapes the features
+    key: Hashable  # the content, and every setting that shapes the features or their positions
+    passes: int = 0  # runs of the vision graph
+    patches: int = 0  # in one of them
+    feeds: Callable[[], Iterator[Feed]] = lambda: iter(())  # the graph's inputs for each pass
+    features: NDArray[np.float32] | None = None  # of an encoded medium, which needs no pass
 
 
 @dataclass(frozen=True)
@@ -35,7 +50,7 @@ class Span:
 @dataclass(frozen=True)
 class Prompt:
     token_ids: list[int]
-    positions: NDArray[np.int64]  # [axes, tokens]
+    positions: Positions
     spans: Sequence[Span] = ()
 
     def keys(self) -> list[Hashable]:
@@ -52,17 +67,59 @@ class Inputs(BaseModel, ABC):
 
     model_config = ConfigDict(frozen=True)
 
-    @property
-    @abstractmethod
-    def placeholder(self) -> str:
-        """The token that the template writes for a picture."""
+    string_roles: ClassVar[tuple[str, ...]] = ()  # the template wants these turns as a string, not as parts
 
     @abstractmethod
-    def lay_out(self, picture: Picture, detail: Detail, max_pixels: int | None) -> Layout: ...
+    def placeholder(self, kind: Kind) -> str:
+        """The token that stands for one visual token."""
 
-    def positions(self, length: int, spans: Sequence[Span]) -> NDArray[np.int64]:
+    @abstractmethod
+    def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout: ...
+
+    @abstractmethod
+    def lay_out_video(self, video: Video, framing: Framing) -> Layout: ...
+
+    @abstractmethod
+    def tokens(self, outline: Outline) -> int | None:
+        """How many visual tokens it takes; None if the model has no such grid."""
+
+    @abstractmethod
+    def fill(self, slot: str, outline: Outline) -> str:
+        """What replaces a slot of the template: markers, and a placeholder for each visual token."""
+
+    def part(self, kind: Kind) -> dict[str, Any]:
+        """A medium, as a part of a message for the template."""
+        return {"type": kind}
+
+    def slots(self) -> set[str]:
+        """What the template writes for media. A slot without a placeholder is about the next medium."""
+        return {self.placeholder("image"), self.placeholder("video")}
+
+    def positions(self, length: int, spans: Sequence[Span]) -> Positions:
         return running_positions(length)
 
 
-def running_positions(length: int) -> NDArray[np.int64]:
+class Colours(BaseModel):
+    """How bytes become a tower's numbers."""
+
+    model_config = ConfigDict(frozen=True)
+
+    resample: Image.Resampling
+    rescale: float
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+    def normalise(self, image: Image.Image) -> NDArray[np.float32]:
+        """[3, height, width]"""
+        levels = (np.arange(256) * self.rescale).astype(np.float32)
+        bands = zip(image.split(), self.mean, self.std, strict=True)
+        return np.stack(
+            [
+                ((levels - np.float32(mean)) / np.float32(std)).take(np.asarray(band))
+                for band, mean, std in bands
+            ]
+        )
+
+
+def running_positions(length: int) -> Positions:
     return np.arange(length, dtype=np.int64)[None]

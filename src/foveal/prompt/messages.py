@@ -1,12 +1,15 @@
 """A prompt or OpenAI-style messages, checked and with their media opened."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from foveal.errors import MediaError, RequestError
-from foveal.media.pictures import Medium, Picture, open_picture
+from foveal.media.encoded import EncodedMedium
+from foveal.media.opening import Medium, Opened, open_medium
+from foveal.media.outline import Kind
+from foveal.media.videos import Video
 from foveal.options import Detail
 
 Messages = Sequence[Mapping[str, Any]]
@@ -17,8 +20,14 @@ _DETAILS: dict[str | None, Detail | None] = {None: None, "auto": None, "high": "
 
 @dataclass(frozen=True)
 class Attachment:
-    picture: Picture
+    medium: Opened
     detail: Detail | None = None  # None leaves the choice to the request
+
+    @property
+    def kind(self) -> Kind:
+        if isinstance(self.medium, EncodedMedium):
+            return self.medium.kind
+        return "video" if isinstance(self.medium, Video) else "image"
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ def read_turns(prompt: str | Messages, media: Sequence[Medium]) -> list[Turn]:
     if not isinstance(prompt, list | tuple) or not prompt:
         raise RequestError("A prompt is a string, or a list of one or more messages.")
     if not isinstance(media, list | tuple):
-        raise RequestError(f"media is a list, not {type(media).__name__}. Put a single picture in a list.")
+        raise RequestError(f"media is a list, not {type(media).__name__}. Put a single medium in a list.")
     turns = [_turn(message) for message in prompt]
     if media:
         last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
@@ -62,21 +71,50 @@ def _turn(message: object) -> Turn:
 
 
 def _part(part: object) -> str | Attachment:
-    match part:
-        case {"type": "text", "text": str(text)}:
+    match part, _medium_in(part):
+        case {"type": "text", "text": str(text)}, _:
             return _checked(text)
-        case {"type": "image", "image": medium} | {"type": "image_url", "image_url": str(medium)}:
-            return Attachment(read_medium(medium))
-        case {"type": "image_url", "image_url": {"url": str(url), **rest}}:
-            detail = rest.get("detail")
+        case {"type": str(kind), **beside}, (holder, key):
+            if kind.startswith("video") and (stray := beside.keys() - {kind}):
+                raise RequestError(
+                    f"A video part cannot have {min(map(str, stray))!r:.40}. Give it as an option."
+                )
+            detail = holder.get("detail") if key == "url" else None
             if not isinstance(detail, str | None) or detail not in _DETAILS:
-                raise RequestError(f"An image_url's detail is low, high or auto, not {detail!r:.40}.")
-            return Attachment(read_medium(url), _DETAILS[detail])
+                raise RequestError(f"The detail of {kind} is low, high or auto, not {detail!r:.40}.")
+            return Attachment(read_medium(holder[key], video=kind.startswith("video")), _DETAILS[detail])
     raise RequestError(
         f"This is not a part of a message: {part!r:.80}. "
         'Use {"type": "text", "text": ...}, {"type": "image", "image": ...} '
-        'or {"type": "image_url", "image_url": {"url": ...}}.'
+        'or {"type": "image_url", "image_url": {"url": ...}}, or the last two with video for image.'
     )
+
+
+def _medium_in(part: Any) -> tuple[Any, str] | None:
+    """The mapping that holds a part's medium, and its key there."""
+    match part:
+        case {"type": "image" | "video" as kind} if kind in part:
+            return part, kind
+        case {"type": "image_url" | "video_url" as kind} if kind in part:
+            match part[kind]:
+                case str():
+                    return part, kind
+                case {"url": str()} as holder:
+                    return holder, "url"
+    return None
+
+
+def change_paths(messages: object, change: Callable[[str], str]) -> None:
+    """Pass each path in the messages through `change`, in place. Whatever is malformed is left as it is."""
+    for message in messages if isinstance(messages, list) else ():
+        match message:
+            case {"content": list(parts)}:
+                for holder, key in filter(None, map(_medium_in, parts)):
+                    match holder[key]:
+                        case str(path):
+                            holder[key] = change(path)
+                        case list(frames):
+                            holder[key] = [change(each) if isinstance(each, str) else each for each in frames]
 
 
 def _checked(text: str) -> str:
@@ -89,8 +127,8 @@ def _checked(text: str) -> str:
     return text
 
 
-def read_medium(medium: Any) -> Picture:
-    """A medium as `open_picture` takes it, or a data URL."""
+def read_medium(medium: Any, *, video: bool = False) -> Opened:
+    """A medium as `open_medium` takes it, or a data URL."""
     if isinstance(medium, str) and medium.startswith("data:"):
         try:
             medium = base64.b64decode(medium.split(";base64,", 1)[1])
@@ -98,4 +136,4 @@ def read_medium(medium: Any) -> Picture:
             raise MediaError("A data URL must have the form data:image/png;base64,...") from error
     elif isinstance(medium, str) and medium.startswith(("http://", "https://")):
         raise MediaError(f"Foveal fetches no URLs. Download {medium:.200} and give its path.")
-    return open_picture(medium)
+    return open_medium(medium, video=video)

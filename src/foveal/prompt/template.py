@@ -7,11 +7,14 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
-from jinja2.nodes import Node
+from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from foveal.errors import ModelError, RequestError
+
+# The variables by which templates turn thinking on, and the value that does so.
+_THINKING = {"enable_thinking": True, "thinking": True, "skip_reasoning": False}
 
 
 class _Generation(jinja2.ext.Extension):
@@ -41,14 +44,21 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         try:
-            self._template = environment.from_string(source, globals=dict(variables))
+            tree = environment.parse(source)
+            self._switches = _THINKING.keys() & {name.name for name in tree.find_all(Name)}
+            self._template = environment.from_string(tree, globals=dict(variables))
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"The chat template is broken on line {error.lineno}: {error}") from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], thinking: bool | None = None) -> str:
+        if thinking is not None and not self._switches:
+            raise RequestError(
+                "This model's chat template has no switch for thinking. Leave that option out."
+            )
+        switches = {name: thinking == _THINKING[name] for name in self._switches if thinking is not None}
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
+                messages=messages, add_generation_prompt=True, tools=None, documents=None, **switches
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise RequestError(f"The model's chat template refuses these messages: {error}") from error

@@ -16,7 +16,9 @@ from foveal.errors import ModelError
 
 
 class Tokenizer:
-    def __init__(self, backend: Any, placeholders: Iterable[str] = ()) -> None:
+    """`slots` are further strings that only the template may write, though they need not be tokens."""
+
+    def __init__(self, backend: Any, placeholders: Iterable[str] = (), slots: Iterable[str] = ()) -> None:
         self._backend = backend
         for token in placeholders:
             if backend.token_to_id(token) is None:
@@ -37,12 +39,12 @@ class Tokenizer:
             self._real_ids[backend.token_to_id(alias)] = id_
         backend.encode_special_tokens = True
 
-        whole = _any_of(self._aliases)
-        started = _any_of({token[:end] for token in self._aliases for end in range(1, len(token))})
-        first = _any_of({token[0] for token in self._aliases})
+        reserved = {*self._aliases, *slots}
+        started = _any_of({token[:end] for token in reserved for end in range(1, len(token))})
+        first = _any_of({token[0] for token in reserved})
         # The next part of a message could finish a token that this one starts, also after a trim.
-        self._typed = re.compile(rf"(?={first})(?={whole}|{started}\s*\Z)")
-        self._unmarked = re.compile(rf"(?={first})(?<!{self._mark}){whole}")
+        self._typed = re.compile(rf"(?={first})(?={_any_of(reserved)}|{started}\s*\Z)")
+        self._unmarked = re.compile(rf"(?={first})(?<!{self._mark}){_any_of(self._aliases)}")
 
     def token_id(self, token: str) -> int:
         return int(self._backend.token_to_id(token))
@@ -50,9 +52,9 @@ class Tokenizer:
     def protect(self, text: str) -> str:
         return self._typed.sub(self._mark, text)
 
-    def split(self, text: str, control: str) -> list[str]:
-        """Cut `text` at each unmarked occurrence of a control token."""
-        return re.split(f"(?<!{self._mark}){re.escape(control)}", text)
+    def split(self, text: str, slots: Iterable[str]) -> list[str]:
+        """Cut `text` at each unmarked slot. The slots stay, at the odd indices."""
+        return re.split(f"(?<!{self._mark})({_any_of(slots)})", text)
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """`framed` adds what the tokenizer puts around a plain text, such as a BOS token."""

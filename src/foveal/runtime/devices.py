@@ -20,6 +20,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime as ort
 
 _HOST = "CPUExecutionProvider"
+_CGROUP = Path("/sys/fs/cgroup")
 _FATAL_ONLY = 4  # its errors reach us as exceptions
 
 
@@ -50,6 +51,13 @@ class Backend(ABC):
     def wait(self) -> None:
         """Return when all writes to arrays are done."""
 
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def held_bytes(self) -> int:
+        """In use by this process. Only its changes have a meaning."""
+
 
 class Cpu(Backend):
     name = "cpu"
@@ -77,6 +85,13 @@ class Cpu(Backend):
 
     def wait(self) -> None:
         pass
+
+    def free_bytes(self) -> int:
+        return available_bytes()
+
+    def held_bytes(self) -> int:
+        memory = psutil.Process().memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))  # mapped files already count as available
 
 
 class Cuda(Backend):
@@ -122,9 +137,24 @@ class Cuda(Backend):
     def wait(self) -> None:
         self._cupy.cuda.get_current_stream().synchronize()
 
+    def free_bytes(self) -> int:
+        return int(self._cupy.cuda.runtime.memGetInfo()[0])
 
-def backend_for(device: Device, threads: int | None) -> Backend:
-    return Cpu(threads) if device == "cpu" else Cuda(threads)
+    def held_bytes(self) -> int:
+        return -self.free_bytes()  # CUDA does not say who holds what
+
+
+BACKENDS: dict[Device, type[Backend]] = {"cpu": Cpu, "cuda": Cuda}
+
+
+def available_bytes() -> int:
+    """Of main memory, within a container's limit."""
+    limits = [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError, KeyError):  # no such files, or no limit
+        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
+        counts = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        limits.append(limit - used + int(counts["active_file"]) + int(counts["inactive_file"]))
+    return int(min(limits))
 
 
 def open_on_host(graph: Path, threads: int, *, busy: bool = False) -> Any:
@@ -153,6 +183,6 @@ def _usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     with suppress(OSError, ValueError):  # no such file, or no quota
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)

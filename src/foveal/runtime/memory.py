@@ -19,7 +19,7 @@ class SlotMemory:
     def __init__(self, backend: Backend, shape: DecoderShape, slots: int) -> None:
         self.lengths = [0] * slots
         self.capacity = 0
-        self.token_bytes = shape.layers * 2 * shape.kv_heads * shape.head_size * backend.dtype.itemsize
+        self.token_bytes = shape.token_values * backend.dtype.itemsize
         self._backend = backend
         self._shape = shape
         self._names = [names for layer in range(shape.layers) for names in cache_names(layer)]

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
+from PIL.Image import Resampling
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from foveal.architecture import Activation, DecoderNames, TowerConfig
 from foveal.errors import ModelError
-from foveal.families.family import Blueprint
-from foveal.families.idefics3.inputs import TiledInputs
+from foveal.families.family import Blueprint, Vision
+from foveal.families.idefics3.inputs import FrameSettings, TiledInputs
+from foveal.families.processor_settings import ColourSettings
 from foveal.families.text_settings import LlamaSettings
 
 if TYPE_CHECKING:
@@ -49,17 +51,34 @@ class Edge(BaseModel):
     longest_edge: PositiveInt
 
 
-class ProcessorSettings(BaseModel):
+class ProcessorSettings(ColourSettings):
     size: Edge = Edge(longest_edge=1456)
     max_image_size: Edge = Edge(longest_edge=364)
     do_resize: bool = True
     do_image_splitting: bool = True
-    resample: Literal[0, 1, 2, 3, 4, 5] = 1  # Pillow's numbers; 1 is Lanczos
-    do_rescale: bool = True
-    rescale_factor: PositiveFloat = 1 / 255
-    do_normalize: bool = True
-    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.5, 0.5, 0.5)
+    resample: Resampling = Resampling.LANCZOS
+
+
+class VideoSampling(BaseModel):
+    fps: PositiveFloat
+    max_frames: PositiveInt
+    video_size: Edge | None = None
+
+
+class VideoProcessorSettings(ColourSettings):
+    size: Edge | None = None
+    resample: Resampling = Resampling.LANCZOS
+    fps: PositiveFloat | None = None
+    num_frames: PositiveInt | None = None
+    video_sampling: VideoSampling | None = None
+
+    def frames(self) -> FrameSettings:
+        """The published files state both sizes, and transformers takes the pictures' one."""
+        sampling = self.video_sampling
+        size = self.size or (sampling and sampling.video_size) or ProcessorSettings().size
+        rate = {"fps": self.fps, "max_frames": self.num_frames} if sampling is None else sampling.model_dump()
+        stated = {name: value for name, value in rate.items() if value}
+        return FrameSettings(longest_edge=size.longest_edge, colours=self.colours(), **stated)
 
 
 def read(checkpoint: "Checkpoint") -> Blueprint:
@@ -74,15 +93,19 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
         vision(g, settings)
 
     names = DecoderNames(body="model.text_model", head="lm_head")
-    return Blueprint(decoder, names, _inputs(checkpoint, settings), build_vision)
+    return Blueprint(
+        decoder, names, Vision(_inputs(checkpoint, settings), settings.vision_config.tower(), build_vision)
+    )
 
 
 def _inputs(checkpoint: "Checkpoint", settings: Settings) -> TiledInputs:
     outer = checkpoint.json("processor_config.json")
-    stated = outer.get("image_processor") or checkpoint.json("preprocessor_config.json")
-    if not stated:
-        raise ModelError(f"{checkpoint.name} has no preprocessor_config.json. Copy it from the base model.")
-    processor = checkpoint.parse(ProcessorSettings, stated, "the image processor's config")
+    processor = checkpoint.parse(
+        ProcessorSettings, checkpoint.processor("image"), "the image processor's config"
+    )
+    video = checkpoint.parse(
+        VideoProcessorSettings, checkpoint.processor("video"), "the video processor's config"
+    )
 
     side, patch = settings.vision_config.image_size, settings.vision_config.patch_size
     patches = side // patch
@@ -99,8 +122,7 @@ def _inputs(checkpoint: "Checkpoint", settings: Settings) -> TiledInputs:
         tile_tokens=tokens,
         longest_edge=processor.size.longest_edge if processor.do_resize else None,
         split=processor.do_image_splitting,
-        resample=processor.resample,
-        rescale=processor.rescale_factor if processor.do_rescale else 1.0,
-        mean=processor.image_mean if processor.do_normalize else (0.0, 0.0, 0.0),
-        std=processor.image_std if processor.do_normalize else (1.0, 1.0, 1.0),
+        tile_patches=patches**2,
+        video=video.frames(),
+        **processor.colours().model_dump(),
     )

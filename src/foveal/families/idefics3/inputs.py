@@ -1,54 +1,112 @@
-"""A picture becomes a grid of square tiles, then one more tile that shows all of it."""
+"""A picture becomes a grid of square tiles, then one more that shows all of it. A frame is one tile."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from datetime import timedelta
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
-from pydantic import PositiveInt
+from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from foveal.errors import RequestError
+from foveal.media.outline import Kind, Outline, Size
 from foveal.media.pictures import Picture
-from foveal.options import Detail
-from foveal.prompt.inputs import Feed, Inputs, Layout
-
-Size = tuple[int, int]  # width, height
+from foveal.media.videos import Video, sample
+from foveal.prompt.inputs import Colours, Framing, Inputs, Layout
 
 _EDGE_LIMIT = 4096  # the reference never enlarges past this
 _BORDER = "<fake_token_around_image>"
+_PLACEHOLDER = "<image>"
 
 
-class TiledInputs(Inputs):
+class FrameSettings(BaseModel):
+    """The defaults are SmolVLM2's. They serve models that were published with no video processor."""
+
+    fps: PositiveFloat = 1
+    max_frames: PositiveInt = 64
+    longest_edge: PositiveInt | None = None  # None for these two: as for a picture
+    colours: Colours | None = None
+
+
+class TiledInputs(Inputs, Colours):
     tile: PositiveInt
     tile_tokens: PositiveInt
+    tile_patches: int = 0
     longest_edge: PositiveInt | None  # None keeps the picture's size
     split: bool
-    resample: Image.Resampling
-    rescale: float
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+    video: FrameSettings = FrameSettings()
 
-    @property
-    def placeholder(self) -> str:
-        return "<image>"
+    def placeholder(self, kind: Kind) -> str:
+        return _PLACEHOLDER
 
-    def lay_out(self, picture: Picture, detail: Detail, max_pixels: int | None) -> Layout:
+    def part(self, kind: Kind) -> dict[str, Any]:
+        # The published templates drop a video, which the reference spaces as it does text.
+        return {"type": "image"} if kind == "image" else {"type": "text", "text": _PLACEHOLDER}
+
+    def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
+        self._check_room(most := framing.max_pixels)
         scaled = picture.size if self.longest_edge is None else _scale(picture.size, self.longest_edge)
-        grid = self._grid(scaled) if self.split and detail == "full" else (1, 1)
-        while max_pixels is not None and math.prod(grid) * self.tile**2 > max_pixels:
-            if grid == (1, 1):
-                raise RequestError(
-                    f"max_pixels is {max_pixels:,}, but one tile has {self.tile**2:,}. Give at least that."
-                )
+        grid = self._grid(scaled) if self.split and framing.detail == "full" else (1, 1)
+        while most is not None and math.prod(grid) * self.tile**2 > most:
             scaled = _scale(picture.size, (max(grid) - 1) * self.tile)
             grid = self._grid(scaled)
-        passes = 1 if grid == (1, 1) else math.prod(grid) + 1
+        return self._layout(
+            Outline((1, grid[1], grid[0])),
+            (picture.digest, scaled, grid),
+            lambda: map(self.normalise, self._tiles(picture, scaled, grid)),
+        )
+
+    def lay_out_video(self, video: Video, framing: Framing) -> Layout:
+        self._check_room(framing.max_pixels)
+        own, colours = self.video, self.video.colours or self
+        chosen = sample(video, _frames, framing.fps or own.fps, framing.max_frames or own.max_frames)
+        longest = own.longest_edge or self.longest_edge or max(video.size)
+        scaled, square = _scale(video.size, min(longest, _EDGE_LIMIT)), (self.tile, self.tile)
+        outline = Outline((len(chosen.indices), 1, 1), chosen.times, chosen.duration)
+
+        def tiles() -> Iterator[NDArray[np.float32]]:
+            for frame in video.decode(chosen.indices):
+                yield colours.normalise(
+                    frame.resize(scaled, colours.resample).resize(square, colours.resample)
+                )
+
+        return self._layout(outline, (video.digest, chosen.indices), tiles)
+
+    def tokens(self, outline: Outline) -> int | None:
+        if outline.times and outline.grid != (len(outline.times), 1, 1):
+            return None
+        return _tile_count(outline) * self.tile_tokens
+
+    def fill(self, slot: str, outline: Outline) -> str:
+        visual = _PLACEHOLDER * self.tile_tokens
+        whole = f"{_BORDER}<global-img>{visual}{_BORDER}"
+        if outline.times:
+            return _video_text(outline, whole)
+        _, rows, columns = outline.grid
+        lines = (
+            "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{visual}" for column in range(columns))
+            for row in range(rows)
+        )
+        return whole if rows == columns == 1 else "\n".join(lines) + "\n\n" + whole
+
+    def _check_room(self, max_pixels: int | None) -> None:
+        if max_pixels is not None and max_pixels < self.tile**2:
+            raise RequestError(
+                f"max_pixels is {max_pixels:,}, but one tile has {self.tile**2:,}. Give at least that."
+            )
+
+    def _layout(
+        self, outline: Outline, key: Hashable, tiles: Callable[[], Iterator[NDArray[np.float32]]]
+    ) -> Layout:
         return Layout(
-            text=self._text(grid),
-            tokens=passes * self.tile_tokens,
-            passes=passes,
-            feeds=lambda: map(self._feed, self._tiles(picture, scaled, grid)),
-            key=(picture.digest, scaled, grid),
+            outline=outline,
+            tokens=_tile_count(outline) * self.tile_tokens,
+            key=key,
+            passes=_tile_count(outline),
+            patches=self.tile_patches,
+            feeds=lambda: ({"pixel_values": tile[None]} for tile in tiles()),
         )
 
     def _grid(self, size: Size) -> Size:
@@ -59,17 +117,6 @@ class TiledInputs(Inputs):
         short = int(tiles * self.tile / ratio) if width >= height else int(tiles * self.tile * ratio)
         across = max(1, math.ceil(short / self.tile))
         return (tiles, across) if width >= height else (across, tiles)
-
-    def _text(self, grid: Size) -> str:
-        slots = self.placeholder * self.tile_tokens
-        whole = f"{_BORDER}<global-img>{slots}{_BORDER}"
-        if grid == (1, 1):
-            return whole
-        lines = (
-            "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(grid[0]))
-            for row in range(grid[1])
-        )
-        return "\n".join(lines) + "\n\n" + whole
 
     def _tiles(self, picture: Picture, scaled: Size, grid: Size) -> Iterator[Image.Image]:
         side, (columns, rows) = self.tile, grid
@@ -82,13 +129,32 @@ class TiledInputs(Inputs):
                     yield canvas.crop((left, top, left + side, top + side))
         yield canvas.resize((side, side), self.resample)
 
-    def _feed(self, tile: Image.Image) -> Feed:
-        levels = (np.arange(256) * self.rescale).astype(np.float32)
-        channels = [
-            ((levels - np.float32(mean)) / np.float32(std)).take(np.asarray(band))
-            for band, mean, std in zip(tile.split(), self.mean, self.std, strict=True)
-        ]
-        return {"pixel_values": np.stack(channels)[None]}
+
+def _tile_count(outline: Outline) -> int:
+    frames, rows, columns = outline.grid
+    return frames if rows == columns == 1 else rows * columns + 1
+
+
+def _frames(count: int, rate: float, fps: float, most: int) -> list[int]:
+    """Evenly from end to end. A long video loses its first and last second."""
+    duration = count / rate
+    first, last = 0, count - 1
+    if duration - 2 > most * fps and int(rate) < min(int(count - rate), last):
+        first, last = int(rate), min(int(count - rate), last)
+    wanted = max(1, min(round(fps * duration), most, count))
+    return sorted(set(np.linspace(first, last, wanted, dtype=int).tolist()))
+
+
+def _video_text(outline: Outline, frame: str) -> str:
+    """The wording that SmolVLM2 was trained on."""
+    from num2words import num2words  # it loads every language
+
+    count, duration = num2words(len(outline.times)), timedelta(seconds=int(outline.duration))
+    frames = "".join(
+        f"\nFrame from {int(time // 60):02}:{int(time % 60):02}:{frame}" for time in outline.times
+    )
+    opening = f"You are provided the following series of {count} frames from a {duration} [H:MM:SS] video."
+    return f"{opening}\n{frames}\n\n"
 
 
 def _scale(size: Size, longest: int) -> Size:

@@ -1,0 +1,156 @@
+"""A PEFT LoRA adapter, merged into each chunk of the base model's rows as it is read."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, PositiveInt, field_validator
+
+from foveal.checkpoint.shards import Stored, list_tensors
+from foveal.checkpoint.weight import Floats, Weight
+from foveal.errors import ModelError
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+Number = TypeVar("Number", int, float)
+
+# The ending of an adapter's tensor: which tensor of that module it changes, and its part in the change.
+_ENDINGS = {
+    ".lora_A.weight": ("weight", "A"),
+    ".lora_B.weight": ("weight", "B"),
+    ".lora_embedding_A": ("weight", "table A"),
+    ".lora_embedding_B": ("weight", "table B"),
+    ".lora_magnitude_vector": ("weight", "magnitude"),
+    ".lora_magnitude_vector.weight": ("weight", "magnitude"),
+    ".lora_B.bias": ("bias", "offset"),
+    ".base_layer.weight": ("weight", "whole"),
+    ".base_layer.bias": ("bias", "whole"),
+}
+
+
+class LoraSettings(BaseModel):
+    peft_type: Literal["LORA"]
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    r: PositiveInt = 8
+    lora_alpha: float = 8
+    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
+    alpha_pattern: dict[re.Pattern[str], float] | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
+    ensure_weight_tying: bool = False
+    init_lora_weights: bool | str = True
+    # These change the model in ways that no merged weight can express.
+    alora_invocation_tokens: None = None
+    layer_replication: None = None
+    use_qalora: Literal[False] = False
+
+    @field_validator("init_lora_weights")
+    @classmethod
+    def _base_is_unchanged(cls, start: bool | str) -> bool | str:
+        if isinstance(start, str) and start not in ("gaussian", "eva", "orthogonal"):
+            raise ValueError("that may rewrite the base weights; merge the adapter with PEFT first")
+        return start
+
+
+@dataclass(frozen=True)
+class Change:
+    """What an adapter does to one tensor."""
+
+    rank: int
+    scale: float
+    dora: bool
+    parts: dict[str, Stored] = field(default_factory=dict)
+
+    def apply(self, weight: Weight) -> Weight:
+        if "whole" in self.parts:
+            weight = Weight(weight.name, weight.shape, self._part("whole", *weight.shape).chunks)
+        if "offset" in self.parts:
+            offset = self._part("offset", *weight.shape)
+            return weight.map_rows(lambda rows, where: rows + self.scale * offset.whole()[where])
+        return self._low_rank(weight) if self.parts.keys() - {"whole"} else weight
+
+    def digest(self) -> bytes:
+        return b"".join(
+            [repr(self.scale).encode(), *(part.digest() for _, part in sorted(self.parts.items()))]
+        )
+
+    def _low_rank(self, weight: Weight) -> Weight:
+        rank, (outputs, *inputs) = self.rank, weight.shape
+        table = "table A" in self.parts or "table B" in self.parts  # an embedding's factors are transposed
+        if table:
+            left, right = self._part("table A", rank, outputs), self._part("table B", *inputs, rank)
+        else:  # a convolution's B has a kernel of one
+            left, right = (
+                self._part("B", outputs, rank, *[1] * (len(inputs) - 1)),
+                self._part("A", rank, *inputs),
+            )
+        dora = self.dora or "magnitude" in self.parts
+        if dora and (table or len(inputs) != 1):
+            raise ModelError(f"Foveal merges DoRA into linear layers, not {weight.name}. Merge it with PEFT.")
+        magnitude = self._part("magnitude", outputs) if dora else None
+
+        def chunks() -> Iterator[Floats]:
+            ups, downs = (part.as_matrix().whole() for part in (left, right))
+            if table:
+                ups, downs = ups.T, downs.T
+
+            def merged(rows: Floats, where: slice) -> Floats:
+                rows = rows + (self.scale * ups[where] @ downs).reshape(rows.shape)
+                if magnitude is not None:
+                    rows *= (magnitude.whole()[where] / np.linalg.norm(rows, axis=1))[:, None]
+                return rows
+
+            return weight.map_rows(merged).chunks()
+
+        return Weight(weight.name, weight.shape, chunks)
+
+    def _part(self, part: str, *shape: int) -> Weight:
+        if part not in self.parts:
+            present = min(tensor.name for tensor in self.parts.values())
+            raise ModelError(
+                f"The adapter has {present}, but not the {part} that goes with it. Save it again."
+            )
+        return self.parts[part].weight(shape, ADAPTER_CONFIG)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    settings: LoraSettings
+    file: Path
+
+    def changes(self, own_name: Callable[[str], str]) -> dict[str, Change]:
+        """By the tensor that each is for. A tensor with no known ending replaces the one of its name."""
+        changes: dict[str, Change] = {}
+        for tensor in list_tensors([self.file]):
+            name = tensor.name.removeprefix("base_model.model.")
+            ending = next(filter(name.endswith, _ENDINGS), "")
+            module = name.removesuffix(ending)
+            target, part = (
+                (f"{module}.{_ENDINGS[ending][0]}", _ENDINGS[ending][1]) if ending else (name, "whole")
+            )
+            change = changes.setdefault(own_name(target), self._change(module))
+            if (first := change.parts.setdefault(part, tensor)) is not tensor:
+                raise ModelError(f"The adapter's {first.name} and {tensor.name} are for the same place.")
+        if not changes:
+            raise ModelError(f"{self.file} holds no tensors, so the adapter would do nothing. Save it again.")
+        return changes
+
+    def _change(self, module: str) -> Change:
+        settings = self.settings
+        rank = _for_module(module, settings.rank_pattern, settings.r)
+        alpha = _for_module(module, settings.alpha_pattern, settings.lora_alpha)
+        return Change(rank, alpha / (math.sqrt(rank) if settings.use_rslora else rank), settings.use_dora)
+
+
+def _for_module(module: str, patterns: Mapping[re.Pattern[str], Number] | None, default: Number) -> Number:
+    """The value of the first pattern that matches the module's last few names."""
+    for key, value in (patterns or {}).items():
+        if re.fullmatch(rf"(.*\.)?({key.pattern})", module):
+            return value
+    return default

@@ -1,0 +1,75 @@
+"""The largest request that a model allows, made of dummy input."""
+
+import multiprocessing
+import re
+import sys
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from foveal.api.loading import load, prepare
+from foveal.errors import RequestError
+from foveal.media.pictures import MAX_PIXELS, Picture
+from foveal.progress import bar
+from foveal.prompt.inputs import Framing, Inputs, Layout, running_positions
+from foveal.runtime.devices import Cpu
+
+
+def largest_request(inputs: Inputs | None, framing: Framing, context: int) -> list[Layout]:
+    """One medium that fills the context, in passes as large as a square picture's can be."""
+    if inputs is None:
+        return []
+    side = int(MAX_PIXELS**0.5)
+    while side > 1:
+        picture = Picture((side, side), b"", lambda: Image.new("RGB", (8, 8), "grey"))
+        layout = inputs.lay_out_picture(picture, framing)
+        if layout.tokens // layout.passes < context:
+            return [replace(layout, tokens=context)]
+        side = int(side * 0.98)
+    return []
+
+
+def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:
+    """In bytes, of a new process that loads the compiled model and reads that request."""
+    folder = prepare(
+        **{name: loading[name] for name in ("model", "precision", "revision", "token", "offline")}
+    )
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_run, str(folder), loading["context"], framing).result()
+        except BrokenProcessPool as error:
+            raise RequestError(
+                "The system ended the trial, most likely for memory. Lower --context."
+            ) from error
+
+
+def _run(folder: str, context: int | None, framing: Framing) -> int:
+    model = load(folder, context=context, max_batch=1)
+    graphs, prompts = model._engine.graphs, model._prompts
+    inputs, tokens = prompts.sight.inputs if prompts.sight else None, prompts.context
+    features = np.empty((0, model._manifest.decoder.feature_width), np.float32)
+    for layout in largest_request(inputs, framing, tokens):
+        seen = graphs.see(next(layout.feeds()))  # every other pass would use the same memory again
+        features = np.resize(seen, (tokens, seen.shape[1]))
+    positions = inputs.positions(tokens, []) if inputs else running_positions(tokens)
+    with bar("Measuring", tokens) as progress:
+        for start in range(0, tokens, Cpu.prefill_chunk):
+            chunk = slice(start, min(start + Cpu.prefill_chunk, tokens))
+            visual = [(np.arange(len(features[chunk])), features[chunk])]
+            embeddings = graphs.embed([0] * (chunk.stop - start), visual)
+            graphs.extend([0], embeddings[None], positions[:, None, chunk], logits=chunk.stop == tokens)
+            progress.update(chunk.stop - start)
+    return _peak_bytes()
+
+
+def _peak_bytes() -> int:
+    if sys.platform != "linux":
+        raise RequestError("Foveal measures memory on Linux only. Leave --measure out.")
+    # Unlike getrusage, this mark does not carry over from the process that started this one.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10

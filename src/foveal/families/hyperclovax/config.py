@@ -1,0 +1,102 @@
+"""How the checkpoint's settings read. An absent value is the default of its class in transformers."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, PositiveFloat
+
+from foveal.architecture import DecoderConfig, DecoderNames, Multipliers, Naming
+from foveal.errors import ModelError
+from foveal.families.family import Blueprint, ReferenceForm, Vision
+from foveal.families.hyperclovax.inputs import MimeInputs
+from foveal.families.qwen_tower.config import WindowedTowerSettings, input_fields
+from foveal.families.text_settings import LlamaSettings
+from foveal.prompt.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from foveal.checkpoint.source import Checkpoint
+    from foveal.graph.builder import Graph
+
+MODEL_TYPE = "hyperclovax_vision_v2"
+_FIRST_ARCHITECTURE = "HCXVisionV2ForCausalLM"  # published with the generic model_type "vlm"
+_NAMES = DecoderNames(body="model.language_model", head="lm_head")
+_NAMING = Naming(
+    {
+        "model.mm_projector.": "model.projector.",
+        "model.vision_projector.": "model.projector.",
+        "model.language_model.model.": "model.language_model.",
+        "model.language_model.lm_head.": "lm_head.",
+    },
+    skipped=("discrete_vision_model",),  # the image tokenizer of the Omni model
+)
+
+
+class DecoderSettings(LlamaSettings):
+    model_type: Literal["hyperclovax"] = "hyperclovax"  # type: ignore[assignment]
+    embedding_multiplier: PositiveFloat = 1.0
+    attention_multiplier: PositiveFloat | None = None
+    residual_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0
+    use_post_norm: bool | None = (
+        None  # the authors' default is off and transformers' is on, so ask the tensors
+    )
+
+    def decoder(self) -> DecoderConfig:
+        multipliers = Multipliers(
+            embedding=self.embedding_multiplier,
+            attention=self.attention_multiplier,
+            residual=self.residual_multiplier,
+            logits=self.logits_scaling,
+        )
+        # The published configs tie the head at one level and not at another, so ask the tensors again.
+        return replace(
+            super().decoder(), multipliers=multipliers, post_norms=self.use_post_norm, tied_head=None
+        )
+
+
+class Settings(BaseModel):
+    text_config: DecoderSettings
+    vision_config: WindowedTowerSettings
+    tie_word_embeddings: bool = True
+
+
+def read(checkpoint: "Checkpoint") -> Blueprint:
+    config = checkpoint.json("config.json")
+    if config["model_type"] != MODEL_TYPE and _FIRST_ARCHITECTURE not in str(config.get("architectures")):
+        raise ModelError(
+            f"{checkpoint.name} has model_type 'vlm' and architectures {config.get('architectures')}, "
+            f"an architecture that Foveal does not know. Of that type it knows {_FIRST_ARCHITECTURE}."
+        )
+    settings = checkpoint.parse(Settings, config, "config.json")
+    decoder = settings.text_config.decoder()
+    if not settings.tie_word_embeddings and not settings.text_config.tie_word_embeddings:
+        decoder = replace(decoder, tied_head=False)
+
+    def build(g: "Graph") -> None:
+        from foveal.families.hyperclovax.model import vision  # needed only to compile
+
+        vision(g, settings)
+
+    inputs = MimeInputs(
+        **input_fields(checkpoint, settings.vision_config), by_url=_takes_only_urls(checkpoint)
+    )
+    vision = Vision(inputs, settings.vision_config.blocks(), build)
+    return Blueprint(decoder, _NAMES, vision, _NAMING, _reference(config, inputs))
+
+
+def _takes_only_urls(checkpoint: "Checkpoint") -> bool:
+    """The first template drops a part of type image in silence."""
+    from foveal.checkpoint.text import read_chat_template, read_special_tokens  # needed only to compile
+
+    template = ChatTemplate(read_chat_template(checkpoint) or "", read_special_tokens(checkpoint))
+    text = template.render([{"role": "user", "content": [{"type": "image"}]}])
+    return MimeInputs.placeholders["image"] not in text
+
+
+def _reference(config: dict[str, Any], inputs: MimeInputs) -> ReferenceForm:
+    if config["model_type"] != MODEL_TYPE:
+        text = {"use_post_norm": False} | config["text_config"]
+        config = config | {"model_type": MODEL_TYPE, "text_config": text}
+    return ReferenceForm(
+        config=config, renames={r"^model\.mm_projector": "model.projector"}, own_parts=inputs.by_url
+    )

@@ -1,0 +1,23 @@
+"""The settings that transformers' image and video processors share."""
+
+from PIL.Image import Resampling
+from pydantic import BaseModel, PositiveFloat
+
+from foveal.prompt.inputs import Colours
+
+
+class ColourSettings(BaseModel):
+    resample: Resampling = Resampling.BICUBIC
+    do_rescale: bool = True
+    rescale_factor: PositiveFloat = 1 / 255
+    do_normalize: bool = True
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.5, 0.5, 0.5)
+
+    def colours(self) -> Colours:
+        return Colours(
+            resample=self.resample,
+            rescale=self.rescale_factor if self.do_rescale else 1.0,
+            mean=self.image_mean if self.do_normalize else (0.0, 0.0, 0.0),
+            std=self.image_std if self.do_normalize else (1.0, 1.0, 1.0),
+        )

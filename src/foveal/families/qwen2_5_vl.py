@@ -1,0 +1,40 @@
+"""Qwen2.5-VL: window attention in the tower, and a video's time counted in seconds."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import PositiveFloat
+
+from foveal.families.family import Blueprint, Family
+from foveal.families.qwen_tower.config import WindowedTowerSettings, input_fields
+from foveal.families.qwen_tower.inputs import ThreeAxisInputs
+from foveal.families.qwen_tower.qwen_config import Qwen2VlTextSettings, Settings
+from foveal.media.outline import Outline
+
+if TYPE_CHECKING:
+    from foveal.checkpoint.source import Checkpoint
+
+
+class TimedInputs(ThreeAxisInputs):
+    tokens_per_second: PositiveFloat
+
+    def time_blocks(self, outline: Outline) -> Sequence[Sequence[int]]:
+        if outline.kind == "image":
+            return [[0]]
+        # By the rate that sampling really gave. In float32 and truncated last, as in the reference.
+        seconds = np.float32(self.frames * outline.duration / len(outline.times))
+        step = np.float32(self.tokens_per_second) * seconds
+        return [(np.arange(outline.grid[0], dtype=np.float32) * step).astype(np.int64).tolist()]
+
+
+def read(checkpoint: "Checkpoint") -> Blueprint:
+    kind = Settings[Qwen2VlTextSettings, WindowedTowerSettings]
+    settings = checkpoint.parse(kind, checkpoint.json("config.json"), "config.json")
+    tower = settings.vision_config
+    return settings.blueprint(
+        TimedInputs(**input_fields(checkpoint, tower), tokens_per_second=tower.tokens_per_second)
+    )
+
+
+FAMILY = Family("qwen2_5_vl", ("qwen2_5_vl",), read, TimedInputs)

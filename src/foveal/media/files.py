@@ -1,0 +1,40 @@
+"""Reading the files that users name."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from foveal.errors import MediaError
+
+MAX_FILE_BYTES = 1 << 30  # of a file that is held in memory
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[BinaryIO]:
+    try:
+        file = path.expanduser().open("rb")
+    except FileNotFoundError as error:
+        raise MediaError(f"{path} does not exist. Check the path.") from error
+    except (OSError, ValueError, RuntimeError) as error:
+        raise _unreadable(path, error) from error
+    with file:
+        try:
+            yield file
+        except OSError as error:
+            raise _unreadable(path, error) from error
+
+
+def read_file(path: Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
+    with open_file(path) as file:
+        if limit is None:
+            return file.read()
+        if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
+            raise MediaError(f"{path} is over the limit of {limit:,} bytes for a picture or a pipe.")
+        return data
+
+
+def _unreadable(path: Path, error: Exception) -> MediaError:
+    reason = getattr(error, "strerror", None) or error
+    return MediaError(f"Cannot read {path!s:.200}: {reason}. Give the path of a picture or a video.")

@@ -1,0 +1,48 @@
+"""How one model takes each kind of medium."""
+
+from dataclasses import dataclass
+
+from foveal.errors import MediaError
+from foveal.media.encoded import EncodedMedium
+from foveal.media.opening import Opened
+from foveal.media.pictures import Picture
+from foveal.media.videos import Video
+from foveal.prompt.inputs import Framing, Inputs, Layout
+
+
+@dataclass(frozen=True)
+class Sight:
+    inputs: Inputs
+    feature_width: int
+    source: str
+    identity: str | None  # None for a checkpoint whose weights have not been read
+
+    @property
+    def placeholders(self) -> set[str]:
+        return {self.inputs.placeholder("image"), self.inputs.placeholder("video")}
+
+    def lay_out(self, medium: Opened, framing: Framing) -> Layout:
+        if isinstance(medium, Picture):
+            return self.inputs.lay_out_picture(medium, framing)
+        if isinstance(medium, Video):
+            return self.inputs.lay_out_video(medium, framing)
+        return self._lay_out_encoded(medium)
+
+    def _lay_out_encoded(self, medium: EncodedMedium) -> Layout:
+        if self.identity is not None:
+            medium._check_model(self.identity, self.source)
+        outline = medium._outline
+        tokens = self.inputs.tokens(outline)
+        if tokens is None:
+            frames = f" over {len(outline.times)} frames" if outline.times else ""
+            raise MediaError(
+                f"{self.source} has no grid {outline.grid}{frames}. See the grids in docs/media.md."
+            )
+        if medium.embeddings.shape != (tokens, self.feature_width):
+            raise MediaError(
+                f"For the grid {outline.grid}, {self.source} takes embeddings shaped "
+                f"{(tokens, self.feature_width)}, not {medium.embeddings.shape}."
+            )
+        return Layout(
+            outline=outline, tokens=tokens, key=(medium._digest, outline), features=medium.embeddings
+        )

@@ -1,0 +1,54 @@
+"""How much memory a model and a request take, from their sizes alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+
+from foveal.manifest import EMBEDDING, DecoderShape, TowerShape
+from foveal.options import Precision, Target
+from foveal.prompt.inputs import Layout
+from foveal.runtime.devices import Backend
+
+PROCESS_BYTES = 200 << 20  # Python, the libraries and a large tokenizer
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one request, in bytes. ONNX Runtime keeps what a graph has once used, so the parts add up."""
+
+    kv_cache: int
+    features: int
+    tower: int
+    prefill: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+def request_footprint(
+    decoder: DecoderShape,
+    tower: TowerShape | None,
+    backend: type[Backend],
+    tokens: int,
+    layouts: Sequence[Layout],
+) -> Footprint:
+    """`tokens` counts the prompt and the longest answer."""
+    size = backend.dtype.itemsize
+    patches = max((layout.patches for layout in layouts), default=0)
+    # The values that are alive at once for each row, at the widest point of a block.
+    tower_row = 0 if tower is None else 10 * tower.width + (5 if tower.gated else 4) * tower.mlp_width
+    prefill_row = 12 * decoder.feature_width + 8 * decoder.mlp_width
+    return Footprint(
+        kv_cache=tokens * decoder.token_values * size,
+        features=sum(layout.tokens for layout in layouts) * decoder.feature_width * size,
+        tower=patches * tower_row * size,
+        prefill=min(tokens, backend.prefill_chunk) * prefill_row * size,
+    )
+
+
+def weight_bytes(files: Mapping[str, int], precision: Precision, target: Target) -> int:
+    """Resident once the graphs have run. The embedding table stays mapped, and few of its rows are read."""
+    stored = sum(
+        size for name, size in files.items() if name.endswith(".data") and not name.startswith(EMBEDDING)
+    )
+    return 2 * stored if (precision, target) == ("f16", "cpu") else stored

@@ -1,0 +1,92 @@
+"""`foveal verify`: finds the reference, and runs the stages up to the first that differs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from foveal.api.loading import load, prepare
+from foveal.checkpoint.source import Checkpoint, locate
+from foveal.compiler.cache import compiled
+from foveal.errors import FovealError
+from foveal.families.registry import family_of
+from foveal.manifest import Manifest, checksum, is_folder, read_whole_folder, user_path
+from foveal.progress import log
+from foveal.verify.cases import Case, cases
+from foveal.verify.stages import Stage, compare, stage
+from foveal.verify.trace import FovealTrace, Trace
+
+_EXTRA = ("torch", "torchvision", "transformers")
+
+
+@dataclass(frozen=True)
+class Report:
+    precision: str
+    reference: str
+    stages: list[Stage]
+    skipped: list[str]  # cases that the reference cannot run
+
+    @property
+    def first_difference(self) -> str | None:
+        return next((each.name for each in self.stages if not each.passed), None)
+
+
+def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
+    folder = prepare(**{name: value for name, value in loading.items() if name != "threads"})
+    manifest = read_whole_folder(folder)
+    name, trace = _reference(_checkpoint(loading, reference, manifest), manifest)
+    log.info("Comparing with %s", name)
+    with load(folder, threads=loading["threads"]) as model:
+        theirs = [(case, trace(case)) for case in cases(sees=manifest.inputs is not None)]
+        pairs = {case.name: (FovealTrace(model, case), each) for case, each in theirs if each is not None}
+        stages = []
+        for result in chain(compare(pairs, manifest.precision), _files(folder, manifest)):
+            stages.append(result)
+            if not result.passed:
+                break
+    return Report(manifest.precision, name, stages, [case.name for case, each in theirs if each is None])
+
+
+def _files(folder: Path, manifest: Manifest) -> Iterator[Stage]:
+    """Damage can be smaller than the rounding of int4, or lie in an expert that no case uses."""
+    if manifest.checksums:
+        changed = [name for name, digest in manifest.checksums.items() if checksum(folder / name) != digest]
+        yield stage("files", manifest.precision, {", ".join(changed) or None: len(changed)})
+
+
+def _checkpoint(loading: Mapping[str, Any], reference: str | None, manifest: Manifest) -> Checkpoint:
+    find = partial(locate, token=loading["token"], offline=loading["offline"])
+    if reference is not None:
+        if is_folder(user_path(reference)):
+            raise FovealError(f"{reference} is a compiled folder. The reference must be a checkpoint.")
+        same = reference == manifest.source and not user_path(reference).is_dir()
+        return find(reference, revision=manifest.revision if same else None)
+    if not is_folder(user_path(loading["model"])):
+        return find(loading["model"], revision=loading["revision"])
+    if "/" not in manifest.source:
+        raise FovealError(
+            f"{loading['model']} was compiled from a directory named {manifest.source}. "
+            "Give that checkpoint's path with --reference."
+        )
+    return find(manifest.source, revision=manifest.revision)
+
+
+def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callable[[Case], Trace | None]]:
+    if (family := family_of(checkpoint).name) != manifest.family:
+        raise FovealError(
+            f"{checkpoint.name} is a {family} model, and the folder is {manifest.family}. Check --reference."
+        )
+    missing = [name for name in _EXTRA if find_spec(name) is None]
+    if not missing:
+        from foveal.verify.transformers_trace import Transformers
+
+        transformers = Transformers(checkpoint)
+        return transformers.name, transformers.trace
+    lack = f"This environment lacks {', '.join(missing)} of the extra foveal[verify]"
+    if manifest.precision == "f32":
+        raise FovealError(f"{lack}, and an f32 model has nothing else to be compared with. Install it.")
+    log.warning("%s, so this checks only what %s changes.", lack, manifest.precision)
+    return "Foveal in f32", partial(FovealTrace, load(compiled(checkpoint, "f32", "cpu")))

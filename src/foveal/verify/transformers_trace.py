@@ -1,0 +1,129 @@
+"""transformers' side: the checkpoint's own classes in float32, with no remote code."""
+
+import io
+from typing import Any
+
+import numpy as np
+import torch
+import transformers as hf
+from transformers.video_utils import read_video_pyav
+
+from foveal.checkpoint.source import Checkpoint
+from foveal.checkpoint.text import read_chat_template
+from foveal.errors import ModelError
+from foveal.families.registry import family_of
+from foveal.media.outline import Kind
+from foveal.verify.cases import FPS, MAX_TOKENS, Case
+from foveal.verify.trace import Array, Outputs
+
+
+class Transformers:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        blueprint = family_of(checkpoint).read(checkpoint)
+        self.name = f"transformers {hf.__version__}"
+        self._form, self._vision = blueprint.reference, blueprint.vision
+        self._template = read_chat_template(checkpoint)
+        checkpoint.shards(), checkpoint.adapter()  # downloads them
+        hf.logging.set_verbosity_error()
+        hf.logging.disable_progress_bar()
+        try:
+            self._load(checkpoint)
+        except (ImportError, OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
+            reason = " ".join(str(error).split())
+            raise ModelError(f"{self.name} cannot load {checkpoint.name}: {reason:.400}") from error
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        stated = dict(self._form.config or {})
+        weights = checkpoint.layers()[-1].root
+        config = hf.AutoConfig.for_model(**stated) if stated else hf.AutoConfig.from_pretrained(weights)
+        kind = hf.AutoModelForImageTextToText if self._vision else hf.AutoModelForCausalLM
+        self.model, loaded = kind.from_pretrained(
+            weights,
+            config=config,
+            dtype=torch.float32,
+            key_mapping=dict(self._form.renames) or None,
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
+        if loaded["missing_keys"]:  # it would have filled them with random values
+            raise ValueError(f"it finds no tensor {min(loaded['missing_keys'])}")
+        if checkpoint.base is not None:
+            self.model.load_adapter(str(checkpoint.root))
+
+        def owner(*names: str) -> Any:
+            return next((each.root for each in checkpoint.layers() if any(map(each.file, names))), weights)
+
+        self.tokenizer = hf.AutoTokenizer.from_pretrained(
+            owner("tokenizer.json"), config=config, trust_remote_code=False
+        )
+        if self._vision:
+            files = owner("preprocessor_config.json", "processor_config.json")
+            self.processor = hf.PROCESSOR_MAPPING[type(config)].from_pretrained(
+                files, trust_remote_code=False
+            )
+            # Its default resizer rounds a little differently from Pillow.
+            self.processor.image_processor = hf.AutoImageProcessor.from_pretrained(files, backend="pil")
+
+    def trace(self, case: Case) -> "TransformersTrace | None":
+        """None if transformers cannot show this model such media."""
+        if self._vision is None:
+            text = self._render(self.tokenizer, case.question) if self._template else case.question
+            return TransformersTrace(
+                self.model, self.tokenizer(text, add_special_tokens=not self._template, return_tensors="pt")
+            )
+        if case.video and not hasattr(self.processor, "video_processor"):
+            return None
+        kinds: list[Kind] = ["video" if each is case.video else "image" for each in case.media]
+        parts = [self._vision.inputs.part(kind) if self._form.own_parts else {"type": kind} for kind in kinds]
+        # A processor would rewrite the parts of a template that takes only its own form.
+        renderer = self.tokenizer if self._form.own_parts else self.processor
+        text = self._render(renderer, [*parts, {"type": "text", "text": case.question}])
+        media: dict[str, Any] = {"images": list(case.pictures)} if case.pictures else {}
+        if case.video:
+            frames, facts = read_video_pyav(
+                io.BytesIO(case.video), lambda metadata: np.arange(metadata.total_num_frames)
+            )
+            media |= {"videos": [frames], "video_metadata": [facts], "do_sample_frames": True, "fps": FPS}
+        inputs = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
+        return TransformersTrace(self.model, inputs)
+
+    def _render(self, renderer: Any, content: Any) -> str:
+        own = {} if renderer.chat_template and not self._form.own_parts else {"chat_template": self._template}
+        messages = [{"role": "user", "content": content}]
+        return str(renderer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **own))
+
+
+class TransformersTrace:
+    def __init__(self, model: Any, inputs: Any) -> None:
+        self._model = model
+        self._inputs = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+        self._inputs.pop("token_type_ids", None)
+        self._key = next((name for name in self._inputs if name.startswith("pixel_values")), None)
+        self.ids: list[int] = inputs["input_ids"][0].tolist()
+        self.pixels: Array = self._inputs[self._key].numpy().ravel() if self._key else np.empty(0)
+
+    def outputs(self, pixels: Array, rows: Array) -> Outputs:
+        inputs, features = dict(self._inputs), list[Any]()
+        if self._key:
+            inputs[self._key] = torch.from_numpy(pixels).reshape(inputs[self._key].shape)
+
+        def record(decoder: Any, arguments: Any, named: dict[str, Any]) -> None:
+            """What the decoder is given is the same for every family, where the towers' outputs are not."""
+            if self._key and not features:
+                features.extend(
+                    [named["inputs_embeds"][0, rows], *(named.get("deepstack_visual_embeds") or ())]
+                )
+
+        with self._model.get_decoder().register_forward_pre_hook(record, with_kwargs=True):
+            output = self._model.generate(
+                **inputs,
+                max_new_tokens=MAX_TOKENS,
+                do_sample=False,
+                num_beams=1,
+                repetition_penalty=1.0,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        logits = torch.cat(output.logits).numpy()
+        seen = torch.cat(features, dim=1).numpy() if features else np.empty(0)
+        return Outputs(seen, logits, output.sequences[0, len(self.ids) :].tolist())

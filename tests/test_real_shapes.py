@@ -1,0 +1,99 @@
+"""Each real config builds its full-size graphs, and every tensor that transformers has finds its place."""
+
+import json
+
+import pytest
+import torch
+import transformers as hf
+import yaml
+
+from foveal.checkpoint.source import locate
+from foveal.checkpoint.tensors import Tensors
+from foveal.compiler.graphs import sketch_graphs
+from foveal.families.registry import family_of
+from tests.helpers import PUBLISHED, needs_published
+from tests.qwen_checkpoints import HYPERCLOVAX, published_name
+
+SEVEN_B = {
+    "hidden_size": 3584,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "intermediate_size": 18944,
+    "vocab_size": 152064,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+}
+THIRTY_TWO_B = {
+    "model_type": "hyperclovax",
+    "hidden_size": 5120,
+    "num_hidden_layers": 72,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "intermediate_size": 24192,
+    "vocab_size": 128256,
+    "use_post_norm": False,
+}
+
+
+def hollow(folder, config, processor):
+    """A checkpoint with the real tensors' names and shapes, in a sparse file that takes no room."""
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    with torch.device("meta"):
+        model = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.from_pretrained(folder))
+    header, end = {}, 0
+    for name, tensor in model.named_parameters():
+        shape = list((tensor.mT if ".experts." in name else tensor).shape)
+        offsets = [end, end := end + 2 * tensor.numel()]
+        header[published_name(config["model_type"], name)] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return end // 2
+
+
+def assert_accounted_for(folder, parameters):
+    checkpoint = locate(folder)
+    blueprint = family_of(checkpoint).read(checkpoint)
+    tensors = Tensors(checkpoint.shards(), blueprint.naming)
+    sizes = sketch_graphs(blueprint, tensors, "int4", "cpu")
+    assert tensors.parameters == parameters
+    assert 0.6 < sum(sizes.values()) / parameters < 1.1
+
+
+@needs_published
+@pytest.mark.parametrize("size", ["2B", "4B", "8B", "32B", "30B-A3B", "235B-A22B"])
+def test_qwen3_vl(size, tmp_path):
+    config = json.loads((PUBLISHED / f"Qwen3-VL-{size}-Instruct" / "config.json").read_text())
+    assert_accounted_for(tmp_path, hollow(tmp_path, config, {"patch_size": 16}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "tower"), [("qwen2_vl", {}), ("qwen2_5_vl", {"hidden_size": 1280, "tokens_per_second": 2})]
+)
+def test_qwen2_vl_7b(kind, tower, tmp_path):
+    config = SEVEN_B | {"model_type": kind, "vision_config": tower}
+    assert_accounted_for(tmp_path, hollow(tmp_path, config, {"min_pixels": 3136, "max_pixels": 12845056}))
+
+
+@needs_published
+def test_hyperclovax_32b(tmp_path):
+    files = PUBLISHED / "HyperCLOVAX-SEED-Think-32B"
+    tower = yaml.safe_load((files / "32b_cont_config.yaml").read_text())
+    config = {
+        "model_type": HYPERCLOVAX,
+        "text_config": THIRTY_TWO_B,
+        "vision_config": tower,
+        "tie_word_embeddings": False,
+    }
+    parameters = hollow(tmp_path, config, json.loads((files / "preprocessor_config.json").read_text()))
+    assert parameters == 32_598_348_800 + 715_061_504  # by the published files' headers
+    assert_accounted_for(tmp_path, parameters)
