@@ -1,11 +1,9 @@
 """One side of the speed benchmark, in a process of its own. Prints its figures as JSON."""
 
 import json
-import re
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -76,11 +74,6 @@ def run_transformers(task: Task) -> dict[str, float]:
     }
 
 
-def peak_mb() -> float:
-    """Linux's high-water mark of resident memory, mapped files included."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-
-
 def run_export(task: Task) -> dict[str, float]:
     import tempfile
 
@@ -94,4 +87,4 @@ def run_export(task: Task) -> dict[str, float]:
 if __name__ == "__main__":
     task = Task(**json.loads(sys.argv[1]))
     run = {"foveal": run_foveal, "transformers": run_transformers, "export": run_export}[task.side]
-    print(json.dumps(run(task) | {"peak_mb": peak_mb()}))
+    print(json.dumps(run(task)))

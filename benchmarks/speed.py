@@ -3,9 +3,7 @@
 import argparse
 import json
 import statistics
-import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -16,8 +14,9 @@ from tqdm import tqdm
 import foveal
 from benchmarks.contestant import Task
 from benchmarks.machine import describe_machine
+from benchmarks.measured import measured
 from foveal.options import DEFAULT_MODEL
-from foveal.runtime.devices import Cpu
+from foveal.runtime.host import usable_cores
 
 Figures = dict[str, float]
 COLUMNS = {
@@ -28,17 +27,9 @@ COLUMNS = {
 SIGN = Path(__file__).parent.parent / "examples" / "sign.png"
 
 
-def timed(*arguments: str) -> tuple[str, float]:
-    started = time.perf_counter()
-    result = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return result.stdout, time.perf_counter() - started
-
-
 def measure(task: Task) -> Figures:
-    output, seconds = timed("benchmarks.contestant", json.dumps(asdict(task)))
-    return json.loads(output.splitlines()[-1]) | {"process_s": seconds}
+    run = measured("benchmarks.contestant", json.dumps(asdict(task)))
+    return json.loads(run.output.splitlines()[-1]) | {"process_s": run.seconds, "peak_mb": run.peak_mb}
 
 
 def summary(values: Sequence[float]) -> str:
@@ -64,7 +55,7 @@ def main() -> None:
     parser.add_argument("--picture", default=str(SIGN))
     parser.add_argument("--precisions", nargs="+", default=["int8"])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--threads", type=int, default=Cpu(None).threads)
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
@@ -95,7 +86,7 @@ def main() -> None:
         print(row("Times sooner, times faster, share", list(map(ratios, runs[task], runs[peer]))))
     seconds, memory = ([run[name] for run in runs[export]] for name in ("process_s", "peak_mb"))
     print(f"\nExport to {export.precision}: {summary(seconds)} s, {summary(memory)} MB")
-    print(f"foveal --help: {summary([timed('foveal', '--help')[1] for _ in range(given.rounds)])} s")
+    print(f"foveal --help: {summary([measured('foveal', '--help').seconds for _ in range(given.rounds)])} s")
 
 
 if __name__ == "__main__":

@@ -59,13 +59,6 @@ def test_a_full_disk_under_standard_output(folder):
     ]
 
 
-def test_inspect(vlm, folder):
-    checkpoint, compiled = (json.loads(cli("inspect", each, "--json").stdout) for each in (vlm, folder))
-    assert (checkpoint["family"], checkpoint["decoder"]["layers"]) == ("idefics3", 2)
-    assert (compiled["precision"], compiled["decoder"]) == ("f32", checkpoint["decoder"])
-    assert "tile=32" in cli("inspect", folder).stdout
-
-
 def test_chat_keeps_its_history_and_does_no_work_twice(folder, model, picture, monkeypatch, capsys, caplog):
     first = model.generate("One", [picture], max_tokens=5)
     history = [user_turn("One", [picture]), {"role": "assistant", "content": first.text}]

@@ -187,6 +187,7 @@ def test_a_closed_model_says_so(model):
 
 @pytest.mark.parametrize("inside", ["zeros", "wait", "address"])
 def test_ctrl_c_in_the_middle_of_a_step_harms_no_other_request(inside, model, alone, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts without it
     running = model.stream(**REQUESTS[0])
     next(running)
     backend = model._engine.graphs.memory._backend

@@ -45,8 +45,8 @@ def run_product(x, weight, bias, precision, role, tmp_path):
     def lazy(name, values):
         return Weight(name, values.shape, lambda: iter(np.array_split(values, 3)))
 
-    with (tmp_path / "data").open("wb") as data:
-        g = Graph(tmp_path / "graph.onnx", data, Tensors([]), precision, "cpu")
+    with (tmp_path / "graph.onnx.data").open("wb") as data:
+        g = Graph(tmp_path / "graph.onnx", data.write, Tensors([]), precision, "cpu")
         y = product(g, g.input("x", np.float32, x.shape), lazy("w", weight), lazy("b", bias), role)
         g.output("y", y, np.float32, [1, x.shape[1], len(weight)])
         g.save()

@@ -47,13 +47,20 @@ def facts(count, rate):
     return VideoMetadata(total_num_frames=count, fps=rate, duration=count / rate)
 
 
-@given(st.booleans(), COUNTS, RATES, FPS)
-def test_qwens_frames(third, count, rate, fps):
-    ours, theirs = pair(third)
-    assert (
-        ours.choose_frames(count, rate, fps, 768)
-        == theirs.sample_frames(facts(count, rate), fps=fps).tolist()
-    )
+@given(COUNTS, RATES, FPS)
+def test_qwen3s_frames(count, rate, fps):
+    ours, theirs = pair(True)
+    expected = theirs.sample_frames(facts(count, rate), fps=fps).tolist()
+    assert ours.choose_frames(count, rate, fps, 768) == expected
+
+
+@given(COUNTS, RATES, FPS)
+def test_qwen2s_frames(count, rate, fps):
+    """The reference steps in float32. It can run past the last frame, and far in it rounds by the CPU."""
+    ours, theirs = pair(False)
+    expected = [each for each in theirs.sample_frames(facts(count, rate), fps=fps).tolist() if each < count]
+    chosen = ours.choose_frames(count, rate, fps, 768)
+    np.testing.assert_allclose(chosen, expected, rtol=0, atol=0 if count < 8000 else 1)
 
 
 @given(COUNTS, RATES, FPS, st.integers(1, 100))

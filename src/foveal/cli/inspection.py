@@ -1,6 +1,7 @@
 """`foveal inspect`: what a checkpoint or a folder holds, and what it will take."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -17,7 +18,8 @@ from foveal.prompt.inputs import Framing, Inputs
 from foveal.prompt.messages import read_medium
 from foveal.prompt.sight import Sight
 from foveal.runtime import footprint
-from foveal.runtime.devices import BACKENDS, available_bytes
+from foveal.runtime.devices import BACKENDS
+from foveal.runtime.host import available_bytes
 
 Facts = dict[str, Any]
 
@@ -102,8 +104,8 @@ def _of_medium(path: str, sight: Sight | None, framing: Framing) -> Facts:
 
 
 def _check_measurable(memory: Facts) -> None:
-    if memory["available_mb"] is None:
-        raise RequestError("Foveal measures the memory of folders for the CPU only. Leave --measure out.")
+    if memory["available_mb"] is None or sys.platform != "linux":
+        raise RequestError("Foveal measures memory only for the CPU, and on Linux. Leave --measure out.")
     if memory["estimated_mb"] > memory["available_mb"]:
         raise RequestError(
             f"A request of {memory['context']:,} tokens needs about {memory['estimated_mb']:,} MB, and "

@@ -1,13 +1,10 @@
 """The largest request that a model allows, made of dummy input."""
 
 import multiprocessing
-import re
-import sys
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +16,7 @@ from foveal.media.pictures import MAX_PIXELS, Picture
 from foveal.progress import bar
 from foveal.prompt.inputs import Framing, Inputs, Layout, running_positions
 from foveal.runtime.devices import Cpu
+from foveal.runtime.host import peak_bytes
 
 
 def largest_request(inputs: Inputs | None, framing: Framing, context: int) -> list[Layout]:
@@ -65,11 +63,4 @@ def _run(folder: str, context: int | None, framing: Framing) -> int:
             embeddings = graphs.embed([0] * (chunk.stop - start), visual)
             graphs.extend([0], embeddings[None], positions[:, None, chunk], logits=chunk.stop == tokens)
             progress.update(chunk.stop - start)
-    return _peak_bytes()
-
-
-def _peak_bytes() -> int:
-    if sys.platform != "linux":
-        raise RequestError("Foveal measures memory on Linux only. Leave --measure out.")
-    # Unlike getrusage, this mark does not carry over from the process that started this one.
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+    return peak_bytes()

@@ -4,7 +4,6 @@ import math
 import mmap
 import os
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import psutil
 
 from foveal.errors import FovealError, ModelError
 from foveal.options import Device
+from foveal.runtime.host import available_bytes, usable_cores
 
 # ONNX Runtime's builds report usage over the network unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -20,7 +20,6 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime as ort
 
 _HOST = "CPUExecutionProvider"
-_CGROUP = Path("/sys/fs/cgroup")
 _FATAL_ONLY = 4  # its errors reach us as exceptions
 
 
@@ -30,7 +29,7 @@ class Backend(ABC):
     prefill_chunk: int  # tokens of a prompt in one step
 
     def __init__(self, threads: int | None) -> None:
-        self.threads = threads or _usable_cores()
+        self.threads = threads or usable_cores()
 
     @abstractmethod
     def open(self, graph: Path, *, busy: bool) -> Any:
@@ -147,16 +146,6 @@ class Cuda(Backend):
 BACKENDS: dict[Device, type[Backend]] = {"cpu": Cpu, "cuda": Cuda}
 
 
-def available_bytes() -> int:
-    """Of main memory, within a container's limit."""
-    limits = [psutil.virtual_memory().available]
-    with suppress(OSError, ValueError, KeyError):  # no such files, or no limit
-        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
-        counts = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
-        limits.append(limit - used + int(counts["active_file"]) + int(counts["inactive_file"]))
-    return int(min(limits))
-
-
 def open_on_host(graph: Path, threads: int, *, busy: bool = False) -> Any:
     return _session(graph, threads, [_HOST], busy=busy)
 
@@ -175,14 +164,3 @@ def _session(graph: Path, threads: int, providers: list[Any], *, busy: bool = Fa
         )
     except Exception as error:  # its exceptions share no narrower base
         raise ModelError(f"ONNX Runtime cannot load {graph}: {error}") from error
-
-
-def _usable_cores() -> int:
-    """More threads than this would spin on each other: a container can limit both cores and their time."""
-    limits = [psutil.cpu_count(logical=False) or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # no such file, or no quota
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)

@@ -1,0 +1,136 @@
+"""Checkpoints with the sizes of published models and random weights, which cost as much to run."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from foveal.checkpoint.source import locate
+from foveal.checkpoint.tensors import AssumedTensors
+from foveal.compiler.graphs import sketch_graphs
+from foveal.families.registry import family_of
+
+Settings = dict[str, Any]
+
+_POOL = 1 << 24  # random values, from which each tensor takes runs at random places
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model_type: str
+    text: Settings
+    tower: Settings
+    processor: Settings = field(default_factory=lambda: {"min_pixels": 3136, "max_pixels": 12_845_056})
+    pads: tuple[str, str] = ("<|image_pad|>", "<|video_pad|>")
+    layers: int | None = None  # fewer than the model's, where all of them would not fit in 24 GB
+
+    def config(self, layers: int | None) -> Settings:
+        text = self.text | {"num_hidden_layers": layers or self.layers or self.text["num_hidden_layers"]}
+        return {"model_type": self.model_type, "text_config": text, "vision_config": self.tower}
+
+
+def _decoder(layers: int, width: int, mlp: int, heads: int, kv_heads: int, **more: Any) -> Settings:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+        "max_position_embeddings": 32_768,
+        **more,
+    }
+
+
+_THIRD = {
+    "patch_size": 16,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "size": {"shortest_edge": 65_536, "longest_edge": 16_777_216},
+}
+RECIPES = {
+    "Qwen2-VL-2B": Recipe(
+        "qwen2_vl", _decoder(28, 1536, 8960, 12, 2, tie_word_embeddings=True), {"hidden_size": 1536}
+    ),
+    "Qwen2.5-VL-3B": Recipe(
+        "qwen2_5_vl",
+        _decoder(36, 2048, 11_008, 16, 2, tie_word_embeddings=True),
+        {"hidden_size": 1280, "out_hidden_size": 2048},
+    ),
+    "Qwen3-VL-2B": Recipe(
+        "qwen3_vl",
+        _decoder(28, 2048, 6144, 16, 8, tie_word_embeddings=True),
+        {
+            "depth": 24,
+            "hidden_size": 1024,
+            "intermediate_size": 4096,
+            "out_hidden_size": 2048,
+            "deepstack_visual_indexes": [5, 11, 17],
+        },
+        _THIRD,
+    ),
+    "Qwen3-VL-30B-A3B": Recipe(
+        "qwen3_vl_moe",
+        _decoder(48, 2048, 6144, 32, 4, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+        {"out_hidden_size": 2048},
+        _THIRD,
+        layers=12,
+    ),
+    "HyperCLOVAX-32B": Recipe(
+        "hyperclovax_vision_v2",
+        _decoder(72, 5120, 24_192, 40, 8, vocab_size=128_256, use_post_norm=False),
+        {"hidden_size": 1280, "intermediate_size": 3456, "out_hidden_size": 5120},
+        pads=("<|IMAGE_PAD|>", "<|VIDEO_PAD|>"),
+        layers=18,
+    ),
+}
+
+
+def write_checkpoint(folder: Path, recipe: Recipe, layers: int | None = None) -> Path:
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(recipe.config(layers)))
+    (folder / "preprocessor_config.json").write_text(json.dumps(recipe.processor))
+    _write_text_files(folder, recipe)
+    checkpoint, tensors = locate(folder), AssumedTensors()
+    sketch_graphs(family_of(checkpoint).read(checkpoint), tensors, "f32", "cpu")
+    _write_weights(folder / "model.safetensors", tensors._taken)
+    return folder
+
+
+def _write_text_files(folder: Path, recipe: Recipe) -> None:
+    """A token for each byte, and a template that holds only the media and the text."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.add_special_tokens([*recipe.pads, "<|vision_start|>", "<|vision_end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    pads = json.dumps(dict(zip(("image", "video"), recipe.pads, strict=True)))
+    (folder / "chat_template.jinja").write_text(
+        "{% for part in messages[-1].content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
+        "<|vision_start|>{{ " + pads + "[part.type] }}<|vision_end|>{% endif %}{% endfor %}"
+    )
+
+
+def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+    """In bfloat16, a run at a time: the safetensors library would want them all in memory."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        offsets = [end, end := end + 2 * math.prod(shape)]
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
+    text, random = json.dumps(header).encode(), np.random.default_rng(0)
+    pool = (0.02 * random.standard_normal(_POOL, np.float32)).astype(ml_dtypes.bfloat16)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, shape in shapes.items():
+            if len(shape) == 1 and name.endswith("weight"):  # a norm's gain
+                file.write(np.ones(shape, ml_dtypes.bfloat16).tobytes())
+                continue
+            for left in range(math.prod(shape), 0, -_POOL // 2):
+                start = random.integers(_POOL // 2)
+                file.write(pool[start : start + min(left, _POOL // 2)].tobytes())

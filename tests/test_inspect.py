@@ -1,0 +1,84 @@
+"""What `foveal inspect` foretells is what a run then takes."""
+
+import json
+
+import pytest
+
+import foveal
+from foveal.runtime import devices
+from tests.checkpoints import copy, edit_json, noise
+from tests.helpers import assert_refused, built, cli, count_work
+from tests.oracle import Oracle, user_turn
+
+
+def inspect(*arguments):
+    result = cli("inspect", *arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_a_checkpoint_and_its_folder_agree(vlm, folder):
+    checkpoint, compiled = inspect(vlm, "--precision", "f32"), inspect(folder)
+    assert (checkpoint["family"], checkpoint["decoder"]["layers"]) == ("idefics3", 2)
+    for name in ("precision", "decoder", "tower", "inputs"):
+        assert checkpoint[name] == compiled[name]
+    assert checkpoint["parameters"] == compiled["parameters"] == Oracle(vlm).model.num_parameters()
+    assert checkpoint["memory"]["estimated_mb"] == compiled["memory"]["estimated_mb"]
+    assert "tile=32" in cli("inspect", folder).stdout
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
+def test_the_visual_tokens_of_files(kind, qwen, film, tmp_path):
+    noise(200, 130).save(picture := tmp_path / "picture.png")
+    oracle = Oracle(qwen(kind))
+    ids = oracle.inputs([user_turn("Why?", [noise(200, 130)], [film])], fps=3)["input_ids"][0].tolist()
+    expected = [ids.count(oracle.processor.image_token_id), ids.count(oracle.processor.video_token_id)]
+    media = inspect(qwen(kind), picture, film, "--fps", 3)["media"]
+    assert [(each["kind"], each["visual_tokens"]) for each in media] == [
+        ("image", expected[0]),
+        ("video", expected[1]),
+    ]
+    assert media[1]["duration_s"] == 3.7
+
+
+def test_the_estimate_follows_the_context_and_the_pixels(qwen, tmp_path):
+    checkpoint = copy(qwen("qwen2_vl", first_release=True), tmp_path / "long")
+    edit_json(checkpoint / "config.json", max_position_embeddings=1 << 30)
+    whole = inspect(checkpoint)["memory"]
+    assert whole["kv_cache_mb"] == 1024 * 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, their size
+    short, sharp = (
+        inspect(checkpoint, "--context", 1 << 16, *more)["memory"] for more in ([], ["--max-pixels", 10**7])
+    )
+    assert short["kv_cache_mb"] == 32
+    assert sharp["tower_mb"] > short["tower_mb"] + 50
+    assert_refused(cli("inspect", checkpoint, "--measure"), "Lower --context")
+    assert_refused(cli("inspect", checkpoint, "--context", 1 << 31), "context is")
+
+
+def test_measuring(qwen):
+    memory = inspect(qwen("qwen3_vl"), "--measure", "--context", 600)["memory"]
+    assert memory["context"] == 600
+    assert memory["measured_mb"] > memory["weights_mb"] + memory["kv_cache_mb"]
+
+
+def test_a_request_that_cannot_fit_is_refused_before_any_work(qwen, monkeypatch):
+    model, picture = foveal.load(qwen("qwen2_vl")), noise(1000, 1000)
+    work = count_work(model)
+    monkeypatch.setattr(devices, "available_bytes", lambda: 5 << 20)
+    monkeypatch.setattr(devices.Cpu, "held_bytes", lambda self: 0)
+    with pytest.raises(
+        foveal.RequestError, match=r"needs about \d+ MB of memory; 5 MB are free.*--max-pixels"
+    ):
+        model.generate("Why?", [picture], max_pixels=10**6)
+    with pytest.raises(foveal.RequestError, match="5 MB are free"):
+        model.encode(picture, max_pixels=10**6)
+    assert work == {"passes": 0, "runs": []}
+    assert model.generate("Why?", [picture], max_tokens=2).token_ids
+
+
+def test_a_lower_context_bounds_a_request(qwen):
+    model = foveal.load(qwen("qwen2_vl"), context=40)
+    prompt = len(built(model, "Why?").token_ids)
+    assert len(model.generate("Why?", max_tokens=99).token_ids) == 40 - prompt + 1
+    with pytest.raises(foveal.ContextError, match="holds 40"):
+        model.generate("Why?", [noise(200, 200)])
