@@ -10,6 +10,7 @@ import pytest
 
 from tests.checkpoints import text_checkpoint
 from tests.helpers import assert_refused, cli
+from tests.test_lora import train
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 
@@ -118,3 +119,13 @@ def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
     hub.files["config.json"] = b'{"model_type": "mamba"}'
     assert_refused(hub.cli("run", "Hello", "-m", "owner/open"), "mamba", "llama")
     assert not any(name.endswith(".safetensors") for name in hub.served)
+
+
+def test_an_adapter_on_the_hub_finds_its_base(hub, tmp_path):
+    train(base := tmp_path / "checkpoint", adapter := tmp_path / "adapter", target_modules=["q_proj"])
+    hub.files = {path.name: path.read_bytes() for path in adapter.iterdir()}
+    merged, local, plain = (
+        hub.cli("run", "Hello", "-m", model, "--max-tokens", 8).stdout
+        for model in ("owner/adapter", adapter, base)
+    )
+    assert merged == local != plain

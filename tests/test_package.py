@@ -25,6 +25,6 @@ def test_the_wheel_runs_the_main_job_without_torch(tmp_path):
     command, answer = re.search(r"^\$ scripts/foveal (.*)\n(.*)", README, re.MULTILINE).groups()
     assert "7" in answer
     assert "7" in run(python.with_name("foveal"), *shlex.split(command))
-    for page in (README, (ROOT / "docs" / "usage.md").read_text(encoding="utf-8")):
+    for page in (README, *((ROOT / "docs" / name).read_text("utf-8") for name in ("usage.md", "media.md"))):
         example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
         assert "bakery" in run(python, "-c", example).lower()

@@ -9,6 +9,8 @@ from foveal.prompt.inputs import Layout
 from foveal.runtime.devices import Backend
 
 PROCESS_BYTES = 200 << 20  # Python, the libraries and a large tokenizer
+# A CPU widens f16 weights, and keeps a sum beside each block of quantised ones.
+_REPACKED: dict[Precision, float] = {"f32": 1, "f16": 2, "int8": 1.1, "int4": 1.2}
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def request_footprint(
     size = backend.dtype.itemsize
     patches = max((layout.patches for layout in layouts), default=0)
     # The values that are alive at once for each row, at the widest point of a block.
-    tower_row = 0 if tower is None else 10 * tower.width + (5 if tower.gated else 4) * tower.mlp_width
+    tower_row = 0 if tower is None else 10 * tower.width + (5 if tower.gated else 2) * tower.mlp_width
     prefill_row = 12 * decoder.feature_width + 8 * decoder.mlp_width
     return Footprint(
         kv_cache=tokens * decoder.token_values * size,
@@ -51,4 +53,4 @@ def weight_bytes(files: Mapping[str, int], precision: Precision, target: Target)
     stored = sum(
         size for name, size in files.items() if name.endswith(".data") and not name.startswith(EMBEDDING)
     )
-    return 2 * stored if (precision, target) == ("f16", "cpu") else stored
+    return int(stored * _REPACKED[precision]) if target == "cpu" else stored
