@@ -76,6 +76,22 @@ def test_a_request_that_cannot_fit_is_refused_before_any_work(qwen, monkeypatch)
     assert model.generate("Why?", [picture], max_tokens=2).token_ids
 
 
+def test_an_answer_ends_where_the_memory_does(qwen, monkeypatch, caplog):
+    model = foveal.load(qwen("qwen2_vl"))
+    monkeypatch.setattr(model._engine, "room", lambda: 700_000)
+    fits = model._job("Why?", [], {"max_tokens": 10**6})._max_tokens
+    assert 64 < fits < 700_000 / model._engine.graphs.memory.token_bytes
+    assert f"an answer of {fits} tokens" in caplog.text
+
+
+def test_the_largest_request_can_be_a_video(qwen, tmp_path):
+    checkpoint = copy(qwen("qwen2_vl", first_release=True), tmp_path / "sharp video")
+    edit_json(checkpoint / "config.json", max_position_embeddings=1 << 16)
+    before = inspect(checkpoint)["memory"]["tower_mb"]
+    (checkpoint / "video_preprocessor_config.json").write_text(json.dumps({"max_pixels": 10**7}))
+    assert inspect(checkpoint)["memory"]["tower_mb"] > before + 50
+
+
 def test_a_lower_context_bounds_a_request(qwen):
     model = foveal.load(qwen("qwen2_vl"), context=40)
     prompt = len(built(model, "Why?").token_ids)

@@ -99,7 +99,7 @@ def test_an_adapter_with_the_first_names(trained, qwen):
     assert_merged(*trained, qwen("qwen2_vl"))
 
 
-def test_a_base_beside_the_adapter_or_around_it(trained, qwen, tmp_path):
+def test_a_base_beside_the_adapter_or_around_it(trained, qwen, tmp_path, caplog):
     adapter, oracle = trained
     base = copy(qwen("qwen2_vl", first_release=True), tmp_path / "base")
     edit_json(adapter / "adapter_config.json", base_model_name_or_path="../base")
@@ -107,6 +107,10 @@ def test_a_base_beside_the_adapter_or_around_it(trained, qwen, tmp_path):
     for path in adapter.glob("adapter_*"):
         path.rename(base / path.name)
     assert_merged(base, oracle, qwen("qwen2_vl"))
+    assert "If the model is already merged" in caplog.text
+    (base / "adapter_model.safetensors").unlink()
+    assert_same_model(foveal.load(base, precision="f32"), Oracle(qwen("qwen2_vl")), MESSAGES)
+    assert "none is applied" in caplog.text
 
 
 def test_the_adapters_own_processor_wins(trained):
@@ -157,6 +161,7 @@ def test_wrong_tensors(change, message, trained):
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"init_lora_weights": "pissa"}, "rewrite the base weights"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, "merge the adapter with PEFT"),
         ({"use_dora": True}, "not the magnitude"),
         ({"base_model_name_or_path": None}, "names no base model"),
         ({"base_model_name_or_path": "/no/such/base"}, "/no/such/base.*base_model_name_or_path"),

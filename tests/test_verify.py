@@ -5,14 +5,13 @@ import json
 import numpy as np
 import onnx_ir as ir
 import pytest
-from peft import LoraConfig, get_peft_model
 
 import foveal
 from foveal.verify import report
-from tests.checkpoints import CONTROLS, copy, edit_json
+from tests.checkpoints import CONTROLS, copy, edit_json, text_checkpoint
 from tests.helpers import assert_refused, cli
-from tests.oracle import Oracle
 from tests.qwen_checkpoints import FAMILIES
+from tests.test_lora import ADAPTERS, train
 
 STAGES = ["prompt ids", "pixels", "vision features", "logits", "greedy text", "files"]
 
@@ -111,11 +110,21 @@ def test_a_wrong_setting_is_found_at_its_stage(stage, qwen, tmp_path):
     assert result.first_difference == stage == result.stages[-1].name
 
 
-def test_an_adapter_is_compared_with_peft(qwen, tmp_path):
-    settings = LoraConfig(r=4, target_modules=["q_proj", "qkv"], init_lora_weights=False)
-    get_peft_model(Oracle(qwen("qwen2_5_vl")).model, settings).save_pretrained(tmp_path)
-    assert_passes(verify(tmp_path, precision="f32"))
-    assert verify(tmp_path, qwen("qwen2_5_vl"), "f32").first_difference == "vision features"
+@pytest.mark.parametrize(("name", "among_base"), [("dora", False), ("dora", True), ("whole modules", False)])
+def test_an_adapter_is_compared_with_peft(name, among_base, qwen, tmp_path):
+    base, adapter = qwen("qwen2_5_vl"), tmp_path / "adapter"
+    train(base, copy(base, adapter) if among_base else adapter, **ADAPTERS[name])
+    assert_passes(verify(adapter, precision="f32"))
+    assert verify(adapter, base, "f32").first_difference == "vision features"
+
+
+def test_the_checkpoints_own_decoding_plays_no_part(llama, tmp_path):
+    checkpoint = copy(llama, tmp_path / "llama")
+    asked = {"do_sample": True, "num_return_sequences": 2, "suppress_tokens": list(range(3, 300))}
+    edit_json(checkpoint / "generation_config.json", **asked)
+    assert verify(checkpoint, precision="f32").first_difference is None
+    with pytest.raises(foveal.FovealError, match="512 tokens in its vocabulary"):
+        verify(llama, text_checkpoint(tmp_path / "wide", vocab_size=512))
 
 
 def test_without_the_extra_the_reference_is_our_f32(qwen, tmp_path, without_the_extra, caplog):

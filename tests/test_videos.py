@@ -22,6 +22,7 @@ SHORT_GROUPS = {"g": "12", "bf": "2"}
 FORMS = {
     "h264.mp4": ("libx264", SHORT_GROUPS),
     "open groups.mov": ("libx264", {"x264-params": "open-gop=1:keyint=12:bframes=3:b-adapt=0:scenecut=0"}),
+    "intra refresh.mp4": ("libx264", {"x264-params": "intra-refresh=1:keyint=10:bframes=0:scenecut=0"}),
     "hevc.mkv": ("libx265", {"x265-params": "keyint=12:log-level=none"}),
     "vp9.webm": ("libvpx-vp9", {"g": "12"}),
     "mpeg4.avi": ("mpeg4", SHORT_GROUPS),
@@ -77,13 +78,36 @@ def test_frames_are_turned_upright(degrees, mirrored, tmp_path):
     assert video.size == expected.shape[2:0:-1]
 
 
-def test_a_variable_rate_is_sampled_by_time(tmp_path):
-    path = write_film(tmp_path / "screen.mkv", times=[0, *range(3000, 3900, 100)])
+@pytest.mark.parametrize(
+    "times",
+    [[0, *range(3000, 3900, 100)], [0, 1000, 2000, 3000, 60_000], [*range(0, 1000, 40), 60_000]],
+    ids=["a hold first", "slides", "a burst first"],
+)
+def test_a_variable_rate_is_sampled_by_time(times, tmp_path):
+    path = write_film(tmp_path / "screen.mkv", times=times)
     video, stored = open_medium(path), every_frame(path)
-    assert video.count / video.rate == pytest.approx(3.9, abs=0.01)
-    np.testing.assert_array_equal(
-        frames(video, [0, 3, 7, 9]), stored[[0, 0, 0, 8]]
-    )  # at 0, 1.2, 2.7 and 3.5 s
+    assert video.count / video.rate == pytest.approx(times[-1] / 1000 + 0.1, abs=0.01)
+    seconds = [0, 0.2, 0.6, 1.2, 2.7, 3.5]
+    on_screen = [sum(time <= 1000 * second for time in times) - 1 for second in seconds]
+    indices = [round(second * video.rate) for second in seconds]
+    np.testing.assert_array_equal(frames(video, indices), stored[on_screen])
+
+
+def test_a_gif_that_holds_its_last_frame(tmp_path):
+    first, *rest = (scene(index, (40, 30)) for index in range(4))
+    first.save(path := tmp_path / "hold.gif", append_images=rest, duration=[500, 500, 500, 5000])
+    video = open_medium(path, video=True)
+    assert video.count / video.rate == pytest.approx(6.5)
+    indices = [round(second * video.rate) for second in (0, 0.5, 1, 1.5, 6)]
+    np.testing.assert_array_equal(frames(video, indices), every_frame(path)[[0, 1, 2, 3, 3]])
+
+
+def test_recordings_that_were_joined_keep_every_frame(tmp_path):
+    parts = [write_film(tmp_path / f"{count}.ts", count).read_bytes() for count in (20, 40)]
+    (path := tmp_path / "joined.ts").write_bytes(b"".join(parts))
+    video = open_medium(path)
+    assert (video.count, video.rate) == (60, pytest.approx(10))
+    np.testing.assert_array_equal(frames(video, [0, 19, 20, 59]), every_frame(path)[[0, 19, 20, 59]])
 
 
 def test_frames_that_an_edit_list_hides_are_left_out(tmp_path):
@@ -169,6 +193,9 @@ def test_fps_and_max_frames(model, film):
     for wrong in ({"fps": 0}, {"fps": float("nan")}, {"max_frames": 0}):
         with pytest.raises(foveal.RequestError, match=next(iter(wrong))):
             model.logits("Why?", [film], **wrong)
+    part = {"type": "video_url", "video_url": {"url": str(film), "fps": 5}}
+    with pytest.raises(foveal.RequestError, match="cannot have 'fps'"):
+        model.logits([{"role": "user", "content": [part]}])
 
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
@@ -178,6 +205,7 @@ def test_frames_in_memory_are_taken_as_sampled(kind, qwen, tmp_path):
     np.testing.assert_allclose(model.logits("Why?", [array], fps=3), expected, atol=1e-5)
     listed = [user_turn("Why?", videos=[[Image.fromarray(frame) for frame in array]])]
     np.testing.assert_allclose(model.logits(listed, fps=3), expected, atol=1e-5)
+    np.testing.assert_allclose(model.logits("Why?", [model.encode(list(array), fps=3)]), expected, atol=1e-5)
     assert np.abs(model.logits("Why?", [array], fps=1) - expected).max() > 1e-2
     assert layout(model, write_film(tmp_path / "one.mp4", 1)).outline.grid[0] == 1
 

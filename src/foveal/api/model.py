@@ -20,6 +20,7 @@ from foveal.manifest import Manifest
 from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Medium
 from foveal.options import MediaOptions, Options, PromptOptions
+from foveal.progress import log
 from foveal.prompt.builder import LESS_MEDIA, PromptBuilder
 from foveal.prompt.inputs import Layout
 from foveal.prompt.messages import Attachment, Messages, read_medium, read_turns
@@ -27,6 +28,8 @@ from foveal.prompt.sight import Sight
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.runtime.footprint import request_footprint
+
+_SHORT_ANSWER = 64
 
 
 class Model:
@@ -59,14 +62,13 @@ class Model:
         """The logits of the answer's first token, shaped (vocabulary,)."""
         return self._forced(prompt, media, options, [0])[0]
 
-    def encode(self, medium: Medium, **options: Unpack[MediaOptions]) -> EncodedMedium:
+    def encode(self, medium: Medium | Sequence[Medium], **options: Unpack[MediaOptions]) -> EncodedMedium:
         """Run the vision tower alone. The result can be saved, and given in place of the medium."""
         engine, manifest = self._engine, self._manifest
-        layout = self._prompts.lay_out(
-            Attachment(read_medium(medium)), checked(MediaSettings, stated(options))
-        )
+        opened = read_medium(medium, video=isinstance(medium, list | tuple))
+        layout = self._prompts.lay_out(Attachment(opened), checked(MediaSettings, stated(options)))
         self._prompts.check_visual(layout.tokens)
-        self._check_memory(0, [layout])
+        self._fit_in_memory(0, 0, [layout])
         return EncodedMedium._made(engine.encode(layout), layout.outline, manifest.identity, manifest.source)
 
     def batch(
@@ -157,8 +159,8 @@ class Model:
                 "Check that the tokenizer belongs to this model."
             )
         room = self._prompts.context - len(built.token_ids) + 1  # the last token is never fed back
-        max_tokens = min(settings.max_tokens, room)
-        self._check_memory(len(built.token_ids) + max_tokens, [span.layout for span in built.spans])
+        layouts = [span.layout for span in built.spans]
+        max_tokens = self._fit_in_memory(len(built.token_ids), min(settings.max_tokens, room), layouts)
         return Job(
             built,
             choose or Sampler(settings, built.token_ids),
@@ -168,17 +170,23 @@ class Model:
             started=started,
         )
 
-    def _check_memory(self, tokens: int, layouts: Sequence[Layout]) -> None:
+    def _fit_in_memory(self, prompt: int, answer: int, layouts: Sequence[Layout]) -> int:
+        """The most tokens of the answer that fit. A request with no room for a short one is refused."""
         engine, manifest = self._engine, self._manifest
+        tokens = prompt + min(answer, _SHORT_ANSWER)
         need = request_footprint(
             manifest.decoder, manifest.tower, type(engine.graphs.backend), tokens, layouts
         )
         if need.total > (room := engine.room()):
-            cure = f"{LESS_MEDIA}, or lower --max-tokens" if layouts else "Shorten it, or lower --max-tokens"
             raise RequestError(
                 f"This request needs about {need.total >> 20:,} MB of memory; {room >> 20:,} MB are free. "
-                f"Its {tokens:,} tokens take {need.kv_cache >> 20:,} MB, with the longest answer. {cure}."
+                f"Its {tokens:,} tokens take {need.kv_cache >> 20:,} MB. "
+                f"{LESS_MEDIA if layouts else 'Shorten it'}."
             )
+        fits = tokens - prompt + (room - need.total) // engine.graphs.memory.token_bytes
+        if fits < answer:
+            log.warning("The free memory holds an answer of %d tokens, so it will end there at most.", fits)
+        return min(answer, fits)
 
 
 def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBuilder:

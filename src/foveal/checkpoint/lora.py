@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, PositiveInt, field_validator
@@ -49,6 +49,15 @@ class LoraSettings(BaseModel):
     alora_invocation_tokens: None = None
     layer_replication: None = None
     use_qalora: Literal[False] = False
+    # Foveal does not merge these.
+    target_parameters: Any = None
+    trainable_token_indices: Any = None
+
+    @field_validator("target_parameters", "trainable_token_indices")
+    @classmethod
+    def _unused(cls, stated: Any) -> None:
+        if stated:
+            raise ValueError("that is not supported; merge the adapter with PEFT first")
 
     @field_validator("init_lora_weights")
     @classmethod

@@ -15,6 +15,7 @@ from foveal.checkpoint.hub import Repository
 from foveal.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, LoraSettings
 from foveal.errors import ModelError, explain
 from foveal.manifest import user_path
+from foveal.progress import log
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
@@ -103,8 +104,18 @@ class Checkpoint:
 
     def adapter(self) -> Adapter | None:
         """This call downloads its weights."""
+        beside_weights = self.base is None and self.file(ADAPTER_CONFIG)
+        if beside_weights and not any(map(self._has_large, (ADAPTER_WEIGHTS, "adapter_model.bin"))):
+            log.warning("%s has %s but no adapter's weights, so none is applied.", self.name, ADAPTER_CONFIG)
+            return None
         if (settings := self.lora()) is None:
             return None
+        if beside_weights:
+            log.warning(
+                "%s holds a whole model and an adapter, which is applied to it as in transformers. "
+                "If the model is already merged, remove %s.",
+                *(self.name, ADAPTER_CONFIG),
+            )
         return Adapter(settings, self._large_file(ADAPTER_WEIGHTS, _SAVE_AS_SAFETENSORS))
 
     def shards(self) -> list[Path]:
@@ -117,10 +128,13 @@ class Checkpoint:
         names = sorted(set(map(str, weight_map.values())))
         return [self._large_file(name, f"{_INDEX} lists it; fetch it again") for name in names]
 
-    def _large_file(self, name: str, cure: str) -> Path:
+    def _has_large(self, name: str) -> bool:
         if self.repository and Path(name).name == name:
             self.repository.fetch_large(self.revision, name)
-        if Path(name).name != name or not (self.root / name).is_file():
+        return Path(name).name == name and (self.root / name).is_file()
+
+    def _large_file(self, name: str, cure: str) -> Path:
+        if not self._has_large(name):
             raise ModelError(f"{self.name} has no {name}. {cure}.")
         return self.root / name
 
@@ -135,10 +149,10 @@ def locate(
     source: str | Path, *, revision: str | None = None, token: str | None = None, offline: bool = False
 ) -> Checkpoint:
     checkpoint = _find(source, revision, token, offline)
-    settings = checkpoint.lora()
-    if settings is None or (checkpoint.root / _SINGLE).is_file() or checkpoint.file(_INDEX):
+    if (checkpoint.root / _SINGLE).is_file() or checkpoint.file(_INDEX):
         return checkpoint  # an adapter can lie among its base's files
-    return _with_base(checkpoint, settings, token, offline)
+    settings = checkpoint.lora()
+    return checkpoint if settings is None else _with_base(checkpoint, settings, token, offline)
 
 
 def _with_base(adapter: Checkpoint, settings: LoraSettings, token: str | None, offline: bool) -> Checkpoint:

@@ -1,7 +1,7 @@
 """The largest request that a model allows, made of dummy input."""
 
 import multiprocessing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -13,6 +13,7 @@ from PIL import Image
 from foveal.api.loading import load, prepare
 from foveal.errors import RequestError
 from foveal.media.pictures import MAX_PIXELS, Picture
+from foveal.media.videos import from_frames
 from foveal.progress import bar
 from foveal.prompt.inputs import Framing, Inputs, Layout, running_positions
 from foveal.runtime.devices import Cpu
@@ -20,17 +21,21 @@ from foveal.runtime.host import peak_bytes
 
 
 def largest_request(inputs: Inputs | None, framing: Framing, context: int) -> list[Layout]:
-    """One medium that fills the context, in passes as large as a square picture's can be."""
+    """One medium that fills the context, in passes as large as a square picture's or frame's can be."""
     if inputs is None:
         return []
+    fitting = [each for each in _dummies(inputs, framing) if each.tokens // each.passes < context]
+    return [replace(max(fitting, key=lambda each: each.patches), tokens=context)] if fitting else []
+
+
+def _dummies(inputs: Inputs, framing: Framing) -> Iterator[Layout]:
+    """A picture and the shortest video, in every size from the largest down."""
     side = int(MAX_PIXELS**0.5)
     while side > 1:
         picture = Picture((side, side), b"", lambda: Image.new("RGB", (8, 8), "grey"))
-        layout = inputs.lay_out_picture(picture, framing)
-        if layout.tokens // layout.passes < context:
-            return [replace(layout, tokens=context)]
+        yield inputs.lay_out_picture(picture, framing)
+        yield inputs.lay_out_video(from_frames([picture]), framing)
         side = int(side * 0.98)
-    return []
 
 
 def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:

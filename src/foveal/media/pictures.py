@@ -70,7 +70,9 @@ def from_file(data: bytes, name: str) -> Picture:
             width, height = height, width
         if image.format != "MPO" and getattr(image, "is_animated", False):  # an MPO is a phone's JPEG
             log.warning(
-                "%s has several pages or frames. The model sees one: the first, or the main one.", name
+                "%s has several pages or frames. The model sees one: the first, or the main one.%s",
+                name,
+                " To show them all, give it in a video part." if image.format == "GIF" else "",
             )
     return Picture((width, height), hashlib.sha256(b"file" + data).digest(), decode)
 

@@ -7,9 +7,9 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
@@ -36,6 +36,8 @@ _ORIENTATIONS = {
     (0, -1, -1, 0): 7,
     (0, -1, 1, 0): 8,
 }
+
+_UNEVEN_RATE = 30.0  # the least rate of the timeline for frames that come at uneven times
 
 Stamps = NDArray[np.int64]  # presentation times, in the stream's ticks
 
@@ -86,15 +88,15 @@ def open_video(source: Path | bytes, name: str) -> Video:
             raise MediaError(f"{name} has no frame that can be decoded. Copy or convert it again.")
         size, start = _upright(first).size, first.pts or 0
     with file.stream() as (container, stream):
-        stamps, keys, last_length = _list_packets(container, stream, name)
-        counted = _guesses_stamps(container, stream)
+        stamps, keys, last_length, restarts = _list_packets(container, stream, name)
+        counted = restarts or _guesses_stamps(container, stream)
         tick, stated_rate = float(stream.time_base or 1), float(stream.average_rate or 0)
     if not counted:
         stamps = stamps[stamps >= start]  # a recording can begin before its first key frame
     if not len(stamps):
         raise MediaError(f"{name} gives its frames no times. Convert it to MP4.")
     times = (stamps - stamps[0]) * tick
-    rate = _rate(times, last_length * tick, stated_rate)
+    count, rate = _timeline(times, last_length * tick, stated_rate)
     with file.open() as opened:
         digest = hashlib.file_digest(opened, "sha256").digest()  # type: ignore[call-overload]
 
@@ -106,7 +108,7 @@ def open_video(source: Path | bytes, name: str) -> Video:
             _upright, _frames(file, keys[:0], wanted, stamps) if counted else _frames(file, keys, wanted)
         )
 
-    return Video(size, digest, len(stamps), rate, decode)
+    return Video(size, digest, count, rate, decode)
 
 
 def _unchanging(path: Path) -> Callable[[], AbstractContextManager[BinaryIO]]:
@@ -132,8 +134,14 @@ def _guesses_stamps(container: InputContainer, stream: VideoStream) -> bool:
     return kind == "mpeg" or (kind in ("avi", "asf") and bool(stream.codec_context.has_b_frames))
 
 
-def _list_packets(container: InputContainer, stream: VideoStream, name: str) -> tuple[Stamps, Stamps, int]:
-    """The stamps of the visible frames and of the key frames, in order, and the last frame's length."""
+class _Packets(NamedTuple):
+    stamps: Stamps  # of the visible frames, in order
+    keys: Stamps
+    last_length: int
+    restarts: bool  # the clock goes back, as where recordings were joined, so the stamps are counted anew
+
+
+def _list_packets(container: InputContainer, stream: VideoStream, name: str) -> _Packets:
     stamps, keys, last = array("q"), array("q"), (-(1 << 63), 0)
     end = 0.0  # of any track, in seconds
     with suppress(av.FFmpegError):  # the file ends early
@@ -150,14 +158,22 @@ def _list_packets(container: InputContainer, stream: VideoStream, name: str) -> 
         log.warning(
             "%s is cut short, at %.1f of %.1f seconds. The model sees that part.", name, end, promised
         )
-    return np.unique(stamps), np.unique(keys), last[1]
+    ordered = np.unique(stamps)
+    if (np.diff(keys) <= 0).any() and len(ordered) > 1:
+        step = int(last[1] or np.median(np.diff(ordered)))
+        return _Packets(np.arange(len(stamps)) * step, ordered[:0], step, restarts=True)
+    return _Packets(ordered, np.unique(keys), last[1], restarts=False)
 
 
-def _rate(times: NDArray[np.float64], last_length: float, stated: float) -> float:
-    """The header's frame rate if the frames bear it out, and otherwise their own mean."""
-    if abs(times[-1] * stated - (len(times) - 1)) < 0.5 and stated:
-        return stated
-    return float(len(times) / (times[-1] + (last_length or times[-1] / max(len(times) - 1, 1) or 1)))
+def _timeline(times: NDArray[np.float64], last_length: float, stated: float) -> tuple[int, float]:
+    """A count and a rate: the frames' own if they come evenly, or else fine enough to show each in time."""
+    count = len(times)
+    duration = float(times[-1] + (last_length or times[-1] / max(count - 1, 1) or 1 / (stated or 1)))
+    for rate in filter(None, (stated, count / duration)):
+        if np.abs(times * rate - np.arange(count)).max() < 0.5 and duration * rate < count + 1:
+            return count, rate
+    count = max(count, round(duration * _UNEVEN_RATE))
+    return count, count / duration
 
 
 def _frames(
@@ -172,7 +188,7 @@ def _frames(
         for stamp in wanted:
             key = int(np.searchsorted(keys, stamp, side="right")) - 1
             if frame is None or (key >= 0 and keys[key] > (frame.pts or 0)):
-                frames = seeker.frames_from(key)
+                frames = seeker.frames_around(key, stamp)
                 if in_order is not None:
                     frames = map(_stamped, frames, map(int, in_order))
             while (frame is None or (frame.pts or 0) < stamp) and (following := next(frames, None)):
@@ -199,7 +215,16 @@ class _Seeker:
     def close(self) -> None:
         self._stack.close()
 
-    def frames_from(self, key: int) -> Iterator[av.VideoFrame]:
+    def frames_around(self, key: int, stamp: int) -> Iterator[av.VideoFrame]:
+        """With intra refresh, the frames just after a key frame decode only from the one before it."""
+        while True:
+            frames = self._frames_from(key)
+            first = list(islice(frames, 1))
+            if key <= 0 or (first and (first[0].pts or 0) <= stamp):
+                return chain(first, frames)
+            key -= 1
+
+    def _frames_from(self, key: int) -> Iterator[av.VideoFrame]:
         """Decode from key frame number `key`. If a seek overshoots it, try an earlier one, then the start."""
         for target in [each for each in (key, key - 1) if each > 0]:
             with suppress(av.FFmpegError):

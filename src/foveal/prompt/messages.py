@@ -75,7 +75,8 @@ def _part(part: object) -> str | Attachment:
         case {"type": "text", "text": str(text)}, _:
             return _checked(text)
         case {"type": str(kind), **beside}, (holder, key):
-            if kind.startswith("video") and (stray := beside.keys() - {kind}):
+            inside = holder.keys() - {"url", "detail"} if key == "url" else set()
+            if kind.startswith("video") and (stray := beside.keys() - {kind} | inside):
                 raise RequestError(
                     f"A video part cannot have {min(map(str, stray))!r:.40}. Give it as an option."
                 )

@@ -75,9 +75,16 @@ def _checkpoint(loading: Mapping[str, Any], reference: str | None, manifest: Man
 
 
 def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callable[[Case], Trace | None]]:
-    if (family := family_of(checkpoint).name) != manifest.family:
+    family = family_of(checkpoint)
+    if family.name != manifest.family:
         raise FovealError(
-            f"{checkpoint.name} is a {family} model, and the folder is {manifest.family}. Check --reference."
+            f"{checkpoint.name} is a {family.name} model, and the folder is {manifest.family}. "
+            "Check --reference."
+        )
+    if (vocabulary := family.read(checkpoint).decoder.vocabulary) != manifest.decoder.vocabulary:
+        raise FovealError(
+            f"{checkpoint.name} has {vocabulary:,} tokens in its vocabulary, and the folder has "
+            f"{manifest.decoder.vocabulary:,}. Check --reference."
         )
     missing = [name for name in _EXTRA if find_spec(name) is None]
     if not missing:

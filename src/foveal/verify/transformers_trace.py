@@ -1,6 +1,10 @@
 """transformers' side: the checkpoint's own classes in float32, with no remote code."""
 
 import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +12,7 @@ import torch
 import transformers as hf
 from transformers.video_utils import read_video_pyav
 
+from foveal.checkpoint.lora import ADAPTER_CONFIG
 from foveal.checkpoint.source import Checkpoint
 from foveal.checkpoint.text import read_chat_template
 from foveal.errors import ModelError
@@ -23,32 +28,40 @@ class Transformers:
         self.name = f"transformers {hf.__version__}"
         self._form, self._vision = blueprint.reference, blueprint.vision
         self._template = read_chat_template(checkpoint)
-        checkpoint.shards(), checkpoint.adapter()  # downloads them
+        checkpoint.shards()  # downloads them
         hf.logging.set_verbosity_error()
         hf.logging.disable_progress_bar()
         try:
-            self._load(checkpoint)
+            self._load(checkpoint, adapted=checkpoint.adapter() is not None)
         except (ImportError, OSError, ValueError, RuntimeError, KeyError, TypeError) as error:
             reason = " ".join(str(error).split())
             raise ModelError(f"{self.name} cannot load {checkpoint.name}: {reason:.400}") from error
 
-    def _load(self, checkpoint: Checkpoint) -> None:
+    def _load(self, checkpoint: Checkpoint, adapted: bool) -> None:
         stated = dict(self._form.config or {})
         weights = checkpoint.layers()[-1].root
         config = hf.AutoConfig.for_model(**stated) if stated else hf.AutoConfig.from_pretrained(weights)
         kind = hf.AutoModelForImageTextToText if self._vision else hf.AutoModelForCausalLM
-        self.model, loaded = kind.from_pretrained(
-            weights,
-            config=config,
-            dtype=torch.float32,
-            key_mapping=dict(self._form.renames) or None,
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
+        with _without_adapter(weights) as base:
+            self.model, loaded = kind.from_pretrained(
+                base,
+                config=config,
+                dtype=torch.float32,
+                key_mapping=dict(self._form.renames) or None,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
         if loaded["missing_keys"]:  # it would have filled them with random values
             raise ValueError(f"it finds no tensor {min(loaded['missing_keys'])}")
-        if checkpoint.base is not None:
-            self.model.load_adapter(str(checkpoint.root))
+        # Plain greedy decoding, whatever else the checkpoint asks for.
+        own = self.model.generation_config
+        self.model.generation_config = hf.GenerationConfig(
+            eos_token_id=own.eos_token_id, pad_token_id=own.pad_token_id
+        )
+        if adapted:
+            from peft import PeftModel
+
+            PeftModel.from_pretrained(self.model, checkpoint.root).eval()  # changes the model in place
 
         def owner(*names: str) -> Any:
             return next((each.root for each in checkpoint.layers() if any(map(each.file, names))), weights)
@@ -93,6 +106,18 @@ class Transformers:
         return str(renderer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **own))
 
 
+@contextmanager
+def _without_adapter(root: Path) -> Iterator[Path]:
+    """transformers would apply an adapter that it finds, and leave out DoRA's magnitudes."""
+    if not (root / ADAPTER_CONFIG).exists():
+        yield root
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for path in set(root.iterdir()) - {root / ADAPTER_CONFIG}:
+            Path(links, path.name).symlink_to(path)
+        yield Path(links)
+
+
 class TransformersTrace:
     def __init__(self, model: Any, inputs: Any) -> None:
         self._model = model
@@ -118,9 +143,6 @@ class TransformersTrace:
             output = self._model.generate(
                 **inputs,
                 max_new_tokens=MAX_TOKENS,
-                do_sample=False,
-                num_beams=1,
-                repetition_penalty=1.0,
                 output_logits=True,
                 return_dict_in_generate=True,
             )
