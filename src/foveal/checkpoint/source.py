@@ -114,7 +114,8 @@ class Checkpoint:
             log.warning(
                 "%s holds a whole model and an adapter, which is applied to it as in transformers. "
                 "If the model is already merged, remove %s.",
-                *(self.name, ADAPTER_CONFIG),
+                self.name,
+                ADAPTER_CONFIG,
             )
         return Adapter(settings, self._large_file(ADAPTER_WEIGHTS, _SAVE_AS_SAFETENSORS))
 
@@ -129,9 +130,11 @@ class Checkpoint:
         return [self._large_file(name, f"{_INDEX} lists it; fetch it again") for name in names]
 
     def _has_large(self, name: str) -> bool:
-        if self.repository and Path(name).name == name:
+        if Path(name).name != name:
+            return False
+        if self.repository:
             self.repository.fetch_large(self.revision, name)
-        return Path(name).name == name and (self.root / name).is_file()
+        return (self.root / name).is_file()
 
     def _large_file(self, name: str, cure: str) -> Path:
         if not self._has_large(name):

@@ -16,7 +16,7 @@ from foveal.families.registry import family_of, inputs_of
 from foveal.manifest import DecoderShape, TowerShape, is_folder, read_whole_folder, user_path
 from foveal.prompt.inputs import Framing, Inputs
 from foveal.prompt.messages import read_medium
-from foveal.prompt.sight import Sight
+from foveal.prompt.sight import Sight, required
 from foveal.runtime import footprint
 from foveal.runtime.devices import BACKENDS
 from foveal.runtime.host import available_bytes
@@ -89,9 +89,7 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
 
 
 def _of_medium(path: str, sight: Sight | None, framing: Framing) -> Facts:
-    if sight is None:
-        raise RequestError("This model reads only text. Leave the media out, or choose another.")
-    layout = sight.lay_out(read_medium(path), framing)
+    layout = required(sight).lay_out(read_medium(path), framing)
     outline = layout.outline
     timing = {"frames": len(outline.times), "duration_s": round(outline.duration, 2)} if outline.times else {}
     return {

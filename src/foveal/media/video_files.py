@@ -158,11 +158,12 @@ def _list_packets(container: InputContainer, stream: VideoStream, name: str) -> 
         log.warning(
             "%s is cut short, at %.1f of %.1f seconds. The model sees that part.", name, end, promised
         )
-    ordered = np.unique(stamps)
-    if (np.diff(keys) <= 0).any() and len(ordered) > 1:
-        step = int(last[1] or np.median(np.diff(ordered)))
-        return _Packets(np.arange(len(stamps)) * step, ordered[:0], step, restarts=True)
-    return _Packets(ordered, np.unique(keys), last[1], restarts=False)
+    ordered, length = np.unique(stamps), last[1]
+    restarts = len(ordered) > 1 and bool((np.diff(keys) <= 0).any())
+    if restarts:
+        length = int(length or np.median(np.diff(ordered)))
+        ordered = np.arange(len(stamps)) * length
+    return _Packets(ordered, np.unique(keys), length, restarts)
 
 
 def _timeline(times: NDArray[np.float64], last_length: float, stated: float) -> tuple[int, float]:

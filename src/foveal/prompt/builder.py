@@ -10,7 +10,7 @@ from foveal.errors import ContextError, RequestError
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Framing, Layout, Prompt, Span, running_positions
 from foveal.prompt.messages import Attachment, Turn
-from foveal.prompt.sight import Sight
+from foveal.prompt.sight import Sight, required
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
 
@@ -46,10 +46,8 @@ class PromptBuilder:
         return Prompt(ids, inputs.positions(len(ids), spans), spans)
 
     def lay_out(self, attachment: Attachment, framing: Framing) -> Layout:
-        if self.sight is None:
-            raise RequestError("This model reads only text. Leave the media out, or choose another.")
         own = {"detail": attachment.detail} if attachment.detail else {}
-        return self.sight.lay_out(attachment.medium, framing.model_copy(update=own))
+        return required(self.sight).lay_out(attachment.medium, framing.model_copy(update=own))
 
     def check_visual(self, tokens: int) -> None:
         """Known before the prompt is written out, which for a long video would take a while."""

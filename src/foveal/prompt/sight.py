@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from foveal.errors import MediaError
+from foveal.errors import MediaError, RequestError
 from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Opened
 from foveal.media.pictures import Picture
@@ -46,3 +46,9 @@ class Sight:
         return Layout(
             outline=outline, tokens=tokens, key=(medium._digest, outline), features=medium.embeddings
         )
+
+
+def required(sight: Sight | None) -> Sight:
+    if sight is None:
+        raise RequestError("This model reads only text. Leave the media out, or choose another.")
+    return sight

@@ -81,7 +81,8 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
             f"{checkpoint.name} is a {family.name} model, and the folder is {manifest.family}. "
             "Check --reference."
         )
-    if (vocabulary := family.read(checkpoint).decoder.vocabulary) != manifest.decoder.vocabulary:
+    blueprint = family.read(checkpoint)
+    if (vocabulary := blueprint.decoder.vocabulary) != manifest.decoder.vocabulary:
         raise FovealError(
             f"{checkpoint.name} has {vocabulary:,} tokens in its vocabulary, and the folder has "
             f"{manifest.decoder.vocabulary:,}. Check --reference."
@@ -90,7 +91,7 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
     if not missing:
         from foveal.verify.transformers_trace import Transformers
 
-        transformers = Transformers(checkpoint)
+        transformers = Transformers(checkpoint, blueprint)
         return transformers.name, transformers.trace
     lack = f"This environment lacks {', '.join(missing)} of the extra foveal[verify]"
     if manifest.precision == "f32":
