@@ -48,10 +48,13 @@ def model(folder):
 def qwen(tmp_path_factory):
     """Gives a family's checkpoint as transformers saves it, or as it was first published."""
     from tests.qwen_checkpoints import published, qwen_checkpoint
+    from tests.remote_checkpoints import WRITERS
 
     @cache
     def checkpoint(kind, first_release=False):
         folder = tmp_path_factory.mktemp(kind) / kind
+        if kind in WRITERS:
+            return WRITERS[kind](folder)
         return published(checkpoint(kind), folder) if first_release else qwen_checkpoint(folder, kind)
 
     return checkpoint

@@ -37,6 +37,30 @@ def assert_same_model(model, oracle, messages, *, tokens=12, tolerance=1e-3, det
     assert model.generate(messages, max_tokens=tokens, temperature=0, detail=detail).token_ids == greedy
 
 
+def assert_follows(model, reference, messages, tokens=8):
+    """The reference, given Foveal's greedy answer, has the same logits at each step, and so the same answer."""
+    answer = model.generate(messages, max_tokens=tokens, temperature=0)
+    length, logits = reference.logits(messages, answer.token_ids)
+    assert answer.prompt_tokens == length
+    np.testing.assert_allclose(model._forced(messages, [], {}, answer.token_ids), logits, rtol=0, atol=1e-3)
+    assert logits.argmax(axis=1).tolist() == answer.token_ids
+
+
+def forced_together(model, requests):
+    """Each request's logits, when all run at once and every answer is made to repeat token 50."""
+    seen, jobs = [], []
+    for request in requests:
+        seen.append(rows := [])
+        limit = {"max_tokens": request["max_tokens"]}
+        jobs.append(
+            model._job(request["prompt"], request["media"], limit, lambda x, to=rows: to.append(x) or 50)
+        )
+        model._engine.submit(jobs[-1])
+    model._engine.run_until(lambda: all(job.outcome for job in jobs))
+    assert {job.outcome for job in jobs} == {"length"}
+    return seen
+
+
 def cli(*arguments, env=None, **options):
     command = [*FOVEAL, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), **options)
@@ -61,8 +85,8 @@ def count_work(model):
         work["passes"] += 1
         return see(feed)
 
-    def counted_extend(slots, embeddings, positions, *, logits):
-        result = extend(slots, embeddings, positions, logits=logits)
+    def counted_extend(slots, embeddings, *others, logits):
+        result = extend(slots, embeddings, *others, logits=logits)
         work["runs"].append((*embeddings.shape[:2], len(result)))
         return result
 

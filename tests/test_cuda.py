@@ -6,8 +6,10 @@ import pytest
 
 import foveal
 from foveal.runtime import devices
-from tests.checkpoints import noise
+from tests.checkpoints import copy, edit_json, noise
+from tests.helpers import forced_together
 from tests.qwen_checkpoints import FAMILIES
+from tests.remote_checkpoints import QWEN_VL, VIDEOCHAT, WRITERS
 from tests.test_engine import REQUESTS
 
 HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
@@ -38,36 +40,34 @@ def load_cuda(request, vlm, monkeypatch, tmp_path):
     )
 
 
+def likeness(models, media):
+    """The cosine between two models' logits over ten steps."""
+    exact, ours = (np.ravel(each._forced("Hello", media, {}, range(50, 60))) for each in models)
+    return exact @ ours / np.linalg.norm(exact) / np.linalg.norm(ours)
+
+
 @pytest.mark.parametrize(("precision", "cosine"), [("f16", 0.9999), ("int8", 0.99), ("int4", 0.8)])
 def test_logits_follow_the_cpus_f32(precision, cosine, load_cuda, model):
-    models, tokens = (model, load_cuda(precision)), range(50, 60)
-    exact, ours = (np.ravel(each._forced("Hello", [noise(80, 50)], {}, tokens)) for each in models)
-    assert cosine < exact @ ours / np.linalg.norm(exact) / np.linalg.norm(ours)
+    assert cosine < likeness([model, load_cuda(precision)], [noise(80, 50)])
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [*FAMILIES, *WRITERS])
 @pytest.mark.parametrize(("precision", "cosine"), [("f16", 0.999), ("int8", 0.98)])
 def test_every_family_follows_the_cpus_f32(kind, precision, cosine, load_cuda, qwen, film):
     models = (foveal.load(qwen(kind), precision="f32"), load_cuda(precision, qwen(kind)))
-    exact, ours = (
-        np.ravel(each._forced("Hello", [noise(150, 90), film], {}, range(50, 60))) for each in models
+    assert cosine < likeness(models, [noise(150, 90), noise(50, 90) if kind == QWEN_VL else film])
+
+
+def test_hico_and_text_only_follow_the_cpus_f32(load_cuda, qwen, film, tmp_path):
+    checkpoint = copy(qwen(VIDEOCHAT), tmp_path / "checkpoint")
+    stages = {"llm_compress_layer_list": [1, 3], "llm_image_token_ratio_list": [1, 0.75, 0.25]}
+    edit_json(
+        checkpoint / "config.json", mm_llm_compress=True, llm_compress_type="uniform0_attention", **stages
     )
-    assert cosine < exact @ ours / np.linalg.norm(exact) / np.linalg.norm(ours)
-
-
-def forced_together(model, requests):
-    """Each request's logits, when all run at once and every answer is made to repeat token 50."""
-    seen, jobs = [], []
-    for request in requests:
-        seen.append(rows := [])
-        limit = {"max_tokens": request["max_tokens"]}
-        jobs.append(
-            model._job(request["prompt"], request["media"], limit, lambda x, to=rows: to.append(x) or 50)
-        )
-        model._engine.submit(jobs[-1])
-    model._engine.run_until(lambda: all(job.outcome for job in jobs))
-    assert {job.outcome for job in jobs} == {"length"}
-    return seen
+    exact = foveal.load(checkpoint, precision="f32")
+    assert likeness([exact, load_cuda("f16", checkpoint)], [exact.encode(film)]) > 0.999
+    text_only = foveal.export(checkpoint, tmp_path / "text", target="cuda", text_only=True)
+    assert likeness([exact, foveal.load(text_only)], []) > 0.9999
 
 
 def test_batches_shared_prefixes_and_growth_change_no_logits(load_cuda):

@@ -67,9 +67,9 @@ def test_a_request_cancelled_inside_a_picture_leaves_nothing_behind(model, alone
 def test_memory_grows_under_a_running_request(model, folder, alone):
     running = model.stream(**REQUESTS[0])
     next(running)
-    before = model._engine.graphs.memory.capacity
+    before = model._engine.graphs.stages[0].memory.capacity
     long = model.logits("x" * 1500)
-    assert model._engine.graphs.memory.capacity > before
+    assert model._engine.graphs.stages[0].memory.capacity > before
     assert running.answer.token_ids == alone[0]
     np.testing.assert_allclose(long, foveal.load(folder).logits("x" * 1500), atol=1e-4)
 
@@ -190,7 +190,7 @@ def test_ctrl_c_in_the_middle_of_a_step_harms_no_other_request(inside, model, al
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts without it
     running = model.stream(**REQUESTS[0])
     next(running)
-    backend = model._engine.graphs.memory._backend
+    backend = model._engine.graphs.backend
     original = getattr(backend, inside)
 
     def interrupted(*arguments):

@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from foveal.api.stream import Stream
     from foveal.engine.job import Answer
     from foveal.media.encoded import EncodedMedium
+    from foveal.prompt.boxes import Box
 
 __all__ = [
     "Answer",
+    "Box",
     "ContextError",
     "EncodedMedium",
     "FovealError",
@@ -32,6 +34,7 @@ __all__ = [
 # Imported on first use, so that `foveal --help` does not wait for NumPy and ONNX Runtime.
 _HOMES = {
     "Answer": "foveal.engine.job",
+    "Box": "foveal.prompt.boxes",
     "EncodedMedium": "foveal.media.encoded",
     "Model": "foveal.api.model",
     "Stream": "foveal.api.stream",

@@ -14,6 +14,9 @@ class Rope:
     frequencies: tuple[float, ...]
     axes: tuple[int, ...]
     magnitude: float = 1.0
+    # Each length to the frequencies that a longer prompt takes instead, for its answer too (dynamic NTK).
+    longer: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
+    logn: int | None = None  # past this many tokens, query n is scaled by the logarithm of n to this base
 
     @property
     def axis_count(self) -> int:
@@ -34,6 +37,15 @@ class Multipliers:
     attention: float | None = None  # of the scores, in place of one over the root of the head size
     residual: float = 1.0  # of what each sublayer adds
     logits: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drop:
+    """A place in the decoder past which only some of a prompt's visual tokens go on (HiCo)."""
+
+    layer: int  # the first that sees fewer
+    share: float  # that is kept, of the medium's original count
+    by_attention: bool  # those that the prompt's last token attends to most, or else evenly spaced ones
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,18 +70,38 @@ class DecoderConfig:
     multipliers: Multipliers = Multipliers()
     experts: Experts | None = None
     additions: int = 0  # further visual features, of which number k is added after layer k (DeepStack)
+    drops: tuple[Drop, ...] = ()
+
+    @property
+    def rope_steps(self) -> tuple[int, ...]:
+        return tuple(self.rope.longer)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderNames:
-    """Where a checkpoint keeps its decoder."""
+    """Where a checkpoint keeps its decoder. The defaults are Llama's."""
 
-    body: str  # the parent of embed_tokens, layers and norm
+    body: str
     head: str
+    # Inside the body:
+    embeddings: str = "embed_tokens"
+    layers: str = "layers"
+    norm: str = "norm"
+    # Inside a layer:
+    attention_norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    mlp_norm: str = "post_attention_layernorm"
+    # Inside its attention and its MLP:
+    fused_qkv: str | None = None  # one tensor in place of q_proj, k_proj and v_proj
+    output: str = "o_proj"
+    mlp: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     @property
     def table(self) -> str:
-        return f"{self.body}.embed_tokens.weight"
+        return f"{self.body}.{self.embeddings}.weight"
+
+    def layer(self, index: int) -> str:
+        return f"{self.body}.{self.layers}.{index}"
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
+from foveal.architecture import Drop
 from foveal.errors import ModelError, explain
 from foveal.options import Precision, Target
 
@@ -18,6 +20,15 @@ CHAT_TEMPLATE = "chat_template.jinja"
 VISION = "vision.onnx"
 EMBEDDING = "embedding.onnx"
 DECODER = "decoder.onnx"
+
+
+def stage_file(index: int) -> str:
+    """A decoder that drops visual tokens is a graph for each run of layers between the drops."""
+    return f"decoder.{index}.onnx" if index else DECODER
+
+
+def ranking_file(drop: Drop) -> str:
+    return f"ranking.{drop.layer}.onnx"
 
 
 def cache_names(layer: int) -> list[tuple[str, str]]:
@@ -37,6 +48,13 @@ class DecoderShape(BaseModel):
     context: PositiveInt
     mlp_width: NonNegativeInt = 0
     additions: NonNegativeInt = 0
+    rope_steps: tuple[PositiveInt, ...] = ()  # a prompt longer than one takes the next rotary frequencies
+    drops: tuple[Drop, ...] = ()
+
+    @property
+    def stages(self) -> list[range]:
+        """The layers of each graph."""
+        return [range(*ends) for ends in pairwise([0, *(drop.layer for drop in self.drops), self.layers])]
 
     @property
     def token_values(self) -> int:
@@ -78,6 +96,11 @@ class Manifest(BaseModel):
     tower: TowerShape | None = None
     fingerprint: str | None = None  # of the checkpoint's weights
     checksums: dict[str, str] = {}  # SHA-256 of each of the files
+    text_only: bool = False  # the decoder is the only graph, and takes token ids
+
+    @property
+    def sees(self) -> bool:
+        return self.inputs is not None and not self.text_only
 
     @property
     def identity(self) -> str:

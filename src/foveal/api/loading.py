@@ -25,6 +25,7 @@ def load(
     max_batch: int = DEFAULT_MAX_BATCH,
     cache_mb: int = DEFAULT_CACHE_MB,
     context: int | None = None,
+    hico: bool | None = None,
     revision: str | None = None,
     token: str | None = None,
     offline: bool = False,
@@ -33,12 +34,13 @@ def load(
 
     `max_batch` requests decode together, and `cache_mb` bounds the prefix and vision caches.
     `context` lowers the most tokens that a prompt and its answer may have.
+    `hico` turns VideoChat-Flash's compression of visual tokens on or off.
     """
     started = time.perf_counter()
-    choices = {"precision": precision, "device": device, "threads": threads}
+    choices = {"precision": precision, "device": device, "threads": threads, "hico": hico}
     settings = checked(LoadSettings, choices | {"max_batch": max_batch, "cache_mb": cache_mb})
     folder = prepare(
-        model, precision=precision, device=device, revision=revision, token=token, offline=offline
+        model, precision=precision, device=device, hico=hico, revision=revision, token=token, offline=offline
     )
     manifest = read_whole_folder(folder)
     context = usable_context(context, manifest.decoder.context)
@@ -53,6 +55,7 @@ def prepare(
     *,
     precision: Precision | None,
     device: Device | None = None,
+    hico: bool | None = None,
     revision: str | None,
     token: str | None,
     offline: bool,
@@ -60,7 +63,7 @@ def prepare(
     """The folder to load: `model` itself, or its compiled form."""
     folder = user_path(model)
     if is_folder(folder):
-        check_choices(folder, read_whole_folder(folder), precision, device, revision)
+        check_choices(folder, read_whole_folder(folder), precision, device, hico, revision)
         return folder
 
     from foveal.checkpoint.source import locate  # a compiled folder needs no hub client
@@ -68,7 +71,7 @@ def prepare(
 
     target = BACKENDS[device or "cpu"](threads=1).name  # an absent device is reported before any download
     checkpoint = locate(os.fspath(model), revision=revision, token=token, offline=offline)
-    return compiled(checkpoint, precision or DEFAULT_PRECISION[target], target)
+    return compiled(checkpoint, precision or DEFAULT_PRECISION[target], target, hico=hico)
 
 
 def export(
@@ -77,28 +80,40 @@ def export(
     *,
     precision: Precision | None = None,
     target: Target = "cpu",
+    text_only: bool = False,
+    hico: bool | None = None,
     revision: str | None = None,
     token: str | None = None,
     offline: bool = False,
 ) -> Path:
-    """Compile a hub id or a checkpoint directory into `folder`, and return its path."""
+    """Compile a hub id or a checkpoint directory into `folder`, and return its path.
+
+    With `text_only`, the folder holds the decoder alone, and its graph takes `input_ids`.
+    """
     from foveal.checkpoint.source import locate
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
 
-    checked(ExportSettings, {"precision": precision, "target": target})
+    checked(ExportSettings, {"precision": precision, "target": target, "hico": hico, "text_only": text_only})
     if is_folder(user_path(source)):
         raise ModelError(f"{source} is already compiled. Export from its checkpoint, or copy the folder.")
     checkpoint = locate(os.fspath(source), revision=revision, token=token, offline=offline)
-    compile_folder(checkpoint, user_path(folder), precision or DEFAULT_PRECISION[target], target)
+    precision = precision or DEFAULT_PRECISION[target]
+    compile_folder(checkpoint, user_path(folder), precision, target, hico=hico, text_only=text_only)
     return user_path(folder)
 
 
 def check_choices(
-    folder: Path, manifest: Manifest, precision: Precision | None, device: Device | None, revision: str | None
+    folder: Path,
+    manifest: Manifest,
+    precision: Precision | None,
+    device: Device | None,
+    hico: bool | None,
+    revision: str | None,
 ) -> None:
     for name, asked, held in (
         ("precision", precision, manifest.precision),
         ("device", device, manifest.target),
+        ("hico", hico, bool(manifest.decoder.drops)),
         ("revision", revision, manifest.revision),
     ):
         if asked not in (None, held):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -69,7 +70,9 @@ class Model:
         layout = self._prompts.lay_out(Attachment(opened), checked(MediaSettings, stated(options)))
         self._prompts.check_visual(layout.tokens)
         self._fit_in_memory(0, 0, [layout])
-        return EncodedMedium._made(engine.encode(layout), layout.outline, manifest.identity, manifest.source)
+        return EncodedMedium._made(
+            engine.encode(layout), layout.outline, layout.size, manifest.identity, manifest.source
+        )
 
     def batch(
         self, requests: Iterable[Mapping[str, Any]], **options: Unpack[Options]
@@ -163,8 +166,9 @@ class Model:
         max_tokens = self._fit_in_memory(len(built.token_ids), min(settings.max_tokens, room), layouts)
         return Job(
             built,
-            choose or Sampler(settings, built.token_ids),
+            choose or Sampler(settings, self._prompts.penalised(built)),
             self._prompts.detokenizer(built, settings.stop),
+            partial(self._prompts.boxes, built),
             max_tokens=max_tokens,
             stop_token_ids=self._manifest.stop_token_ids,
             started=started,
@@ -195,10 +199,11 @@ def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBui
         backend = tokenizers.Tokenizer.from_file(str(folder / files.TOKENIZER))
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"{folder / files.TOKENIZER} is damaged: {error}. Export it again.") from error
-    template = None
+    decoder, sight, template = manifest.decoder, None, None
+    if inputs is not None:
+        sight = Sight(inputs, decoder.feature_width, manifest.source, manifest.identity, manifest.sees)
+    tokenizer = Tokenizer(backend, sight.placeholders, sight.inputs.slots()) if sight else Tokenizer(backend)
     if files.CHAT_TEMPLATE in manifest.files:
-        template = ChatTemplate((folder / files.CHAT_TEMPLATE).read_text("utf-8"), manifest.special_tokens)
-    if inputs is None:
-        return PromptBuilder(Tokenizer(backend), template, None, context)
-    sight = Sight(inputs, manifest.decoder.feature_width, manifest.source, manifest.identity)
-    return PromptBuilder(Tokenizer(backend, sight.placeholders, inputs.slots()), template, sight, context)
+        variables = manifest.special_tokens | {"token_break": tokenizer.token_break}
+        template = ChatTemplate((folder / files.CHAT_TEMPLATE).read_text("utf-8"), variables)
+    return PromptBuilder(tokenizer, template, sight, context, decoder.rope_steps, bool(decoder.drops))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictBool, ValidationError, field_validator
 
 from foveal.engine.sampling import Sampling
 from foveal.errors import RequestError, explain
@@ -36,11 +36,14 @@ class LoadSettings(BaseModel):
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     max_batch: Annotated[int, Field(gt=0, le=1024)]
     cache_mb: Annotated[int, Field(ge=0)]
+    hico: StrictBool | None = None
 
 
 class ExportSettings(BaseModel):
     precision: Precision | None = None
     target: Target
+    hico: StrictBool | None = None
+    text_only: StrictBool = False
 
 
 def checked(kind: type[Settings], values: Mapping[str, Any]) -> Settings:

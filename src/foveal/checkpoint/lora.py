@@ -10,12 +10,13 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, PositiveInt, field_validator
 
-from foveal.checkpoint.shards import Stored, list_tensors
+from foveal.checkpoint.shards import list_tensors
+from foveal.checkpoint.stored import Stored
 from foveal.checkpoint.weight import Floats, Weight
 from foveal.errors import ModelError
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 Number = TypeVar("Number", int, float)
 

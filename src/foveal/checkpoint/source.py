@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -19,9 +20,9 @@ from foveal.progress import log
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
-_SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_SAVE_AS_SAFETENSORS = "Foveal reads safetensors; save the checkpoint in that format"
+_WEIGHTS = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # best first
+_VOCABULARIES = ("merges.txt", "qwen.tiktoken", "vocab.json")
 _SMALL_FILES = (
     _INDEX,
     ADAPTER_CONFIG,
@@ -51,10 +52,8 @@ class Checkpoint:
         return [self] if self.base is None else [replace(self, base=None), self.base]
 
     def file(self, name: str) -> Path | None:
-        """One of the small files, if the checkpoint has it."""
-        return next(
-            (each.root / name for each in (self, self.base) if each and name in each._small_files), None
-        )
+        """A file, if the checkpoint has it. Any but the small ones is downloaded when it is asked for."""
+        return next((each.root / name for each in (self, self.base) if each and each._has(name)), None)
 
     def identity(self) -> str:
         """Differs whenever the compiled model could: a snapshot used offline may lack some files."""
@@ -105,7 +104,7 @@ class Checkpoint:
     def adapter(self) -> Adapter | None:
         """This call downloads its weights."""
         beside_weights = self.base is None and self.file(ADAPTER_CONFIG)
-        if beside_weights and not any(map(self._has_large, (ADAPTER_WEIGHTS, "adapter_model.bin"))):
+        if beside_weights and not self._first(ADAPTER_WEIGHTS):
             log.warning("%s has %s but no adapter's weights, so none is applied.", self.name, ADAPTER_CONFIG)
             return None
         if (settings := self.lora()) is None:
@@ -117,29 +116,39 @@ class Checkpoint:
                 self.name,
                 ADAPTER_CONFIG,
             )
-        return Adapter(settings, self._large_file(ADAPTER_WEIGHTS, _SAVE_AS_SAFETENSORS))
+        return Adapter(settings, self._required(ADAPTER_WEIGHTS, "Save the adapter again"))
 
     def shards(self) -> list[Path]:
         """The weight files. This is the call that downloads them."""
         if self.base is not None:
             return self.base.shards()
-        weight_map = self.json(_INDEX).get("weight_map")
-        if (self.root / _SINGLE).is_file() or not isinstance(weight_map, dict):
-            return [self._large_file(_SINGLE, _SAVE_AS_SAFETENSORS)]
+        first = self._required(_WEIGHTS, "Save its weights in one of these forms")
+        if first.suffix != ".json":
+            return [first]
+        weight_map = self.json(first.name).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise ModelError(f"{first} has no weight_map. Fetch it again.")
         names = sorted(set(map(str, weight_map.values())))
-        return [self._large_file(name, f"{_INDEX} lists it; fetch it again") for name in names]
+        return [self._required([name], f"{first.name} lists it; fetch it again") for name in names]
 
-    def _has_large(self, name: str) -> bool:
+    def _has(self, name: str) -> bool:
+        if name in _SMALL_FILES:
+            return name in self._small_files
         if Path(name).name != name:
             return False
-        if self.repository:
+        if self.repository and not (self.root / name).is_file():
             self.repository.fetch_large(self.revision, name)
         return (self.root / name).is_file()
 
-    def _large_file(self, name: str, cure: str) -> Path:
-        if not self._has_large(name):
-            raise ModelError(f"{self.name} has no {name}. {cure}.")
-        return self.root / name
+    def _first(self, names: Sequence[str]) -> Path | None:
+        """One that is already here wins, since offline the hub cannot be asked for the others."""
+        here = (name for name in names if Path(name).name == name and (self.root / name).is_file())
+        return next((self.root / name for name in chain(here, filter(self._has, names))), None)
+
+    def _required(self, names: Sequence[str], cure: str) -> Path:
+        if (path := self._first(names)) is None:
+            raise ModelError(f"{self.name} has no {' or '.join(names)}. {cure}.")
+        return path
 
     @cached_property
     def _small_files(self) -> frozenset[str]:
@@ -152,7 +161,7 @@ def locate(
     source: str | Path, *, revision: str | None = None, token: str | None = None, offline: bool = False
 ) -> Checkpoint:
     checkpoint = _find(source, revision, token, offline)
-    if (checkpoint.root / _SINGLE).is_file() or checkpoint.file(_INDEX):
+    if checkpoint.file(_INDEX) or any((checkpoint.root / name).is_file() for name in _WEIGHTS):
         return checkpoint  # an adapter can lie among its base's files
     settings = checkpoint.lora()
     return checkpoint if settings is None else _with_base(checkpoint, settings, token, offline)
@@ -197,7 +206,8 @@ def _fingerprint(root: Path) -> str:
     """Changes whenever a file that the compiler reads is written, added or removed."""
     digest = hashlib.sha256()
     for path in sorted(root.iterdir()):
-        if path.is_file() and (path.name in _SMALL_FILES or path.suffix == ".safetensors"):
+        named = path.name in (*_SMALL_FILES, *_WEIGHTS, *_VOCABULARIES)
+        if path.is_file() and (named or path.suffix in (".safetensors", ".bin")):
             stat = path.stat()
             digest.update(ascii((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
     return digest.hexdigest()[:40]

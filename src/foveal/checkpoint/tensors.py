@@ -7,7 +7,8 @@ from pathlib import Path
 
 from foveal.architecture import Naming
 from foveal.checkpoint.lora import Adapter, Change
-from foveal.checkpoint.shards import Stored, list_tensors
+from foveal.checkpoint.shards import list_tensors
+from foveal.checkpoint.stored import Stored
 from foveal.checkpoint.weight import Weight
 from foveal.errors import ModelError
 
@@ -53,6 +54,11 @@ class Tensors:
     def skip(self, name: str) -> None:
         """Leave a tensor out on purpose, if it is there."""
         self._skipped.add(name)
+
+    def skip_taken(self) -> None:
+        """Leave out the tensors that were taken so far, once a sketch has shown what they are for."""
+        self._skipped.update(self._taken)
+        self._taken.clear()
 
     def check_all_taken(self) -> None:
         if left := self._stored.keys() - self._taken.keys() - self._skipped:

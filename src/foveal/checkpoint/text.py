@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from foveal.checkpoint.source import Checkpoint
+from foveal.checkpoint.vocabularies import from_merges
 from foveal.errors import ModelError
 from foveal.progress import log
 
@@ -83,21 +84,28 @@ def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
-    text = checkpoint.text("tokenizer.json")
-    if text is None:
-        raise ModelError(
-            f"{checkpoint.name} has no tokenizer.json. Save its tokenizer again with transformers to get one."
-        )
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise ModelError(f"{checkpoint.file('tokenizer.json')} is damaged: {error}.") from error
+    settings = checkpoint.json("tokenizer_config.json")
+    tokenizer = _stored_tokenizer(checkpoint, str(settings.get("tokenizer_class")))
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    settings = checkpoint.json("tokenizer_config.json")
     _add_declared_tokens(tokenizer, settings, read_special_tokens(checkpoint).values())
     _follow_tokenizer_class(tokenizer, settings)
     return tokenizer
+
+
+def _stored_tokenizer(checkpoint: Checkpoint, class_name: str) -> Any:
+    if (text := checkpoint.text("tokenizer.json")) is not None:
+        try:
+            return Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"{checkpoint.file('tokenizer.json')} is damaged: {error}.") from error
+    if class_name.startswith("Qwen2Tokenizer"):  # VideoChat-Flash's training saves only these two
+        vocabulary, merges = checkpoint.file("vocab.json"), checkpoint.file("merges.txt")
+        if vocabulary and merges:
+            return from_merges(vocabulary, merges)
+    raise ModelError(
+        f"{checkpoint.name} has no tokenizer.json. Save its tokenizer again with transformers to get one."
+    )
 
 
 def _add_declared_tokens(tokenizer: Any, settings: dict[str, Any], named: Iterable[str]) -> None:

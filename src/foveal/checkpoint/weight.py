@@ -32,6 +32,13 @@ class Weight:
 
         return Weight(self.name, self.shape, chunks)
 
+    def rows(self, start: int, stop: int) -> "Weight":
+        cut = self.map_rows(
+            lambda rows, where: rows[max(start - where.start, 0) : max(stop - where.start, 0)]
+        )
+        shape = (stop - start, *self.shape[1:])
+        return Weight(f"{self.name}[{start}:{stop}]", shape, lambda: filter(len, cut.chunks()))
+
     def as_matrix(self) -> "Weight":
         columns = math.prod(self.shape[1:])
         return self.map(lambda rows: rows.reshape(-1, columns), (self.shape[0], columns))

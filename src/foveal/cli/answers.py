@@ -3,12 +3,16 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from foveal.api.loading import load
 from foveal.api.stream import Stream
+from foveal.cli.drawing import draw_boxes, picture_to_draw_on
 from foveal.cli.output import emit
 from foveal.engine.job import Answer
+from foveal.errors import FovealError
+from foveal.media.outline import Outline
 from foveal.progress import log
 from foveal.prompt.messages import read_medium
 
@@ -22,19 +26,29 @@ def answer_once(
     options: Mapping[str, Any],
     *,
     as_json: bool,
+    draw: Path | None,
 ) -> None:
     # A wrong path is reported before a model is downloaded and compiled.
     opened: list[Any] = [read_medium(path) for path in media]
-    with load(**loading) as model, model.stream(prompt, opened, **options) as stream:
-        if as_json:
-            emit(json.dumps(answer_fields(stream.answer)) + "\n")
-        else:
-            print_stream(stream)
+    picture = draw and picture_to_draw_on(draw, media, opened)
+    with load(**loading) as model:
+        sight = model._prompts.sight
+        if draw and not (sight and sight.inputs.box_space(Outline((1, 1, 1)))):
+            raise FovealError(
+                "Foveal knows no format of boxes for this model. Leave --draw out, or choose a Qwen."
+            )
+        with model.stream(prompt, opened, **options) as stream:
+            if as_json:
+                emit(json.dumps(answer_fields(stream.answer)) + "\n")
+            else:
+                print_stream(stream)
+            if draw and picture:
+                draw_boxes(picture, stream.answer.boxes, draw)
 
 
 def answer_fields(answer: Answer) -> dict[str, Any]:
     fields = asdict(answer)
-    return {name: fields[name] for name in _FIELDS}
+    return {name: fields[name] for name in _FIELDS} | ({"boxes": fields["boxes"]} if answer.boxes else {})
 
 
 def print_stream(stream: Stream) -> None:

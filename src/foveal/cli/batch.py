@@ -41,6 +41,7 @@ def run_batch(
         raise FovealError(f"{output} is the batch itself. Give another file for the answers.")
     recorded = {name: value for name, value in options.items() if value is not None or name not in _IF_GIVEN}
     shared = [loading["model"], loading["precision"], loading["revision"], recorded]
+    shared += [] if loading["hico"] is None else [{"hico": loading["hico"]}]
     questions = {
         line.id: Question(line.number, _digest([line.fields, shared])) for line in lines if not line.fault
     }

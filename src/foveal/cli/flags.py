@@ -24,6 +24,13 @@ Threads = Annotated[int | None, typer.Option(help="Default: one for each physica
 MaxBatch = Annotated[int, typer.Option(help="How many requests decode together.")]
 CacheMb = Annotated[int, typer.Option(help="The most that the prefix and vision caches hold, in MB.")]
 Context = Annotated[int | None, typer.Option(help="The most tokens in a request. Default: the model's.")]
+Hico = Annotated[
+    bool | None,
+    typer.Option(
+        "--hico/--no-hico",
+        help="VideoChat-Flash drops visual tokens inside its decoder. Default: config.json's.",
+    ),
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Token = Annotated[str | None, typer.Option(help="A hub token. Default: HF_TOKEN, or the saved login.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Use only what is already downloaded.")]
@@ -64,6 +71,7 @@ _LOAD = (
     "max_batch",
     "cache_mb",
     "context",
+    "hico",
     "revision",
     "token",
     "offline",

@@ -32,6 +32,7 @@ def describe(
         _of_folder(loading) if is_folder(user_path(loading["model"])) else _of_checkpoint(loading)
     )
     decoder = DecoderShape.model_validate(facts["decoder"])
+    inputs = None if facts["text_only"] else inputs
     sight = (
         Sight(inputs, decoder.feature_width, facts["source"], facts.get("fingerprint")) if inputs else None
     )
@@ -43,7 +44,7 @@ def describe(
     tower = facts["tower"] and TowerShape.model_validate(facts["tower"])
     layouts = largest_request(inputs, framing, context)
     request = footprint.request_footprint(decoder, tower, BACKENDS[facts["target"]], context, layouts)
-    weights = footprint.weight_bytes(files, facts["precision"], facts["target"])
+    weights = footprint.weight_bytes(files, facts["precision"], facts["target"], decoder)
     parts = {"process": footprint.PROCESS_BYTES, "weights": weights, **asdict(request)}
     facts["memory"] = {
         "context": context,
@@ -60,7 +61,7 @@ def describe(
 def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[str, int]]:
     folder = user_path(loading["model"])
     manifest = read_whole_folder(folder)
-    check_choices(folder, manifest, loading["precision"], None, loading["revision"])
+    check_choices(folder, manifest, loading["precision"], None, loading["hico"], loading["revision"])
     facts = manifest.model_dump(mode="json", exclude={"files", "checksums", "special_tokens"})
     return {"kind": "folder", **facts}, inputs_of(folder, manifest), manifest.files
 
@@ -72,7 +73,7 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
         loading["model"], **{name: loading[name] for name in ("revision", "token", "offline")}
     )
     family = family_of(checkpoint)
-    blueprint, tensors = family.read(checkpoint), AssumedTensors()
+    blueprint, tensors = family.read(checkpoint).chosen(hico=loading["hico"]), AssumedTensors()
     precision = loading["precision"] or DEFAULT_PRECISION["cpu"]
     files = sketch_graphs(blueprint, tensors, precision, "cpu")
     facts = {

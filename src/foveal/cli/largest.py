@@ -34,14 +34,15 @@ def _dummies(inputs: Inputs, framing: Framing) -> Iterator[Layout]:
     while side > 1:
         picture = Picture((side, side), b"", lambda: Image.new("RGB", (8, 8), "grey"))
         yield inputs.lay_out_picture(picture, framing)
-        yield inputs.lay_out_video(from_frames([picture]), framing)
+        if inputs.takes_video:
+            yield inputs.lay_out_video(from_frames([picture]), framing)
         side = int(side * 0.98)
 
 
 def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:
     """In bytes, of a new process that loads the compiled model and reads that request."""
     folder = prepare(
-        **{name: loading[name] for name in ("model", "precision", "revision", "token", "offline")}
+        **{name: loading[name] for name in ("model", "precision", "hico", "revision", "token", "offline")}
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
@@ -55,7 +56,7 @@ def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:
 def _run(folder: str, context: int | None, framing: Framing) -> int:
     model = load(folder, context=context, max_batch=1)
     graphs, prompts = model._engine.graphs, model._prompts
-    inputs, tokens = prompts.sight.inputs if prompts.sight else None, prompts.context
+    inputs, tokens = prompts.sight.inputs if prompts.sight and prompts.sight.sees else None, prompts.context
     features = np.empty((0, model._manifest.decoder.feature_width), np.float32)
     for layout in largest_request(inputs, framing, tokens):
         seen = graphs.see(next(layout.feeds()))  # every other pass would use the same memory again
@@ -66,6 +67,6 @@ def _run(folder: str, context: int | None, framing: Framing) -> int:
             chunk = slice(start, min(start + Cpu.prefill_chunk, tokens))
             visual = [(np.arange(len(features[chunk])), features[chunk])]
             embeddings = graphs.embed([0] * (chunk.stop - start), visual)
-            graphs.extend([0], embeddings[None], positions[:, None, chunk], logits=chunk.stop == tokens)
+            graphs.extend([0], embeddings[None], positions[:, None, chunk], [0], logits=chunk.stop == tokens)
             progress.update(chunk.stop - start)
     return peak_bytes()

@@ -31,6 +31,9 @@ def run(
     media: flags.Media = None,
     model: flags.Model = DEFAULT_MODEL,
     as_json: flags.Json = False,
+    draw: Annotated[
+        Path | None, typer.Option(metavar="OUT.png", help="Draw the answer's boxes on the last picture.")
+    ] = None,
     batch: Annotated[
         Path | None, typer.Option(metavar="IN.jsonl", help="Answer each line of a file.")
     ] = None,
@@ -59,6 +62,7 @@ def run(
     max_batch: flags.MaxBatch = DEFAULT_MAX_BATCH,
     cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
     context: flags.Context = None,
+    hico: flags.Hico = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     offline: flags.Offline = False,
@@ -73,11 +77,18 @@ def run(
     from foveal.cli.batch import run_batch
 
     load, options = flags.for_load(call.params), flags.for_request(call.params)
+    if batch is not None and draw is not None:
+        raise FovealError("--draw is for one prompt. The lines that a batch writes hold their boxes.")
     if batch is not None and prompt is None:
         run_batch(batch, output, load, options)
     elif batch is None and prompt is not None and output is None:
         answer_once(
-            sys.stdin.read() if prompt == "-" else prompt, media or [], load, options, as_json=as_json
+            sys.stdin.read() if prompt == "-" else prompt,
+            media or [],
+            load,
+            options,
+            as_json=as_json,
+            draw=draw,
         )
     else:
         raise FovealError("Give either a PROMPT with its media, or --batch IN.jsonl with -o OUT.jsonl.")
@@ -108,6 +119,7 @@ def chat(
     threads: flags.Threads = None,
     cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
     context: flags.Context = None,
+    hico: flags.Hico = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     offline: flags.Offline = False,
@@ -130,6 +142,10 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write.")],
     precision: flags.Precision = None,
     target: Annotated[Target, typer.Option(help="Where the folder will run.")] = "cpu",
+    text_only: Annotated[
+        bool, typer.Option("--text-only", help="The decoder alone, taking input_ids.")
+    ] = False,
+    hico: flags.Hico = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     offline: flags.Offline = False,
@@ -140,7 +156,15 @@ def export(
     foveal export HuggingFaceTB/SmolVLM-256M-Instruct -o smolvlm --precision int4
     """
     folder = foveal.export(
-        model, output, precision=precision, target=target, revision=revision, token=token, offline=offline
+        model,
+        output,
+        precision=precision,
+        target=target,
+        text_only=text_only,
+        hico=hico,
+        revision=revision,
+        token=token,
+        offline=offline,
     )
     emit(f"{folder}\n")
 
@@ -160,6 +184,7 @@ def inspect(
     max_frames: flags.MaxFrames = None,
     precision: flags.Precision = None,
     context: flags.Context = None,
+    hico: flags.Hico = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     offline: flags.Offline = False,
@@ -190,6 +215,7 @@ def verify(
     precision: flags.Precision = None,
     device: flags.Device = None,
     threads: flags.Threads = None,
+    hico: flags.Hico = None,
     revision: flags.Revision = None,
     token: flags.Token = None,
     offline: flags.Offline = False,

@@ -17,10 +17,11 @@ from foveal.progress import log
 _EDITION = 2
 
 
-def compiled(checkpoint: Checkpoint, precision: Precision, target: Target) -> Path:
+def compiled(checkpoint: Checkpoint, precision: Precision, target: Target, *, hico: bool | None) -> Path:
     name = re.sub(r"[^\w.-]", "--", checkpoint.name, flags=re.ASCII)[-100:]
     origin = hashlib.sha256(os.fsencode(checkpoint.root)).hexdigest()[:8]  # a directory, or a hub commit
-    series = f"{name}-{origin}-{precision}-{target}-"
+    variant = {None: "", True: "hico-", False: "whole-"}[hico]
+    series = f"{name}-{origin}-{variant}{precision}-{target}-"
     folder = home() / "models" / f"{series}{_EDITION}-{checkpoint.identity()}"
     if is_folder(folder):
         return folder
@@ -30,7 +31,7 @@ def compiled(checkpoint: Checkpoint, precision: Precision, target: Target) -> Pa
     say_why = partial(log.info, "Waiting for another process to compile %s", checkpoint.name)
     with locked(home() / "locks" / series, when_busy=say_why):
         if not is_folder(folder):
-            compile_folder(checkpoint, folder, precision, target)
+            compile_folder(checkpoint, folder, precision, target, hico=hico)
             for outdated in set(folder.parent.glob(f"{series}*")) - {folder}:
                 shutil.rmtree(outdated, ignore_errors=True)
     return folder

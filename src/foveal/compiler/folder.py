@@ -14,7 +14,15 @@ from foveal.options import Precision, Target
 from foveal.progress import log
 
 
-def compile_folder(checkpoint: Checkpoint, folder: Path, precision: Precision, target: Target) -> None:
+def compile_folder(
+    checkpoint: Checkpoint,
+    folder: Path,
+    precision: Precision,
+    target: Target,
+    *,
+    hico: bool | None,
+    text_only: bool = False,
+) -> None:
     if target == "cuda" and precision == "f32":
         raise FovealError("ONNX Runtime has no f32 attention on CUDA. Choose f16, int8 or int4, or the CPU.")
     # Whatever can be refused without the weights is refused before they are downloaded.
@@ -23,12 +31,16 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, precision: Precision, t
         raise ModelError(
             f"{checkpoint.name} is already quantised. Give the checkpoint that it was made from."
         )
-    blueprint = family.read(checkpoint)
+    blueprint = family.read(checkpoint).chosen(hico=hico, text_only=text_only)
     generation = text.read_generation(checkpoint)
-    template = text.read_chat_template(checkpoint)
+    template = blueprint.text.template or text.read_chat_template(checkpoint)
     if template is None:
         log.warning("%s has no chat template, so it will continue a prompt as plain text.", checkpoint.name)
-    tokenizer = text.read_tokenizer(checkpoint)
+    tokenizer = blueprint.text.tokenizer() if blueprint.text.tokenizer else text.read_tokenizer(checkpoint)
+    stops = [tokenizer.token_to_id(token) for token in blueprint.text.stops]
+    if None in stops:
+        lacking = blueprint.text.stops[stops.index(None)]
+        raise ModelError(f"The tokenizer lacks {lacking}. Check that it belongs to this model.")
 
     with staged(folder) as draft:
         log.info("%s the weights of %s", "Fetching" if checkpoint.repository else "Reading", checkpoint.name)
@@ -49,7 +61,7 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, precision: Precision, t
             parameters=tensors.parameters,
             **blueprint.manifest_fields(),
             special_tokens=text.read_special_tokens(checkpoint),
-            stop_token_ids=generation.stop_token_ids,
+            stop_token_ids=tuple(dict.fromkeys([*generation.stop_token_ids, *stops])),
             sampling=generation.sampling,
             files={path.name: path.stat().st_size for path in files},
             fingerprint=tensors.fingerprint(),

@@ -8,8 +8,9 @@ from foveal import manifest
 from foveal.checkpoint.tensors import Tensors
 from foveal.families.family import Blueprint
 from foveal.graph.builder import Graph, data_file
-from foveal.layers.decoder import decoder, logits_head
+from foveal.layers.decoder import decoder, logits_head, no_head
 from foveal.layers.embedding import embedding
+from foveal.layers.ranking import ranking
 from foveal.options import Precision, Target
 from foveal.progress import bar
 
@@ -19,6 +20,9 @@ def sketch_graphs(
 ) -> dict[str, int]:
     """Build every graph and account for every tensor, reading none. Gives each data file's size."""
     sizes = {}
+    if blueprint.text_only and blueprint.vision:
+        blueprint.vision.build(Graph(Path(manifest.VISION), None, tensors, precision, target))
+        tensors.skip_taken()
     for name, build in _builders(blueprint).items():
         build(graph := Graph(Path(name), None, tensors, precision, target))
         sizes[data_file(Path(name)).name] = graph.data_bytes
@@ -44,8 +48,22 @@ def write_graphs(
 
 def _builders(blueprint: Blueprint) -> dict[str, Callable[[Graph], None]]:
     config, names = blueprint.decoder, blueprint.names
-    return {
+    if blueprint.text_only:
+        return {
+            manifest.DECODER: partial(decoder, config=config, names=names, head=logits_head, from_ids=True)
+        }
+    builders: dict[str, Callable[[Graph], None]] = {
         **({} if blueprint.vision is None else {manifest.VISION: blueprint.vision.build}),
         manifest.EMBEDDING: partial(embedding, config=config, names=names),
-        manifest.DECODER: partial(decoder, config=config, names=names, head=logits_head),
     }
+    for index, layers in enumerate(blueprint.shape.stages):
+        head = logits_head if layers.stop == config.layers else no_head
+        builders[manifest.stage_file(index)] = partial(
+            decoder, config=config, names=names, head=head, layers=layers
+        )
+    for drop in config.drops:
+        if drop.by_attention:
+            builders[manifest.ranking_file(drop)] = partial(
+                ranking, config=config, names=names, layer=drop.layer
+            )
+    return builders

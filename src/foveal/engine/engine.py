@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from foveal.engine.compression import CompressedPrefill
 from foveal.engine.interrupts import deferred_interrupt
 from foveal.engine.job import FinishReason, Job
 from foveal.engine.sampling import Logits
@@ -32,6 +33,7 @@ class Engine:
             chunk=chunk,
             cache_tokens=(cache_bytes - vision_bytes) // graphs.memory.token_bytes,
         )
+        self._chunk = chunk
         self._arrivals: deque[Job] = deque()
         self._jobs: list[Job] = []
         self._turn = threading.Condition()
@@ -40,6 +42,7 @@ class Engine:
         # Of the one prompt that is being read:
         self._passes: Iterator[Array | None] | None = None
         self._features: dict[int, Array] = {}
+        self._compressed: tuple[CompressedPrefill, Iterator[Logits | None]] | None = None
 
     def submit(self, job: Job) -> None:
         self._arrivals.append(job)
@@ -105,6 +108,34 @@ class Engine:
             self._scheduler.encoded(job)
 
     def _prefill(self, job: Job, chunk: range) -> None:
+        prompt = job.prompt
+        if prompt.compressed:
+            self._prefill_compressed(job, chunk)
+            return
+        positions, last = (
+            prompt.positions[:, None, chunk.start : chunk.stop],
+            chunk.stop == len(prompt.token_ids),
+        )
+        logits = self.graphs.extend(
+            [job.slot], self._embed(job, chunk)[None], positions, [prompt.rope_choice], logits=last
+        )
+        self._scheduler.computed(job, len(chunk))
+        if last:
+            self._choose(job, logits[0])
+
+    def _prefill_compressed(self, job: Job, chunk: range) -> None:
+        if self._compressed is None:
+            prefill = CompressedPrefill(self.graphs, job, self._chunk)
+            self._compressed = prefill, prefill.later_stages()
+        prefill, later_stages = self._compressed
+        if chunk:
+            prefill.first_stage(chunk, self._embed(job, chunk))
+            self._scheduler.computed(job, len(chunk))
+        elif (logits := next(later_stages)) is not None:
+            self._compressed = None
+            self._choose(job, logits)
+
+    def _embed(self, job: Job, chunk: range) -> Array:
         visual = []
         for medium, features in list(self._features.items()):
             rows = job.prompt.spans[medium].rows
@@ -112,19 +143,14 @@ class Engine:
             visual.append((rows[inside] - chunk.start, features[inside]))
             if rows[-1] < chunk.stop:
                 del self._features[medium]
-        embeddings = self.graphs.embed(job.prompt.token_ids[chunk.start : chunk.stop], visual)
-        positions = job.prompt.positions[:, None, chunk.start : chunk.stop]
-        last = chunk.stop == len(job.prompt.token_ids)
-        logits = self.graphs.extend([job.slot], embeddings[None], positions, logits=last)
-        self._scheduler.computed(job, len(chunk))
-        if last:
-            self._choose(job, logits[0])
+        return self.graphs.embed(job.prompt.token_ids[chunk.start : chunk.stop], visual)
 
     def _decode(self, jobs: Sequence[Job]) -> None:
         embeddings = self.graphs.embed([job.token_ids[-1] for job in jobs])
         axes = len(jobs[0].prompt.positions)
         positions = np.broadcast_to([[job.position] for job in jobs], (axes, len(jobs), 1))
-        logits = self.graphs.extend([job.slot for job in jobs], embeddings[:, None], positions, logits=True)
+        slots, rope_choices = [job.slot for job in jobs], [job.prompt.rope_choice for job in jobs]
+        logits = self.graphs.extend(slots, embeddings[:, None], positions, rope_choices, logits=True)
         for job, row in zip(jobs, logits, strict=True):
             self._scheduler.computed(job, 1)
             with self._ending_on_error([job]):
@@ -152,8 +178,8 @@ class Engine:
                     self._end(job, outcome)
 
     def _end(self, job: Job, outcome: FinishReason | FovealError) -> None:
-        if job.slot >= 0 and job.computed < len(job.prompt.token_ids):  # it was being read
-            self._passes = None
+        if job.slot >= 0 and not job.token_ids:  # it was being read
+            self._passes = self._compressed = None
             self._features.clear()
         self._scheduler.remove(job)
         self._jobs.remove(job)

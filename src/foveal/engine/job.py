@@ -2,13 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from foveal.engine.sampling import Logits
 from foveal.engine.scheduler import Work
 from foveal.errors import FovealError
+from foveal.prompt.boxes import Box
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Prompt
 
@@ -30,6 +32,7 @@ class Answer:
     finish_reason: FinishReason
     timings: Timings
     cached_tokens: int  # prompt tokens that came from the prefix cache
+    boxes: tuple[Box, ...] = ()
 
 
 class Job(Work):
@@ -38,6 +41,7 @@ class Job(Work):
         prompt: Prompt,
         choose: Callable[[Logits], int],
         detokenizer: Detokenizer,
+        find_boxes: Callable[[Sequence[int]], tuple[Box, ...]],
         *,
         max_tokens: int,
         stop_token_ids: Collection[int],
@@ -45,13 +49,14 @@ class Job(Work):
     ) -> None:
         super().__init__(prompt.keys(), [range(span.rows[0], span.rows[-1] + 1) for span in prompt.spans])
         self.prompt = prompt
-        self.token_ids: list[int] = []
+        self.token_ids = token_ids = list[int]()
         self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
         self.passes = 0  # of the vision graph, so far
         self.cancelled = False  # anyone may set this; the engine sees it at its next step
         self.outcome: FinishReason | FovealError | None = None
         self._choose = choose
         self._detokenizer = detokenizer
+        self._find_boxes = cache(lambda: find_boxes(token_ids))
         self._max_tokens = max_tokens
         self._stop_token_ids = stop_token_ids
         self._pieces: list[str] = []
@@ -108,4 +113,5 @@ class Job(Work):
                 load_s, self._first - self._started, later and later / (self._last - self._first)
             ),
             cached_tokens=self.reused,
+            boxes=self._find_boxes(),
         )

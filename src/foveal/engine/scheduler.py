@@ -40,7 +40,7 @@ W = TypeVar("W", bound=Work)
 class Plan(Generic[W]):
     decode: list[W]
     encode: W | None = None  # one pass over its next medium
-    prefill: tuple[W, range] | None = None
+    prefill: tuple[W, range] | None = None  # an empty range gives more turns to a prompt with no token yet
 
 
 class Scheduler(Generic[W]):

@@ -36,6 +36,8 @@ class Vision:
             features.reshape(layout.passes, *part.shape)[done - 1] = part
             if done < layout.passes:
                 yield None
+        if layout.order is not None:
+            features = features[layout.order]
         self._keep(layout.key, features)
         yield features
 

@@ -1,10 +1,11 @@
 """What a family gives to the compiler and to the runtime."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from foveal.architecture import DecoderConfig, DecoderNames, Naming, TowerConfig
+from foveal.architecture import DecoderConfig, DecoderNames, Drop, Naming, TowerConfig
+from foveal.errors import ModelError
 from foveal.manifest import DecoderShape, TowerShape
 from foveal.prompt.inputs import Inputs
 
@@ -30,6 +31,15 @@ class ReferenceForm:
 
 
 @dataclass(frozen=True)
+class TextForm:
+    """What a checkpoint leaves to its remote code, in place of the usual files."""
+
+    template: str | None = None
+    stops: tuple[str, ...] = ()  # tokens that end an answer, besides those of the generation config
+    tokenizer: Callable[[], Any] | None = None
+
+
+@dataclass(frozen=True)
 class Blueprint:
     """One checkpoint's model, read from its settings alone."""
 
@@ -37,15 +47,38 @@ class Blueprint:
     names: DecoderNames
     vision: Vision | None = None
     naming: Naming = field(default_factory=Naming)
-    reference: ReferenceForm = field(default_factory=ReferenceForm)
+    reference: ReferenceForm | None = field(default_factory=ReferenceForm)  # None: transformers lacks it
+    text: TextForm = TextForm()
+    hico: tuple[Drop, ...] = ()  # the drops that a user can turn on
+    text_only: bool = False
+
+    def chosen(self, *, hico: bool | None, text_only: bool = False) -> "Blueprint":
+        """With the user's choices. A `hico` of None leaves that to the checkpoint."""
+        decoder = self.decoder
+        if hico and (text_only or not self.hico):
+            raise ModelError("HiCo compresses the visual tokens of VideoChat-Flash alone. Leave --hico out.")
+        if text_only:
+            return replace(self, decoder=replace(decoder, drops=(), additions=0), text_only=True)
+        drops = decoder.drops if hico is None else self.hico if hico else ()
+        if drops and drops[-1].layer >= decoder.layers:
+            raise ModelError(
+                f"HiCo would drop tokens before layer {drops[-1].layer}, but the decoder has {decoder.layers}. "
+                "In config.json, set mm_llm_compress and an llm_compress_layer_list that fits."
+            )
+        return replace(self, decoder=replace(decoder, drops=drops))
+
+    @property
+    def shape(self) -> DecoderShape:
+        return DecoderShape.model_validate(self.decoder, from_attributes=True)
 
     def manifest_fields(self) -> dict[str, Any]:
-        """`decoder`, `tower` and `inputs`, as the manifest holds them."""
-        vision = self.vision
+        """What the manifest holds of this."""
+        vision, tower = self.vision, None if self.text_only or not self.vision else self.vision.tower
         return {
-            "decoder": DecoderShape.model_validate(self.decoder, from_attributes=True).model_dump(),
-            "tower": vision and TowerShape.model_validate(vision.tower, from_attributes=True).model_dump(),
+            "decoder": self.shape.model_dump(mode="json"),
+            "tower": tower and TowerShape.model_validate(tower, from_attributes=True).model_dump(),
             "inputs": vision and vision.inputs.model_dump(mode="json"),
+            "text_only": self.text_only,
         }
 
 

@@ -5,6 +5,9 @@ from pydantic import BaseModel, PositiveFloat
 
 from foveal.prompt.inputs import Colours
 
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
 
 class ColourSettings(BaseModel):
     resample: Resampling = Resampling.BICUBIC

@@ -10,7 +10,7 @@ from foveal.families.family import Blueprint, Family
 from foveal.families.qwen_tower.config import WindowedTowerSettings, input_fields
 from foveal.families.qwen_tower.inputs import ThreeAxisInputs
 from foveal.families.qwen_tower.qwen_config import Qwen2VlTextSettings, Settings
-from foveal.media.outline import Outline
+from foveal.media.outline import Outline, Size
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 class TimedInputs(ThreeAxisInputs):
     tokens_per_second: PositiveFloat
+
+    def box_space(self, outline: Outline) -> Size | None:
+        """The pixels of the picture as it was resized."""
+        return outline.grid[2] * self.patch, outline.grid[1] * self.patch
 
     def time_blocks(self, outline: Outline) -> Sequence[Sequence[int]]:
         if outline.kind == "image":

@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from foveal.errors import ModelError, explain
-from foveal.families import hyperclovax, idefics3, llama, qwen2, qwen2_5_vl, qwen2_vl, qwen3_vl
+from foveal.families import (
+    hyperclovax,
+    idefics3,
+    llama,
+    qwen2,
+    qwen2_5_vl,
+    qwen2_vl,
+    qwen3_vl,
+    qwen_vl,
+    videochat_flash,
+)
 from foveal.families.family import Family
 from foveal.manifest import MANIFEST, Manifest
 from foveal.prompt.inputs import Inputs
@@ -14,7 +24,7 @@ from foveal.prompt.inputs import Inputs
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
 
-_MODULES = (hyperclovax, idefics3, llama, qwen2, qwen2_vl, qwen2_5_vl, qwen3_vl)
+_MODULES = (hyperclovax, idefics3, llama, qwen2, qwen2_vl, qwen2_5_vl, qwen3_vl, qwen_vl, videochat_flash)
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _MODULES}
 
 

@@ -1,6 +1,7 @@
 """The decoder that every family shares."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import gate
 from foveal.layers.attention import CachedAttention
+from foveal.layers.embedding import text_embedding
 from foveal.layers.experts import experts
 from foveal.layers.linear import Role, linear, normed_linear, product
 from foveal.layers.residual import Residual, rms_norm
@@ -26,25 +28,27 @@ def decoder(
     head: Head,
     *,
     layers: range | None = None,
+    from_ids: bool = False,
 ) -> None:
     """Some or all of the layers, then `head`.
 
     The first `config.additions` layers each take an input that is added to their output (DeepStack).
     """
     shape: list[int | str] = ["batch", "tokens", config.width]
-    stream = Residual(g, g.input("inputs_embeds", g.dtype, shape), config.width, config.norm_eps)
+    x = text_embedding(g, config, names) if from_ids else g.input("inputs_embeds", g.dtype, shape)
+    stream = Residual(g, x, config.width, config.norm_eps)
     positions = g.input("position_ids", np.int64, [config.rope.axis_count, "batch", "tokens"])
     turns = angles(g, positions, config.rope)
     attend = CachedAttention(g, config)
     for index in range(config.layers) if layers is None else layers:
-        name = f"{names.body}.layers.{index}"
-        attended = _attention(g, stream, name, config, turns, partial(attend, index))
+        name = names.layer(index)
+        attended = _attention(g, stream, name, config, names, turns, partial(attend, index))
         stream.add(_finished(g, attended, f"{name}.post_norm1", config))
         if config.experts and index in config.experts.layers:
-            normed = stream.rms_norm(f"{name}.post_attention_layernorm")
+            normed = stream.rms_norm(f"{name}.{names.mlp_norm}")
             mixed = experts(g, normed, f"{name}.mlp", config.width, config.experts)
         else:
-            mixed = _gated_mlp(g, stream, name, config)
+            mixed = _gated_mlp(g, stream, name, config, names)
         stream.add(_finished(g, mixed, f"{name}.post_norm2", config))
         if index < config.additions:
             stream.add(g.input(f"addition.{index}", g.dtype, shape))
@@ -53,7 +57,7 @@ def decoder(
 
 def logits_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNames) -> None:
     """Logits for the tokens that `wanted` picks out of [batch * tokens], and for no others."""
-    x = g.reshape(stream.rms_norm(f"{names.body}.norm"), 1, -1, config.width)
+    x = g.reshape(stream.rms_norm(f"{names.body}.{names.norm}"), 1, -1, config.width)
     x = g.op("Gather", x, g.input("wanted", np.int64, ["wanted"]), axis=1)
     logits = product(g, x, _head_weight(g, config, names), None, Role.SENSITIVE)
     logits = g.times(logits, config.multipliers.logits)
@@ -66,19 +70,29 @@ def no_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNam
 
 
 def _attention(
-    g: Graph, stream: Residual, layer: str, config: DecoderConfig, turns: Angles, attend: Callable[..., Value]
+    g: Graph,
+    stream: Residual,
+    layer: str,
+    config: DecoderConfig,
+    names: DecoderNames,
+    turns: Angles,
+    attend: Callable[..., Value],
 ) -> Value:
-    name = f"{layer}.self_attn"
+    name = f"{layer}.{names.attention}"
     g.tensors.skip(f"{name}.rotary_emb.inv_freq")  # early Llama checkpoints saved this derived buffer
     wide, narrow = config.heads * config.head_size, config.kv_heads * config.head_size
     outputs = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-    qkv = normed_linear(g, stream, f"{layer}.input_layernorm", outputs, bias=config.qkv_bias)
+    if names.fused_qkv:
+        outputs = {f"{name}.{names.fused_qkv}": wide + 2 * narrow}
+    qkv = normed_linear(g, stream, f"{layer}.{names.attention_norm}", outputs, bias=config.qkv_bias)
     query, key, value = g.split(qkv, wide, narrow, narrow)
     if config.head_norms:
         query = _head_norm(g, query, f"{name}.q_norm", config.heads, config)
         key = _head_norm(g, key, f"{name}.k_norm", config.kv_heads, config)
-    x = attend(rotate(g, query, turns, config.heads), rotate(g, key, turns, config.kv_heads), value)
-    return linear(g, x, f"{name}.o_proj", wide, config.width, bias=config.output_bias, role=Role.DECODER)
+    x = attend(*rotate(g, query, key, turns, config.heads, config.kv_heads), value)
+    return linear(
+        g, x, f"{name}.{names.output}", wide, config.width, bias=config.output_bias, role=Role.DECODER
+    )
 
 
 def _head_norm(g: Graph, x: Value, name: str, heads: int, config: DecoderConfig) -> Value:
@@ -93,18 +107,19 @@ def _finished(g: Graph, x: Value, post_norm: str, config: DecoderConfig) -> Valu
     return g.times(x, config.multipliers.residual)
 
 
-def _gated_mlp(g: Graph, stream: Residual, layer: str, config: DecoderConfig) -> Value:
-    name, inner, bias = f"{layer}.mlp", config.mlp_width, config.mlp_bias
-    outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-    both = normed_linear(g, stream, f"{layer}.post_attention_layernorm", outputs, bias=bias)
+def _gated_mlp(g: Graph, stream: Residual, layer: str, config: DecoderConfig, names: DecoderNames) -> Value:
+    *first, last = (f"{layer}.mlp.{each}" for each in names.mlp)
+    inner, bias = config.mlp_width, config.mlp_bias
+    both = normed_linear(g, stream, f"{layer}.{names.mlp_norm}", dict.fromkeys(first, inner), bias=bias)
     x = gate(g, both, inner, config.activation)
-    return linear(g, x, f"{name}.down_proj", inner, config.width, bias=bias, role=Role.DECODER)
+    return linear(g, x, last, inner, config.width, bias=bias, role=Role.DECODER)
 
 
 def _head_weight(g: Graph, config: DecoderConfig, names: DecoderNames) -> Weight:
     name, shape = f"{names.head}.weight", (config.vocabulary, config.width)
     if config.tied_head is not False and name not in g.tensors:
-        return g.tensors.take(name, *shape, tied_to=names.table)
+        tied = g.tensors.take(name, *shape, tied_to=names.table)
+        return replace(tied, name=f"{tied.name} as the head")  # one graph can hold both
     stored = g.tensors.take(name, *shape)
 
     def chunks() -> Iterator[Floats]:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveal.architecture import DecoderConfig, DecoderNames
-from foveal.checkpoint.weight import Floats, Weight
+from foveal.checkpoint.weight import Floats
 from foveal.graph import quantize
 from foveal.graph.builder import Graph, Value
 
@@ -16,8 +16,7 @@ def embedding(g: Graph, config: DecoderConfig, names: DecoderNames) -> None:
 
     The decoder's additions follow the embedding in each row. They are zero for text.
     """
-    table = g.tensors.take(names.table, config.vocabulary, config.width)
-    tokens = _look_up(g, table, g.input("input_ids", np.int64, ["tokens"]))
+    tokens = _look_up(g, config, names, g.input("input_ids", np.int64, ["tokens"]))
     extra = config.width * config.additions
     if extra:
         tokens = g.op("Pad", tokens, g.constant([0, 0, 0, extra], np.int64))
@@ -27,7 +26,14 @@ def embedding(g: Graph, config: DecoderConfig, names: DecoderNames) -> None:
     g.output("inputs_embeds", merged, g.dtype, ["tokens", config.width + extra])
 
 
-def _look_up(g: Graph, table: Weight, ids: Value) -> Value:
+def text_embedding(g: Graph, config: DecoderConfig, names: DecoderNames) -> Value:
+    """The start of a decoder that takes token ids."""
+    ids = g.input("input_ids", np.int64, ["batch", "tokens"])
+    return g.times(_look_up(g, config, names, ids), config.multipliers.embedding)
+
+
+def _look_up(g: Graph, config: DecoderConfig, names: DecoderNames, ids: Value) -> Value:
+    table = g.tensors.take(names.table, config.vocabulary, config.width)
     if not g.quantised:
         stored = g.floats(table, np.float32 if g.precision == "f32" else np.float16)
         return g.cast(g.op("Gather", stored, ids), g.dtype)

@@ -1,5 +1,6 @@
 """Rotary positions. The angles are computed once a run, so no table grows with the context."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,19 +11,40 @@ from foveal.graph.builder import Graph, Value
 
 @dataclass(frozen=True)
 class Angles:
-    cos: Value  # [batch, tokens, pairs]
-    sin: Value
+    """Cosines, then sines, each [batch, tokens, pairs]."""
+
+    queries: tuple[Value, ...]
+    keys: tuple[Value, ...]
 
 
 def angles(g: Graph, positions: Value, rope: Rope) -> Angles:
     """positions: [axes, batch, tokens]"""
     by_token = g.op("Transpose", g.cast(positions, np.float32), perm=[1, 2, 0])
     by_pair = g.op("Gather", by_token, g.constant(rope.axes, np.int64), axis=2)
-    turns = g.op("Mul", by_pair, g.constant(rope.frequencies, np.float32))
-    magnitude = g.constant(rope.magnitude, np.float32)
-    return Angles(*(g.cast(g.op("Mul", g.op(kind, turns), magnitude), g.dtype) for kind in ("Cos", "Sin")))
+    turns = g.op("Mul", by_pair, _frequencies(g, rope))
+    plain = [g.op(kind, turns) for kind in ("Cos", "Sin")]
+
+    def scaled(factor: Value) -> tuple[Value, ...]:
+        return tuple(g.cast(g.op("Mul", each, factor), g.dtype) for each in plain)
+
+    keys = scaled(magnitude := g.constant(rope.magnitude, np.float32))
+    if rope.logn is None:
+        return Angles(keys, keys)
+    one = g.constant(1, np.float32)
+    logn = g.op("Div", g.op("Log", g.op("Add", by_token, one)), g.constant(math.log(rope.logn), np.float32))
+    return Angles(scaled(g.op("Mul", g.op("Max", logn, one), magnitude)), keys)
 
 
-def rotate(g: Graph, x: Value, by: Angles, heads: int) -> Value:
-    """x: [batch, tokens, heads * head size]. Channel i pairs with channel i + head size / 2."""
-    return g.op("RotaryEmbedding", x, by.cos, by.sin, num_heads=heads)
+def _frequencies(g: Graph, rope: Rope) -> Value:
+    if not rope.longer:
+        return g.constant(rope.frequencies, np.float32)
+    table = g.constant([rope.frequencies, *rope.longer.values()], np.float32)
+    return g.op("Gather", table, g.input("rope_choices", np.int64, ["batch", 1]))  # [batch, 1, pairs]
+
+
+def rotate(g: Graph, query: Value, key: Value, by: Angles, heads: int, kv_heads: int) -> tuple[Value, Value]:
+    """Both are [batch, tokens, heads * head size]. Channel i pairs with channel i + head size / 2."""
+    return (
+        g.op("RotaryEmbedding", query, *by.queries, num_heads=heads),
+        g.op("RotaryEmbedding", key, *by.keys, num_heads=kv_heads),
+    )

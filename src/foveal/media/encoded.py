@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from foveal.errors import MediaError, explain, writing
 from foveal.manifest import user_path
 from foveal.media.files import read_file
-from foveal.media.outline import Kind, Outline
+from foveal.media.outline import Kind, Outline, Size
 
 _FORMAT = 1
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
@@ -30,6 +30,7 @@ class _Description(BaseModel):
     duration: Annotated[Seconds, Field(gt=0)] | None
     model: str | None = None  # the identity of the model that made it
     source: str | None = None  # that model's name
+    size: tuple[PositiveInt, PositiveInt] | None = None  # of the picture that it was made from
 
 
 class EncodedMedium:
@@ -126,10 +127,12 @@ class EncodedMedium:
             ) from error
 
     @classmethod
-    def _made(cls, embeddings: ArrayLike, outline: Outline, model: str, source: str) -> Self:
+    def _made(
+        cls, embeddings: ArrayLike, outline: Outline, size: Size | None, model: str, source: str
+    ) -> Self:
         timing = {"times": outline.times, "duration": outline.duration or None}
         return cls._described(
-            embeddings, _Description(grid=outline.grid, model=model, source=source, **timing)
+            embeddings, _Description(grid=outline.grid, size=size, model=model, source=source, **timing)
         )
 
     @classmethod

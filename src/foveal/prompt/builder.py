@@ -1,5 +1,6 @@
 """Turns to a prompt: the template, then each medium's layout, then the tokenizer."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from foveal.errors import ContextError, RequestError
+from foveal.progress import log
+from foveal.prompt.boxes import Box, Canvas
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Framing, Layout, Prompt, Span, running_positions
 from foveal.prompt.messages import Attachment, Turn
@@ -25,6 +28,8 @@ class PromptBuilder:
     template: ChatTemplate | None  # None for a base model, which continues plain text
     sight: Sight | None  # None for a text-only model
     context: int
+    rope_steps: Sequence[int] = ()
+    compresses: bool = False
 
     def build(self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None) -> Prompt:
         self._check_characters(turns)
@@ -33,7 +38,7 @@ class PromptBuilder:
         text = self._render(turns, thinking)
         if self.sight is None:
             ids = self._encode(text, visual=0)
-            return Prompt(ids, running_positions(len(ids)))
+            return Prompt(ids, running_positions(len(ids)), (), bisect_left(self.rope_steps, len(ids)))
 
         inputs = self.sight.inputs
         self.check_visual(visual := sum(layout.tokens for layout in layouts))
@@ -43,7 +48,15 @@ class PromptBuilder:
         )
         ends = np.cumsum([layout.tokens for layout in layouts])
         spans = [Span(each, rows[end - each.tokens : end]) for each, end in zip(layouts, ends, strict=True)]
-        return Prompt(ids, inputs.positions(len(ids), spans), spans)
+        if self.compresses and len(spans) > 1:
+            raise RequestError(
+                f"HiCo compresses one picture or video, and this prompt has {len(spans)}. "
+                "Send one, or use the model without HiCo."
+            )
+        rope_choice = bisect_left(self.rope_steps, len(ids))
+        return Prompt(
+            ids, inputs.positions(len(ids), spans), spans, rope_choice, self.compresses and bool(spans)
+        )
 
     def lay_out(self, attachment: Attachment, framing: Framing) -> Layout:
         own = {"detail": attachment.detail} if attachment.detail else {}
@@ -63,6 +76,29 @@ class PromptBuilder:
             return Detokenizer(decode, stop, after=ending)
         # A template that ends in "Assistant:" leaves the separating space to the model.
         return Detokenizer(decode, stop, trim=not decode(ending)[-1:].isspace())
+
+    def penalised(self, prompt: Prompt) -> Sequence[int]:
+        return prompt.token_ids if self.sight is None or self.sight.inputs.penalises_prompt else ()
+
+    def boxes(self, prompt: Prompt, answer: Sequence[int]) -> tuple[Box, ...]:
+        """No format says which picture a box is in. As the authors do, this takes the last."""
+        pictures = [
+            (at, span.layout) for at, span in enumerate(prompt.spans) if span.layout.outline.kind == "image"
+        ]
+        if not pictures or self.sight is None:
+            return ()
+        medium, layout = pictures[-1]
+        if (space := self.sight.inputs.box_space(layout.outline)) is None:
+            return ()
+        boxes = Canvas(medium, layout.size or space, space).boxes(
+            self.tokenizer.decode(answer, controls=True)
+        )
+        if boxes and layout.size is None:
+            log.warning(
+                "The answer's boxes are left out, as the encoded picture has no size. Encode it again."
+            )
+            return ()
+        return boxes
 
     def _render(self, turns: Sequence[Turn], thinking: bool | None) -> str:
         messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]

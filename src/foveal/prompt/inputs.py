@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from foveal.media.outline import Kind, Outline
+from foveal.errors import RequestError
+from foveal.media.outline import Kind, Outline, Size
 from foveal.media.pictures import Picture
 from foveal.media.videos import Video
 from foveal.options import Detail
 
 Feed = dict[str, NDArray[Any]]
 Positions = NDArray[np.int64]  # [axes, tokens]
+
+THOUSANDTHS = (1000, 1000)
 
 
 class Framing(BaseModel):
@@ -26,6 +29,12 @@ class Framing(BaseModel):
     max_pixels: PositiveInt | None = None
     fps: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
     max_frames: PositiveInt | None = None
+
+    def check_room(self, pixels: int, smallest: str) -> None:
+        if self.max_pixels is not None and self.max_pixels < pixels:
+            raise RequestError(
+                f"max_pixels is {self.max_pixels:,}, but {smallest} has {pixels:,}. Give at least that."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +47,9 @@ class Layout:
     passes: int = 0  # runs of the vision graph
     patches: int = 0  # in one of them
     feeds: Callable[[], Iterator[Feed]] = lambda: iter(())  # the graph's inputs for each pass
+    order: NDArray[np.int64] | None = None  # of the tokens, if it is not that in which the passes give them
     features: NDArray[np.float32] | None = None  # of an encoded medium, which needs no pass
+    size: Size | None = None  # of the user's picture, if it is one and that is known
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,8 @@ class Prompt:
     token_ids: list[int]
     positions: Positions
     spans: Sequence[Span] = ()
+    rope_choice: int = 0  # of the decoder's sets of rotary frequencies
+    compressed: bool = False  # the decoder drops some of its visual tokens
 
     def keys(self) -> list[Hashable]:
         """One key a token. Two prompts whose keys start alike have the same KV entries that far."""
@@ -59,6 +72,8 @@ class Prompt:
         for span in self.spans:
             for row in span.rows:
                 keys[row] = span.layout.key
+        # What later stages hold of a compressed prompt depends on its last token, so it matches no other.
+        keys[0] = object() if self.compressed else (self.rope_choice, keys[0])
         return keys
 
 
@@ -68,6 +83,8 @@ class Inputs(BaseModel, ABC):
     model_config = ConfigDict(frozen=True)
 
     string_roles: ClassVar[tuple[str, ...]] = ()  # the template wants these turns as a string, not as parts
+    takes_video: ClassVar[bool] = True
+    penalises_prompt: ClassVar[bool] = True  # the repetition penalty covers the prompt's tokens too
 
     @abstractmethod
     def placeholder(self, kind: Kind) -> str:
@@ -97,6 +114,10 @@ class Inputs(BaseModel, ABC):
 
     def positions(self, length: int, spans: Sequence[Span]) -> Positions:
         return running_positions(length)
+
+    def box_space(self, outline: Outline) -> Size | None:
+        """A picture's width and height in the coordinates of the model's boxes; None if it writes none."""
+        return None
 
 
 class Colours(BaseModel):

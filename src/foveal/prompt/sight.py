@@ -1,6 +1,6 @@
 """How one model takes each kind of medium."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foveal.errors import MediaError, RequestError
 from foveal.media.encoded import EncodedMedium
@@ -16,6 +16,7 @@ class Sight:
     feature_width: int
     source: str
     identity: str | None  # None for a checkpoint whose weights have not been read
+    sees: bool = True  # False for a text-only export, whose prompts still take the family's form
 
     @property
     def placeholders(self) -> set[str]:
@@ -23,7 +24,7 @@ class Sight:
 
     def lay_out(self, medium: Opened, framing: Framing) -> Layout:
         if isinstance(medium, Picture):
-            return self.inputs.lay_out_picture(medium, framing)
+            return replace(self.inputs.lay_out_picture(medium, framing), size=medium.size)
         if isinstance(medium, Video):
             return self.inputs.lay_out_video(medium, framing)
         return self._lay_out_encoded(medium)
@@ -44,11 +45,15 @@ class Sight:
                 f"{(tokens, self.feature_width)}, not {medium.embeddings.shape}."
             )
         return Layout(
-            outline=outline, tokens=tokens, key=(medium._digest, outline), features=medium.embeddings
+            outline=outline,
+            tokens=tokens,
+            key=(medium._digest, outline),
+            features=medium.embeddings,
+            size=medium._description.size,
         )
 
 
 def required(sight: Sight | None) -> Sight:
-    if sight is None:
+    if sight is None or not sight.sees:
         raise RequestError("This model reads only text. Leave the media out, or choose another.")
     return sight

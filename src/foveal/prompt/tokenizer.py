@@ -30,13 +30,16 @@ class Tokenizer:
         secret = secrets.token_hex(8)
         self._mark = f"\ufdd0{secret}\ufdd1"
         self._aliases = {token.content: f"\ufdd2{secret}{id_}\ufdd3" for id_, token in controls.items()}
-        self._real_ids = {}
+        self._real_ids: dict[int, int | None] = {}
         for id_, token in controls.items():
             alias = self._aliases[token.content]
             backend.add_tokens(
                 [AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)]
             )
             self._real_ids[backend.token_to_id(alias)] = id_
+        self.token_break = f"\ufdd2{secret}\ufdd3"  # takes no token, and lets none reach across it
+        backend.add_tokens([AddedToken(self.token_break, normalized=False)])
+        self._real_ids[backend.token_to_id(self.token_break)] = None
         backend.encode_special_tokens = True
 
         reserved = {*self._aliases, *slots}
@@ -60,12 +63,12 @@ class Tokenizer:
         """`framed` adds what the tokenizer puts around a plain text, such as a BOS token."""
         text = self._unmarked.sub(lambda found: self._aliases[found[0]], text).replace(self._mark, "")
         ids = self._backend.encode(text, add_special_tokens=framed).ids
-        return [self._real_ids.get(id_, id_) for id_ in ids]
+        return [real for id_ in ids if (real := self._real_ids.get(id_, id_)) is not None]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, without control tokens."""
+    def decode(self, ids: Sequence[int], *, controls: bool = False) -> str:
         # A vocabulary padded past the tokenizer's has ids with no text, and the aliases took some of them.
-        return str(self._backend.decode([id_ for id_ in ids if id_ not in self._real_ids]))
+        known = [id_ for id_ in ids if id_ not in self._real_ids]
+        return str(self._backend.decode(known, skip_special_tokens=not controls))
 
 
 def _any_of(strings: Iterable[str]) -> str:

@@ -48,9 +48,15 @@ def request_footprint(
     )
 
 
-def weight_bytes(files: Mapping[str, int], precision: Precision, target: Target) -> int:
+def weight_bytes(
+    files: Mapping[str, int], precision: Precision, target: Target, decoder: DecoderShape
+) -> int:
     """Resident once the graphs have run. The embedding table stays mapped, and few of its rows are read."""
     stored = sum(
         size for name, size in files.items() if name.endswith(".data") and not name.startswith(EMBEDDING)
     )
-    return int(stored * _REPACKED[precision]) if target == "cpu" else stored
+    if target != "cpu":
+        return stored
+    if not any(name.startswith(EMBEDDING) for name in files):  # the decoder's file holds the table
+        stored -= decoder.vocabulary * decoder.width * {"f32": 4, "f16": 2}.get(precision, 1)
+    return int(stored * _REPACKED[precision])

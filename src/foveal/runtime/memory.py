@@ -1,6 +1,7 @@
 """KV memory: a slot for each sequence, written in place by the decoder graph."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from foveal.errors import RequestError
@@ -16,13 +17,13 @@ class SlotMemory:
     Neighbouring slots are one batch, with no copy. The capacity grows with the longest sequence.
     """
 
-    def __init__(self, backend: Backend, shape: DecoderShape, slots: int) -> None:
+    def __init__(self, backend: Backend, shape: DecoderShape, layers: range, slots: int) -> None:
         self.lengths = [0] * slots
         self.capacity = 0
-        self.token_bytes = shape.token_values * backend.dtype.itemsize
+        self.token_bytes = shape.token_values // shape.layers * len(layers) * backend.dtype.itemsize
         self._backend = backend
         self._shape = shape
-        self._names = [names for layer in range(shape.layers) for names in cache_names(layer)]
+        self._names = [names for layer in layers for names in cache_names(layer)]
         self._arrays: list[Any] = []
 
     def allocate(self, tokens: int) -> None:
@@ -71,3 +72,24 @@ class SlotMemory:
             place = (backend.name, 0, backend.dtype.type, view.shape, backend.address(view))
             binding.bind_input(past, *place)
             binding.bind_output(present, *place)
+
+
+class StagedMemory:
+    """The memories of a decoder's stages, as one. Only sequences that have dropped no tokens are shared."""
+
+    def __init__(self, parts: Sequence[SlotMemory]) -> None:
+        self.lengths = parts[0].lengths
+        self.token_bytes = sum(part.token_bytes for part in parts)
+        self._parts = parts
+
+    def share(self, source: int, target: int, tokens: int) -> None:
+        for part in self._parts:
+            part.share(source, target, tokens)
+
+    def truncate(self, slot: int, tokens: int) -> None:
+        for part in self._parts:
+            part.truncate(slot, tokens)
+
+    def free(self, slot: int) -> None:
+        for part in self._parts:
+            part.free(slot)

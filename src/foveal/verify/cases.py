@@ -25,17 +25,17 @@ class Case:
         return [*self.pictures, *filter(None, [self.video])]
 
 
-def cases(*, sees: bool) -> list[Case]:
+def cases(*, sees: bool, takes_video: bool, one_medium: bool) -> list[Case]:
     text = Case("text", "Explain in a few sentences why the sky is blue.")
     if not sees:
         return [text, Case("long text", "Continue this list: " + ", ".join(map(str, range(100, 180))))]
     # Wide, then tall, in sizes that fill no whole number of attention windows.
     pictures = (_scene((500, 120), 0.2, "OPEN 7 AM"), _scene((90, 380), 0.8, "EXIT"))
-    return [
-        text,
-        Case("two pictures", "Describe each of these pictures in detail.", pictures),
-        Case("video", "Describe what happens in this video in detail.", video=_film()),
-    ]
+    still = Case("two pictures", "Describe each of these pictures in detail.", pictures)
+    if one_medium:
+        still = Case("picture", "Describe this picture in detail.", pictures[:1])
+    moving = Case("video", "Describe what happens in this video in detail.", video=_film())
+    return [text, still, moving] if takes_video else [text, still]
 
 
 def _scene(size: Size, sun: float, words: str) -> Image.Image:

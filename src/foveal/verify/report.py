@@ -40,7 +40,10 @@ def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
     name, trace = _reference(_checkpoint(loading, reference, manifest), manifest)
     log.info("Comparing with %s", name)
     with load(folder, threads=loading["threads"]) as model:
-        theirs = [(case, trace(case)) for case in cases(sees=manifest.inputs is not None)]
+        sight = model._prompts.sight
+        takes_video, one_medium = bool(sight and sight.inputs.takes_video), bool(manifest.decoder.drops)
+        chosen = cases(sees=manifest.sees, takes_video=takes_video, one_medium=one_medium)
+        theirs = [(case, trace(case)) for case in chosen]
         pairs = {case.name: (FovealTrace(model, case), each) for case, each in theirs if each is not None}
         stages = []
         for result in chain(compare(pairs, manifest.precision), _files(folder, manifest)):
@@ -88,13 +91,17 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
             f"{manifest.decoder.vocabulary:,}. Check --reference."
         )
     missing = [name for name in _EXTRA if find_spec(name) is None]
-    if not missing:
+    if blueprint.reference and not missing:
         from foveal.verify.transformers_trace import Transformers
 
-        transformers = Transformers(checkpoint, blueprint)
+        transformers = Transformers(checkpoint, blueprint.reference, blueprint.vision)
         return transformers.name, transformers.trace
     lack = f"This environment lacks {', '.join(missing)} of the extra foveal[verify]"
+    cure = "Install it"
+    if blueprint.reference is None:
+        lack, cure = "transformers does not contain this model", "Verify another precision"
     if manifest.precision == "f32":
-        raise FovealError(f"{lack}, and an f32 model has nothing else to be compared with. Install it.")
+        raise FovealError(f"{lack}, and an f32 model has nothing else to be compared with. {cure}.")
     log.warning("%s, so this checks only what %s changes.", lack, manifest.precision)
-    return "Foveal in f32", partial(FovealTrace, load(compiled(checkpoint, "f32", "cpu")))
+    hico = None if manifest.decoder.drops == blueprint.decoder.drops else bool(manifest.decoder.drops)
+    return "Foveal in f32", partial(FovealTrace, load(compiled(checkpoint, "f32", "cpu", hico=hico)))

@@ -16,16 +16,16 @@ from foveal.checkpoint.lora import ADAPTER_CONFIG
 from foveal.checkpoint.source import Checkpoint
 from foveal.checkpoint.text import read_chat_template
 from foveal.errors import ModelError
-from foveal.families.family import Blueprint
+from foveal.families.family import ReferenceForm, Vision
 from foveal.media.outline import Kind
 from foveal.verify.cases import FPS, MAX_TOKENS, Case
 from foveal.verify.trace import Array, Outputs
 
 
 class Transformers:
-    def __init__(self, checkpoint: Checkpoint, blueprint: Blueprint) -> None:
+    def __init__(self, checkpoint: Checkpoint, form: ReferenceForm, vision: Vision | None) -> None:
         self.name = f"transformers {hf.__version__}"
-        self._form, self._vision = blueprint.reference, blueprint.vision
+        self._form, self._vision = form, vision
         self._template = read_chat_template(checkpoint)
         checkpoint.shards()  # downloads them
         hf.logging.set_verbosity_error()

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from foveal.errors import RequestError
 from foveal.media.outline import Kind, Outline, Size
 from foveal.media.pictures import Picture
 from foveal.media.videos import Video, sample
@@ -46,7 +45,8 @@ class TiledInputs(Inputs, Colours):
         return {"type": "image"} if kind == "image" else {"type": "text", "text": _PLACEHOLDER}
 
     def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
-        self._check_room(most := framing.max_pixels)
+        framing.check_room(self.tile**2, "one tile")
+        most = framing.max_pixels
         scaled = picture.size if self.longest_edge is None else _scale(picture.size, self.longest_edge)
         grid = self._grid(scaled) if self.split and framing.detail == "full" else (1, 1)
         while most is not None and math.prod(grid) * self.tile**2 > most:
@@ -59,7 +59,7 @@ class TiledInputs(Inputs, Colours):
         )
 
     def lay_out_video(self, video: Video, framing: Framing) -> Layout:
-        self._check_room(framing.max_pixels)
+        framing.check_room(self.tile**2, "one tile")
         own, colours = self.video, self.video.colours or self
         chosen = sample(video, _frames, framing.fps or own.fps, framing.max_frames or own.max_frames)
         longest = own.longest_edge or self.longest_edge or max(video.size)
@@ -90,12 +90,6 @@ class TiledInputs(Inputs, Colours):
             for row in range(rows)
         )
         return whole if rows == columns == 1 else "\n".join(lines) + "\n\n" + whole
-
-    def _check_room(self, max_pixels: int | None) -> None:
-        if max_pixels is not None and max_pixels < self.tile**2:
-            raise RequestError(
-                f"max_pixels is {max_pixels:,}, but one tile has {self.tile**2:,}. Give at least that."
-            )
 
     def _layout(
         self, outline: Outline, key: Hashable, tiles: Callable[[], Iterator[NDArray[np.float32]]]

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt,
 
 from foveal.architecture import Activation, Rope, TowerConfig
 from foveal.errors import ModelError
-from foveal.families.processor_settings import ColourSettings
+from foveal.families.processor_settings import CLIP_MEAN, CLIP_STD, ColourSettings
 from foveal.families.qwen_tower.inputs import Sizing, VideoSizing
 from foveal.families.rope_settings import plain_frequencies
 
@@ -113,8 +113,8 @@ class ImageSettings(ColourSettings):
     min_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
     do_resize: Literal[True] = True
-    image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
-    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.26862954, 0.26130258, 0.27577711)
+    image_mean: tuple[float, float, float] = CLIP_MEAN
+    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = CLIP_STD
     patch_size: PositiveInt = 14
     merge_size: PositiveInt = 2
     temporal_patch_size: PositiveInt = 2

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 
-from foveal.errors import MediaError, RequestError
+from foveal.errors import MediaError
 from foveal.media.outline import Kind, Outline, Size
 from foveal.media.pictures import Picture
 from foveal.media.videos import Video, sample
-from foveal.prompt.inputs import Colours, Feed, Framing, Inputs, Layout, Positions, Span
+from foveal.prompt.inputs import THOUSANDTHS, Colours, Feed, Framing, Inputs, Layout, Positions, Span
 
 _LOW_DETAIL_PIXELS = 512 * 512
 _MAX_ASPECT = 200
@@ -116,11 +116,7 @@ class PatchInputs(Inputs):
 
     def ceiling(self, framing: Framing, own: int, count: int = 1) -> int:
         """The most pixels in `count` frames. The request's limit overrides the checkpoint's."""
-        if framing.max_pixels is not None and framing.max_pixels < self.unit**2:
-            raise RequestError(
-                f"max_pixels is {framing.max_pixels:,}, but one visual token has {self.unit**2:,}. "
-                "Give at least that."
-            )
+        framing.check_room(self.unit**2, "one visual token")
         most = framing.max_pixels * count if framing.max_pixels else own
         return min(most, _LOW_DETAIL_PIXELS * count) if framing.detail == "low" else most
 
@@ -203,6 +199,9 @@ class ThreeAxisInputs(PatchInputs):
                 positions[:, start:done] = block
         positions[:, done:] = following + np.arange(length - done)
         return positions
+
+    def box_space(self, outline: Outline) -> Size | None:
+        return THOUSANDTHS
 
     def time_blocks(self, outline: Outline) -> Sequence[Sequence[int]]:
         """For each unbroken run of a medium's tokens, the time of each group of frames in it."""

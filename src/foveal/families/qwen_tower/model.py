@@ -44,7 +44,7 @@ class Tower:
             g, norm(f"{name}.norm1"), f"{name}.attn.qkv", width, 3 * width, bias=True, role=Role.TOWER
         )
         query, key, value = g.split(qkv, width, width, width)
-        query, key = (rotate(g, x, self._angles, heads) for x in (query, key))
+        query, key = rotate(g, query, key, self._angles, heads, heads)
         if self._windows and settings.has_windows(index):
             x = self._windows(query, key, value, heads, width)
         else:

@@ -1,0 +1,109 @@
+"""The tensors of a file that `torch.save` wrote: a zip of one pickle and the raw storages that it views.
+
+A pickle can name any function to be called. Here no name is ever imported: the few that describe tensors
+become plain records, and any other is refused.
+"""
+
+import io
+import pickle
+import re
+import struct
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
+
+from foveal.checkpoint.stored import DTYPES, Stored
+from foveal.errors import ModelError, explain
+
+_MAX_PICKLE_BYTES = 64 << 20  # a tensor takes about a hundred
+_STORAGES = {"Float": "F32", "Half": "F16", "BFloat16": "BF16"}
+_NAME_LENGTHS = struct.Struct("<26xHH")  # a zip member's header: the lengths of its name and its extra field
+
+
+class _View(BaseModel):
+    dtype: str
+    storage: str
+    offset: NonNegativeInt  # this and the strides count values
+    shape: tuple[NonNegativeInt, ...]
+    strides: tuple[NonNegativeInt, ...]
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickle can set attributes on what it is given, so each function is a new one.
+        match module, name:
+            case "collections", "OrderedDict":
+                return OrderedDict
+            case "torch._utils", "_rebuild_tensor_v2":
+                return lambda storage, offset, shape, strides, *_: dict(
+                    storage, offset=offset, shape=shape, strides=strides
+                )
+            case "torch._utils", "_rebuild_parameter":
+                return lambda tensor, *_: tensor
+            case "torch", _ if kind := re.fullmatch(r"(\w+)Storage", name):
+                return _STORAGES.get(kind[1], kind[1])
+        raise _ForeignError(f"{module}.{name}")
+
+    def persistent_load(self, identity: Any) -> Any:
+        _, dtype, storage, *_ = identity
+        return {"dtype": dtype, "storage": storage}
+
+
+class _ForeignError(Exception):
+    """The pickle names something that is not tensor data."""
+
+
+def list_pickled(shard: Path) -> list[Stored]:
+    with _explained(shard), shard.open("rb") as file, zipfile.ZipFile(file) as archive:
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
+            raise ValueError("it is compressed")
+        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+            raise ValueError("its numbers are big-endian")
+        if members["data.pkl"].file_size > _MAX_PICKLE_BYTES:
+            raise ValueError(f"its list of tensors is over {_MAX_PICKLE_BYTES:,} bytes")
+        listed = _Unpickler(io.BytesIO(archive.read(members["data.pkl"]))).load()
+
+        tensors = []
+        for name, view in TypeAdapter(dict[str, _View]).validate_python(listed).items():
+            storage = members[f"data/{view.storage}"]
+            file.seek(storage.header_offset)
+            lengths = _NAME_LENGTHS.unpack(file.read(_NAME_LENGTHS.size))
+            read = partial(_read, shard, file.tell() + sum(lengths), storage.file_size, view)
+            tensors.append(Stored(name, shard, view.shape, view.dtype, read))
+        return tensors
+
+
+def _read(shard: Path, start: int, size: int, view: _View, rows: slice) -> NDArray[Any]:
+    dtype = DTYPES[view.dtype]
+    with _explained(shard):
+        storage = np.memmap(shard, np.uint8, "r", start, size)  # for this chunk alone, so its pages go back
+        strides = [stride * dtype.itemsize for stride in view.strides]
+        # NumPy refuses a view that reaches outside its buffer.
+        whole: NDArray[Any] = np.ndarray(view.shape, dtype, storage, view.offset * dtype.itemsize, strides)
+        return whole[rows].copy()
+
+
+@contextmanager
+def _explained(shard: Path) -> Iterator[None]:
+    try:
+        yield
+    except _ForeignError as error:
+        raise ModelError(
+            f"{shard} is a pickle that names {error!s:.100}, which is not tensor data. Foveal runs no code "
+            "from a checkpoint. If you trust the file, save its weights as safetensors."
+        ) from error
+    except Exception as error:  # a damaged pickle can raise any kind
+        reason = explain(error) if isinstance(error, ValidationError) else repr(error)
+        raise ModelError(
+            f"{shard} is not a whole dictionary of tensors as PyTorch 1.6 or later saves one "
+            f"({reason:.200}). Fetch it again, or save its weights as safetensors."
+        ) from error

@@ -1,0 +1,60 @@
+"""A tensor in a checkpoint's file."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.checkpoint.weight import Floats, Weight
+from foveal.errors import ModelError
+
+_CHUNK_VALUES = 1 << 21
+DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor, as its file's header describes it."""
+
+    name: str
+    shard: Path
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[slice], NDArray[Any]]  # a copy of those rows
+
+    def weight(self, shape: tuple[int, ...], settings: str = "config.json") -> Weight:
+        """The tensor, which must have the shape that the file `settings` gives it."""
+        if self.dtype not in DTYPES:
+            raise ModelError(
+                f"The tensor {self.name} is {self.dtype}, and Foveal reads {', '.join(DTYPES)}. "
+                "Use the unquantised checkpoint."
+            )
+        if self.shape != shape:
+            raise ModelError(
+                f"The tensor {self.name} has shape {list(self.shape)}, but the config needs {list(shape)}. "
+                f"Check that {settings} belongs to these weights."
+            )
+        return Weight(self.name, shape, lambda: map(self._checked, self._chunks()))
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for rows in self._chunks():
+            digest.update(rows.view(np.uint8).data)
+        return digest.digest()
+
+    def _chunks(self) -> Iterator[NDArray[Any]]:
+        step = max(1, _CHUNK_VALUES // math.prod(self.shape[1:]))
+        for start in range(0, self.shape[0], step):
+            yield self.read(slice(start, min(start + step, self.shape[0])))
+
+    def _checked(self, rows: NDArray[Any]) -> Floats:
+        floats = rows.astype(np.float32, copy=False)
+        if not np.isfinite(floats).all():
+            raise ModelError(f"The tensor {self.name} holds NaN or infinity. The checkpoint is damaged.")
+        return floats

@@ -1,0 +1,90 @@
+"""The vision graph: a ViT, then one layer of attention from learned queries."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from foveal.architecture import TowerConfig
+from foveal.families.qwen_vl.config import VisualSettings
+from foveal.graph.builder import Graph, Value
+from foveal.layers.attention import full_attention
+from foveal.layers.linear import Role, linear, product
+from foveal.layers.residual import Residual, layer_norm
+from foveal.layers.tower import cut_patches, mlp
+
+_TOWER = "transformer.visual"
+_TABLE_ROWS = 256
+_RESAMPLER_HEAD = 128
+
+
+def vision(g: Graph, settings: VisualSettings) -> None:
+    tower, side, patch, output = (
+        settings.tower(),
+        settings.image_size,
+        settings.patch_size,
+        settings.output_dim,
+    )
+    width, eps, grid = tower.width, tower.norm_eps, side // patch
+
+    x = cut_patches(g, g.cast(g.input("pixel_values", np.float32, [1, 3, side, side]), g.dtype), side, patch)
+    kernel = g.tensors.take(f"{_TOWER}.conv1.weight", width, 3, patch, patch)
+    x = product(g, x, kernel.as_matrix(), None, Role.EXACT)  # [1, grid², width]
+    table = g.floats(g.tensors.take(f"{_TOWER}.positional_embedding", _TABLE_ROWS, width), np.float32)
+    x = g.op("Add", x, _stretched(g, table, _TABLE_ROWS, grid))
+    stream = Residual(g, layer_norm(g, x, f"{_TOWER}.ln_pre", width, eps), width, eps)
+    for index in range(tower.layers):
+        _block(g, stream, f"{_TOWER}.transformer.resblocks.{index}", tower)
+
+    x = layer_norm(g, _resample(g, stream.total(), settings), f"{_TOWER}.ln_post", output, eps)
+    stored = g.tensors.take(f"{_TOWER}.proj", output, output)  # [inputs, outputs], unlike a linear layer's
+    x = product(g, x, replace(stored, chunks=lambda: iter([stored.whole().T])), None, Role.SENSITIVE)
+    g.output("features", g.reshape(x, -1, output), g.dtype, [settings.tokens, output])
+
+
+def _block(g: Graph, stream: Residual, name: str, tower: TowerConfig) -> None:
+    width, size = tower.width, tower.width // tower.heads
+    x = stream.layer_norm(f"{name}.ln_1")
+    x = linear(g, x, f"{name}.attn.in_proj", width, 3 * width, bias=True, role=Role.TOWER)
+    by_head = g.split(
+        g.reshape(x, 1, -1, tower.heads, 3 * size), size, size, size
+    )  # each has its own q, k, v
+    query, key, value = (g.reshape(each, 1, -1, width) for each in by_head)
+    x = full_attention(g, query, key, value, tower.heads)
+    stream.add(linear(g, x, f"{name}.attn.out_proj", width, width, bias=True, role=Role.TOWER_UNEVEN))
+    stream.add(mlp(g, stream.layer_norm(f"{name}.ln_2"), [f"{name}.mlp.c_fc", f"{name}.mlp.c_proj"], tower))
+
+
+def _resample(g: Graph, x: Value, settings: VisualSettings) -> Value:
+    """[1, patches, tower width] to [1, tokens, output width]."""
+    name, width, tokens = f"{_TOWER}.attn_pool", settings.output_dim, settings.tokens
+    eps, grid = settings.tower().norm_eps, settings.image_size // settings.patch_size
+    if settings.width != width:
+        x = linear(g, x, f"{name}.kv_proj", settings.width, width, bias=False, role=Role.SENSITIVE)
+    x = layer_norm(g, x, f"{name}.ln_kv", width, eps)
+    queries = g.reshape(g.parameter(f"{name}.query", tokens, width), 1, tokens, width)
+    queries = layer_norm(g, queries, f"{name}.ln_q", width, eps)
+    table = g.floats(g.tensors.take(f"{name}.pos_embed", tokens, width), np.float32)
+
+    weight = g.tensors.take(f"{name}.attn.in_proj_weight", 3 * width, width)
+    bias = g.tensors.take(f"{name}.attn.in_proj_bias", 3 * width)
+    sources = (
+        g.op("Add", queries, g.cast(table, g.dtype)),
+        g.op("Add", x, _stretched(g, table, tokens, grid)),
+        x,
+    )
+    query, key, value = (
+        product(g, source, weight.rows(at, at + width), bias.rows(at, at + width), Role.SENSITIVE)
+        for source, at in zip(sources, range(0, 3 * width, width), strict=True)
+    )
+    x = full_attention(g, query, key, value, width // _RESAMPLER_HEAD)
+    return linear(g, x, f"{name}.attn.out_proj", width, width, bias=True, role=Role.SENSITIVE)
+
+
+def _stretched(g: Graph, table: Value, rows: int, grid: int) -> Value:
+    """A square table of positions [rows, width], resized as torch's bicubic does to [1, grid², width]."""
+    side = math.isqrt(rows)
+    planes = g.reshape(g.op("Transpose", table), 1, -1, side, side)
+    sizes = g.constant([grid, grid], np.int64)
+    planes = g.op("Resize", planes, None, None, sizes, axes=[2, 3], mode="cubic", cubic_coeff_a=-0.75)
+    return g.cast(g.op("Transpose", g.reshape(planes, 1, -1, grid * grid), perm=[0, 2, 1]), g.dtype)

@@ -1,0 +1,116 @@
+"""The vision graph: one clip of four frames, or one view of a picture, to 64 visual tokens."""
+
+import numpy as np
+
+from foveal.architecture import TowerConfig
+from foveal.families.videochat_flash.inputs import CLIP, PATCH, SIDE, TOKENS_A_SIDE
+from foveal.graph.builder import Graph, Value
+from foveal.layers.activations import activate
+from foveal.layers.attention import full_attention
+from foveal.layers.linear import Role, linear, product
+from foveal.layers.residual import Residual, rms_norm
+from foveal.layers.tower import cut_patches, mlp
+
+_TOWER = "model.vision_tower.vision_tower"
+_PROJECTOR = "model.mm_projector.mlp"
+_PATCHES = (SIDE // PATCH) ** 2  # of a frame
+_END = np.iinfo(np.int64).max
+
+
+def vision(g: Graph, tower: TowerConfig, output: int) -> None:
+    pixels = g.input("pixel_values", np.float32, ["frames", 3, SIDE, SIDE])
+    is_clip = g.op("Div", g.op("Shape", pixels, end=1), g.constant([CLIP], np.int64))  # [1] or [0]
+    stream = Residual(
+        g, _embed(g, g.cast(pixels, g.dtype), is_clip, tower.width), tower.width, tower.norm_eps
+    )
+    for index in range(tower.layers):
+        _block(g, stream, f"{_TOWER}.blocks.{index}", tower)
+
+    x = _merge(g, g.reshape(stream.total(), -1, tower.width), is_clip, tower)
+    x = linear(
+        g,
+        g.reshape(x, 1, -1, tower.width),
+        f"{_PROJECTOR}.0",
+        tower.width,
+        output,
+        bias=True,
+        role=Role.SENSITIVE,
+    )
+    x = linear(g, activate(g, x, "gelu"), f"{_PROJECTOR}.2", output, output, bias=True, role=Role.SENSITIVE)
+    g.output("features", g.reshape(x, -1, output), g.dtype, [TOKENS_A_SIDE**2, output])
+
+
+def _embed(g: Graph, pixels: Value, is_clip: Value, width: int) -> Value:
+    """[1, 1 + frames * patches, width], with the class token first."""
+    kernel = g.tensors.take(f"{_TOWER}.patch_embed.proj.weight", width, 3, 1, PATCH, PATCH).as_matrix()
+    bias = g.tensors.take(f"{_TOWER}.patch_embed.proj.bias", width)
+    x = product(g, cut_patches(g, pixels, SIDE, PATCH), kernel, bias, Role.EXACT)
+    x = g.op("Concat", g.parameter(f"{_TOWER}.cls_token", 1, 1, width), x, axis=1)
+
+    for_views = g.parameter(f"{_TOWER}.img_pos_embed", 1, 1 + _PATCHES, width)
+    for_clips = g.parameter(f"{_TOWER}.pos_embed", 1, 1 + CLIP * _PATCHES, width)
+    start = g.op("Mul", is_clip, g.constant([1 + _PATCHES], np.int64))
+    stop = g.op("Add", start, g.op("Shape", x, start=1, end=2))
+    tables = g.op("Concat", for_views, for_clips, axis=1)
+    return g.op("Add", x, g.op("Slice", tables, start, stop, g.constant([1], np.int64)))
+
+
+def _block(g: Graph, stream: Residual, name: str, tower: TowerConfig) -> None:
+    width, eps = tower.width, tower.norm_eps
+    x = linear(
+        g, stream.rms_norm(f"{name}.norm1"), f"{name}.attn.qkv", width, 3 * width, bias=False, role=Role.TOWER
+    )
+    query, key, value = g.split(x, width, width, width)
+    query = rms_norm(g, query, f"{name}.attn.q_norm", width, eps)  # over all the heads together
+    key = rms_norm(g, key, f"{name}.attn.k_norm", width, eps)
+    x = full_attention(g, query, key, value, tower.heads)
+    x = linear(g, x, f"{name}.attn.proj", width, width, bias=True, role=Role.TOWER_UNEVEN)
+    stream.add(_scaled(g, x, f"{name}.ls1", width))
+    x = mlp(g, stream.rms_norm(f"{name}.norm2"), [f"{name}.mlp.fc1", f"{name}.mlp.fc2"], tower)
+    stream.add(_scaled(g, x, f"{name}.ls2", width))
+
+
+def _scaled(g: Graph, x: Value, name: str, width: int) -> Value:
+    spelling = "gamma" if f"{name}.gamma" in g.tensors else "weight"
+    return g.op("Mul", x, g.parameter(f"{name}.{spelling}", width))
+
+
+def _merge(g: Graph, x: Value, is_clip: Value, tower: TowerConfig) -> Value:
+    """Token merging (ToMe), in float32: [1 + patches, width] to [64, width].
+
+    A clip is halved four times and a view twice, so for a view the first two rounds change nothing.
+    """
+    one = g.constant([1], np.int64)
+    x = g.cast(_every(g, x, one, one), np.float32)  # without the class token
+    sizes = g.op("Expand", g.constant(1, np.float32), g.op("Concat", g.op("Shape", x, end=1), one, axis=0))
+    for active in (is_clip, is_clip, one, one):
+        x, sizes = _halve(g, x, sizes, active, tower)
+    return g.cast(x, g.dtype)
+
+
+def _halve(g: Graph, x: Value, sizes: Value, active: Value, tower: TowerConfig) -> tuple[Value, Value]:
+    """Each even token joins the odd one that is most like it, in a mean weighted by their sizes so far.
+
+    If `active` is 0, every token stays, and the even ones bring no weight.
+    """
+    zero, one, two = (g.constant([value], np.int64) for value in range(3))
+    step = g.op("Add", active, one)
+    metric = g.op("ReduceMean", g.reshape(x, 0, tower.heads, -1), one, keepdims=0)
+    metric = g.op("Div", metric, g.op("ReduceL2", metric, one))
+    likeness = g.op(
+        "MatMul", _every(g, metric, zero, two), g.op("Transpose", _every(g, metric, active, step))
+    )
+    best = g.op("ArgMax", likeness, axis=1)  # [even tokens, 1]
+
+    def joined(values: Value) -> Value:
+        moved = g.op("Mul", _every(g, values, zero, two), g.cast(active, np.float32))
+        places = g.op("Expand", best, g.op("Shape", moved))
+        return g.op("ScatterElements", _every(g, values, active, step), places, moved, reduction="add")
+
+    total, sizes = joined(g.op("Mul", x, sizes)), joined(sizes)
+    return g.op("Div", total, sizes), sizes
+
+
+def _every(g: Graph, x: Value, start: Value, step: Value) -> Value:
+    """x[start::step]"""
+    return g.op("Slice", x, start, g.constant([_END], np.int64), g.constant([0], np.int64), step)
