@@ -38,7 +38,7 @@ def assert_same_model(model, oracle, messages, *, tokens=12, tolerance=1e-3, det
 
 
 def assert_follows(model, reference, messages, tokens=8):
-    """The reference, given Foveal's greedy answer, has the same logits at each step, and so the same answer."""
+    """Given Foveal's greedy answer, the reference has the same logits and top token at each step."""
     answer = model.generate(messages, max_tokens=tokens, temperature=0)
     length, logits = reference.logits(messages, answer.token_ids)
     assert answer.prompt_tokens == length

@@ -10,6 +10,7 @@ import pytest
 
 from tests.checkpoints import text_checkpoint
 from tests.helpers import assert_refused, cli
+from tests.remote_checkpoints import QWEN_VL
 from tests.test_lora import train
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -93,6 +94,15 @@ def test_a_download_takes_only_what_it_needs_and_then_works_offline(hub):
     assert hub.cli(*ask, "--offline").stdout == online.stdout
     assert hub.cli(*ask, "--offline", "--precision", "f32").returncode == 0
     assert not hub.served
+
+
+def test_pickled_shards_and_a_tiktoken_file_are_fetched_and_then_work_offline(hub, qwen):
+    hub.files = {path.name: path.read_bytes() for path in qwen(QWEN_VL).iterdir()}
+    hub.files |= {"modeling_qwen.py": b"raise SystemExit", "training_args.bin": b"unused"}
+    ask = ("run", "Hello", "-m", "owner/open", "--max-tokens", 4, "--temperature", 0)
+    assert hub.cli(*ask).returncode == 0
+    assert hub.served == set(hub.files) - {"modeling_qwen.py", "training_args.bin"}
+    assert hub.cli(*ask, "--offline", "--precision", "f32").returncode == 0
 
 
 def test_inspect_follows_the_revision_and_downloads_no_weights(hub):

@@ -60,7 +60,7 @@ def test_ids_and_logits_match(case, model, reference):
     "tokens", [TRAINED - 3, TRAINED, TRAINED + 1, 2 * TRAINED, 2 * TRAINED + 1, 4 * TRAINED + 1]
 )
 def test_the_rotary_base_follows_the_prompt_and_stays_for_the_answer(tokens, model, reference):
-    """Each prompt starts as the one before it did, so a prefix that was cached with another base would show."""
+    """Each prompt starts as the last did, so a prefix that was cached with another base would show."""
     assert_follows(model, reference, [user_turn(of_length(model, tokens))])
 
 

@@ -1,6 +1,8 @@
 """Each real config builds its full-size graphs, and every tensor that transformers has finds its place."""
 
 import json
+import math
+import shutil
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from foveal.compiler.graphs import sketch_graphs
 from foveal.families.registry import family_of
 from tests.helpers import PUBLISHED, needs_published
 from tests.qwen_checkpoints import HYPERCLOVAX, published_name
+from tests.remote_checkpoints import VIDEOCHAT_CONFIG, qwen_vl_shapes, videochat_shapes
 
 SEVEN_B = {
     "hidden_size": 3584,
@@ -44,15 +47,18 @@ def hollow(folder, config, processor):
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     with torch.device("meta"):
         model = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.from_pretrained(folder))
+    shapes = {
+        published_name(config["model_type"], name): (tensor.mT if ".experts." in name else tensor).shape
+        for name, tensor in model.named_parameters()
+    }
+    return write_hollow(folder, shapes)
+
+
+def write_hollow(folder, shapes):
     header, end = {}, 0
-    for name, tensor in model.named_parameters():
-        shape = list((tensor.mT if ".experts." in name else tensor).shape)
-        offsets = [end, end := end + 2 * tensor.numel()]
-        header[published_name(config["model_type"], name)] = {
-            "dtype": "BF16",
-            "shape": shape,
-            "data_offsets": offsets,
-        }
+    for name, shape in shapes.items():
+        offsets = [end, end := end + 2 * math.prod(shape)]
+        header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": offsets}
     text = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
@@ -60,9 +66,9 @@ def hollow(folder, config, processor):
     return end // 2
 
 
-def assert_accounted_for(folder, parameters):
+def assert_accounted_for(folder, parameters, hico=None):
     checkpoint = locate(folder)
-    blueprint = family_of(checkpoint).read(checkpoint)
+    blueprint = family_of(checkpoint).read(checkpoint).chosen(hico=hico)
     tensors = Tensors(checkpoint.shards(), blueprint.naming)
     sizes = sketch_graphs(blueprint, tensors, "int4", "cpu")
     assert tensors.parameters == parameters
@@ -97,3 +103,28 @@ def test_hyperclovax_32b(tmp_path):
     parameters = hollow(tmp_path, config, json.loads((files / "preprocessor_config.json").read_text()))
     assert parameters == 32_598_348_800 + 715_061_504  # by the published files' headers
     assert_accounted_for(tmp_path, parameters)
+
+
+@needs_published
+def test_qwen_vl_chat(tmp_path):
+    files = PUBLISHED / "Qwen-VL-Chat"
+    for name in ("config.json", "generation_config.json"):
+        shutil.copyfile(files / name, tmp_path / name)
+    shapes = qwen_vl_shapes(json.loads((files / "config.json").read_text()))
+    index = json.loads((files / "pytorch_model.bin.index.json").read_text())
+    assert shapes.keys() == index["weight_map"].keys()
+    write_hollow(tmp_path, shapes)
+    assert_accounted_for(tmp_path, index["metadata"]["total_size"] // 2)
+
+
+@pytest.mark.parametrize("hico", [False, True])
+def test_videochat_flash_7b(hico, tmp_path):
+    tower = {"mm_hidden_size": 1408, "mm_vision_select_layer": -2}
+    config = VIDEOCHAT_CONFIG | SEVEN_B | tower | {"rope_scaling": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shapes = videochat_shapes(config)
+    assert (
+        sum(not name.startswith(("model.layers", "model.embed", "model.norm", "lm_head")) for name in shapes)
+        == 516
+    )
+    assert_accounted_for(tmp_path, write_hollow(tmp_path, shapes), hico)

@@ -120,10 +120,8 @@ class VideoChat:
         chosen = [Image.fromarray(frames[index]) for index in sampled_frames(len(frames), rate)]
         features = torch.cat([self.clip(chosen[at : at + 4]) for at in range(0, len(chosen), 4)])
         seconds = len(frames) / rate
-        return (
-            features,
-            f"The video lasts for {seconds:.2f} seconds, and {len(chosen)} frames are uniformly sampled from it. ",
-        )
+        words = f"The video lasts for {seconds:.2f} seconds, and {len(chosen)} frames are uniformly sampled"
+        return features, f"{words} from it. "
 
     @torch.no_grad()
     def prompt(self, messages):

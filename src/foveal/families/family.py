@@ -62,7 +62,7 @@ class Blueprint:
         drops = decoder.drops if hico is None else self.hico if hico else ()
         if drops and drops[-1].layer >= decoder.layers:
             raise ModelError(
-                f"HiCo would drop tokens before layer {drops[-1].layer}, but the decoder has {decoder.layers}. "
+                f"HiCo drops tokens before layer {drops[-1].layer}, but the decoder has {decoder.layers}. "
                 "In config.json, set mm_llm_compress and an llm_compress_layer_list that fits."
             )
         return replace(self, decoder=replace(decoder, drops=drops))
