@@ -1,7 +1,9 @@
 """Checkpoints with the sizes of published models and random weights, which cost as much to run."""
 
+import base64
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,11 +29,15 @@ class Recipe:
     tower: Settings
     processor: Settings = field(default_factory=lambda: {"min_pixels": 3136, "max_pixels": 12_845_056})
     pads: tuple[str, str] = ("<|image_pad|>", "<|video_pad|>")
+    flat: bool = False  # the config has no levels, as in the families that ship as remote code
+    pickled: bool = False
+    frames: int | None = None  # of a video to ask about, in place of a picture
     layers: int | None = None  # fewer than the model's, where all of them would not fit in 24 GB
 
     def config(self, layers: int | None) -> Settings:
         text = self.text | {"num_hidden_layers": layers or self.layers or self.text["num_hidden_layers"]}
-        return {"model_type": self.model_type, "text_config": text, "vision_config": self.tower}
+        parts = text | self.tower if self.flat else {"text_config": text, "vision_config": self.tower}
+        return {"model_type": self.model_type, **parts}
 
 
 def _decoder(layers: int, width: int, mlp: int, heads: int, kv_heads: int, **more: Any) -> Settings:
@@ -89,6 +95,31 @@ RECIPES = {
         pads=("<|IMAGE_PAD|>", "<|VIDEO_PAD|>"),
         layers=18,
     ),
+    "VideoChat-Flash-7B": Recipe(
+        "videochat_flash_qwen",
+        _decoder(28, 3584, 18_944, 28, 4, vocab_size=152_064),
+        {"mm_vision_tower": "internvideo2"},
+        flat=True,
+        frames=16,
+    ),
+    "Qwen-VL": Recipe(
+        "qwen",
+        _decoder(32, 4096, 22_016, 32, 32, seq_length=2048, max_position_embeddings=8192),
+        {
+            "visual": {
+                "image_size": 448,
+                "patch_size": 14,
+                "width": 1664,
+                "layers": 48,
+                "heads": 16,
+                "mlp_ratio": 4.9231,
+                "output_dim": 4096,
+                "image_start_id": 470,  # with a token for each byte
+            }
+        },
+        flat=True,
+        pickled=True,
+    ),
 }
 
 
@@ -99,7 +130,7 @@ def write_checkpoint(folder: Path, recipe: Recipe, layers: int | None = None) ->
     _write_text_files(folder, recipe)
     checkpoint, tensors = locate(folder), AssumedTensors()
     sketch_graphs(family_of(checkpoint).read(checkpoint), tensors, "f32", "cpu")
-    _write_weights(folder / "model.safetensors", tensors._taken)
+    (_write_pickles if recipe.pickled else _write_safetensors)(folder, tensors._taken)
     return folder
 
 
@@ -109,7 +140,12 @@ def _write_text_files(folder: Path, recipe: Recipe) -> None:
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     tokenizer.add_special_tokens([*recipe.pads, "<|vision_start|>", "<|vision_end|>"])
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "qwen.tiktoken").write_bytes(
+        b"".join(b"%s %d\n" % (base64.b64encode(bytes([at])), at) for at in range(256))
+    )
+    (folder / "generation_config.json").write_text(json.dumps({"chat_format": "chatml"}))
     pads = json.dumps(dict(zip(("image", "video"), recipe.pads, strict=True)))
     (folder / "chat_template.jinja").write_text(
         "{% for part in messages[-1].content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
@@ -117,20 +153,44 @@ def _write_text_files(folder: Path, recipe: Recipe) -> None:
     )
 
 
-def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+def _write_safetensors(folder: Path, shapes: dict[str, tuple[int, ...]]) -> None:
     """In bfloat16, a run at a time: the safetensors library would want them all in memory."""
     header, end = {}, 0
     for name, shape in shapes.items():
         offsets = [end, end := end + 2 * math.prod(shape)]
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
-    text, random = json.dumps(header).encode(), np.random.default_rng(0)
-    pool = (0.02 * random.standard_normal(_POOL, np.float32)).astype(ml_dtypes.bfloat16)
-    with path.open("wb") as file:
+    text, values = json.dumps(header).encode(), _Values()
+    with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, shape in shapes.items():
-            if len(shape) == 1 and name.endswith("weight"):  # a norm's gain
-                file.write(np.ones(shape, ml_dtypes.bfloat16).tobytes())
-                continue
-            for left in range(math.prod(shape), 0, -_POOL // 2):
-                start = random.integers(_POOL // 2)
-                file.write(pool[start : start + min(left, _POOL // 2)].tobytes())
+            file.writelines(values.runs(name, shape))
+
+
+def _write_pickles(folder: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+    import torch
+
+    places, values = {name: f"pytorch_model-{at % 10}.bin" for at, name in enumerate(shapes)}, _Values()
+    for shard in sorted(set(places.values())):
+        tensors = {
+            name: torch.frombuffer(bytearray().join(values.runs(name, shape)), dtype=torch.bfloat16).view(
+                shape
+            )
+            for name, shape in shapes.items()
+            if places[name] == shard
+        }
+        torch.save(tensors, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+
+
+class _Values:
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._pool = (0.02 * self._random.standard_normal(_POOL, np.float32)).astype(ml_dtypes.bfloat16)
+
+    def runs(self, name: str, shape: tuple[int, ...]) -> Iterator[bytes]:
+        if len(shape) == 1 and name.endswith("weight"):  # a norm's gain
+            yield np.ones(shape, ml_dtypes.bfloat16).tobytes()
+            return
+        for left in range(math.prod(shape), 0, -_POOL // 2):
+            start = self._random.integers(_POOL // 2)
+            yield self._pool[start : start + min(left, _POOL // 2)].tobytes()

@@ -1,4 +1,4 @@
-"""Exports a random checkpoint of each family's real size, and has it answer about a picture."""
+"""Exports a random checkpoint of each family's real size, and has it answer about a picture or a video."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.measured import measured
 from benchmarks.random_checkpoints import RECIPES, write_checkpoint
 from benchmarks.speed import SIGN
+from benchmarks.video import write_video
 from foveal.manifest import read_manifest
 
 COLUMNS = (
@@ -30,7 +31,11 @@ def cells(name: str, layers: int | None, precision: str, scratch: Path) -> list[
     checkpoint, folder = write_checkpoint(scratch / "checkpoint", RECIPES[name], layers), scratch / "folder"
     export = measured("foveal", "export", checkpoint, "-o", folder, "--precision", precision)
     shutil.rmtree(checkpoint)
-    run = measured("foveal", "run", "What is this?", SIGN, "-m", folder, "--max-tokens", 32, "--json")
+    medium: list[object] = [SIGN]
+    if frames := RECIPES[name].frames:
+        write_video(scratch / "video.mp4", minutes=1)
+        medium = [scratch / "video.mp4", "--max-frames", frames]
+    run = measured("foveal", "run", "What is this?", *medium, "-m", folder, "--max-tokens", 32, "--json")
     answer, manifest = json.loads(run.output), read_manifest(folder)
     return [
         name,

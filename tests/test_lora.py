@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import foveal
-from foveal.checkpoint import shards
+from foveal.checkpoint import stored
 from tests.checkpoints import copy, edit_json, noise
 from tests.helpers import assert_same_model
 from tests.oracle import Oracle, user_turn
@@ -59,7 +59,7 @@ def edit_adapter(folder, change):
 
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_adapters(name, qwen, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_CHUNK_VALUES", 1500)  # several chunks to each tensor
+    monkeypatch.setattr(stored, "_CHUNK_VALUES", 1500)  # several chunks to each tensor
     base = qwen("qwen2_5_vl")
     assert_merged(tmp_path, train(base, tmp_path, **ADAPTERS[name]), base)
 

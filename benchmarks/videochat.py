@@ -1,0 +1,93 @@
+"""VideoChat-Flash at its real widths: the tower over more and more frames, and what HiCo saves in prefill."""
+
+import argparse
+import json
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import foveal
+from benchmarks.machine import describe_machine
+from benchmarks.measured import measured
+from benchmarks.random_checkpoints import RECIPES, write_checkpoint
+from benchmarks.video import write_video
+from foveal.prompt.inputs import Framing
+from foveal.prompt.messages import Attachment, read_medium
+
+RECIPE = RECIPES["VideoChat-Flash-7B"]
+WIDTH, TOKENS_A_FRAME, BLOCKS = RECIPE.text["hidden_size"], 16, 4
+
+
+def with_blocks(count: int, folder: Path, layers: int | None) -> Path:
+    return write_checkpoint(
+        folder, replace(RECIPE, tower=RECIPE.tower | {"mm_vision_select_layer": count - 41}), layers
+    )
+
+
+def time_tower(folder: str, video: str, frames: int) -> float:
+    """Seconds from the file's path to the features."""
+    model = foveal.load(folder)
+    started = time.perf_counter()
+    layout = model._prompts.lay_out(Attachment(read_medium(video)), Framing(fps=30, max_frames=frames))
+    assert len(model._engine.encode(layout)) == frames * TOKENS_A_FRAME
+    return time.perf_counter() - started
+
+
+def tower(counts: Sequence[int], scratch: Path) -> None:
+    folder = foveal.export(
+        with_blocks(BLOCKS, scratch / "checkpoint", 1), scratch / "folder", precision="int4"
+    )
+    write_video(video := scratch / "video.mp4", minutes=1)
+    print(
+        "| Frames | Seconds | Seconds a clip | Peak, MB | Features, MB | Peak less features, MB |\n|"
+        + "---|" * 6
+    )
+    for frames in counts:
+        run = measured("benchmarks.videochat", "tower", "--one", folder, video, frames)
+        seconds, features = float(run.output), frames * TOKENS_A_FRAME * WIDTH * 4 / 1e6
+        memory = " | ".join(f"{each:,.0f}" for each in (run.peak_mb, features, run.peak_mb - features))
+        print(f"| {frames} | {seconds:.1f} | {4 * seconds / frames:.2f} | {memory} |", flush=True)
+
+
+def hico(counts: Sequence[int], scratch: Path) -> None:
+    """The video comes already encoded, so the first token waits for the decoder alone."""
+    checkpoint = with_blocks(1, scratch / "checkpoint", None)
+    folders = [
+        foveal.export(checkpoint, scratch / str(on), precision="int4", hico=on) for on in (False, True)
+    ]
+    print("| Frames | Prompt tokens | Prefill, s | With HiCo, s | Times sooner | Peak, MB | With HiCo, MB |")
+    print("|" + "---|" * 7)
+    for frames in counts:
+        rows = np.random.default_rng(0).standard_normal((frames * TOKENS_A_FRAME, WIDTH), np.float32)
+        foveal.EncodedMedium(rows, (frames // 4, 1, 1), times=range(frames)).save(video := scratch / "video")
+        ask = ("run", "What happens?", video, "--max-tokens", 1, "--json")
+        runs = [measured("foveal", *ask, "-m", folder) for folder in folders]
+        answers = [json.loads(run.output) for run in runs]
+        whole, dropped = (answer["timings"]["first_token_s"] for answer in answers)
+        times = f"{whole:.1f} | {dropped:.1f} | {whole / dropped:.2f}"
+        memory = " | ".join(f"{run.peak_mb:,.0f}" for run in runs)
+        print(f"| {frames} | {answers[0]['prompt_tokens']:,} | {times} | {memory} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["tower", "hico"])
+    parser.add_argument("--frames", nargs="+", type=int)
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.one:
+        print(time_tower(*given.one[:2], int(given.one[2])))
+        return
+
+    print(f"{describe_machine()}\n")
+    run, counts = (tower, [64, 160, 320, 640]) if given.part == "tower" else (hico, [64, 256])
+    with tempfile.TemporaryDirectory() as scratch:
+        run(given.frames or counts, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
