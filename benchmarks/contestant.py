@@ -52,6 +52,7 @@ def run_transformers(task: Task) -> dict[str, float]:
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     torch.set_num_threads(task.threads)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # with it, decoding on an H200 is 2.5 times slower
     dtype = {"f32": torch.float32, "f16": torch.float16}[task.precision]
     processor = AutoProcessor.from_pretrained(task.model)
     model = AutoModelForImageTextToText.from_pretrained(task.model, dtype=dtype).to(task.device)

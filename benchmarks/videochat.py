@@ -17,6 +17,7 @@ from benchmarks.random_checkpoints import RECIPES, write_checkpoint
 from benchmarks.video import write_video
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import Attachment, read_medium
+from foveal.runtime.host import peak_bytes
 
 RECIPE = RECIPES["VideoChat-Flash-7B"]
 WIDTH, TOKENS_A_FRAME, BLOCKS = RECIPE.text["hidden_size"], 16, 4
@@ -28,13 +29,14 @@ def with_blocks(count: int, folder: Path, layers: int | None) -> Path:
     )
 
 
-def time_tower(folder: str, video: str, frames: int) -> float:
-    """Seconds from the file's path to the features."""
+def time_tower(folder: str, video: str, frames: int) -> tuple[float, int]:
+    """Seconds from the file's path to the features, and the most bytes added to the loaded model."""
     model = foveal.load(folder)
-    started = time.perf_counter()
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading, which would hide this one
+    loaded, started = peak_bytes(), time.perf_counter()
     layout = model._prompts.lay_out(Attachment(read_medium(video)), Framing(fps=30, max_frames=frames))
     assert len(model._engine.encode(layout)) == frames * TOKENS_A_FRAME
-    return time.perf_counter() - started
+    return time.perf_counter() - started, peak_bytes() - loaded
 
 
 def tower(counts: Sequence[int], scratch: Path) -> None:
@@ -43,13 +45,13 @@ def tower(counts: Sequence[int], scratch: Path) -> None:
     )
     write_video(video := scratch / "video.mp4", minutes=1)
     print(
-        "| Frames | Seconds | Seconds a clip | Peak, MB | Features, MB | Peak less features, MB |\n|"
+        "| Frames | Seconds | Seconds a clip | Added memory, MB | Features, MB | The rest, MB |\n|"
         + "---|" * 6
     )
     for frames in counts:
         run = measured("benchmarks.videochat", "tower", "--one", folder, video, frames)
-        seconds, features = float(run.output), frames * TOKENS_A_FRAME * WIDTH * 4 / 1e6
-        memory = " | ".join(f"{each:,.0f}" for each in (run.peak_mb, features, run.peak_mb - features))
+        (seconds, added), features = map(float, run.output.split()), frames * TOKENS_A_FRAME * WIDTH * 4
+        memory = " | ".join(f"{each / 1e6:,.0f}" for each in (added, features, added - features))
         print(f"| {frames} | {seconds:.1f} | {4 * seconds / frames:.2f} | {memory} |", flush=True)
 
 
@@ -59,18 +61,18 @@ def hico(counts: Sequence[int], scratch: Path) -> None:
     folders = [
         foveal.export(checkpoint, scratch / str(on), precision="int4", hico=on) for on in (False, True)
     ]
-    print("| Frames | Prompt tokens | Prefill, s | With HiCo, s | Times sooner | Peak, MB | With HiCo, MB |")
+    print("| Frames | Prompt tokens | Prefill, s | With HiCo, s | Times sooner | Tokens/s | With HiCo |")
     print("|" + "---|" * 7)
     for frames in counts:
         rows = np.random.default_rng(0).standard_normal((frames * TOKENS_A_FRAME, WIDTH), np.float32)
         foveal.EncodedMedium(rows, (frames // 4, 1, 1), times=range(frames)).save(video := scratch / "video")
-        ask = ("run", "What happens?", video, "--max-tokens", 1, "--json")
+        ask = ("run", "What happens?", video, "--max-tokens", 32, "--json")
         runs = [measured("foveal", *ask, "-m", folder) for folder in folders]
         answers = [json.loads(run.output) for run in runs]
         whole, dropped = (answer["timings"]["first_token_s"] for answer in answers)
         times = f"{whole:.1f} | {dropped:.1f} | {whole / dropped:.2f}"
-        memory = " | ".join(f"{run.peak_mb:,.0f}" for run in runs)
-        print(f"| {frames} | {answers[0]['prompt_tokens']:,} | {times} | {memory} |", flush=True)
+        rates = " | ".join(f"{answer['timings']['decode_tokens_per_s']:.1f}" for answer in answers)
+        print(f"| {frames} | {answers[0]['prompt_tokens']:,} | {times} | {rates} |", flush=True)
 
 
 def main() -> None:
@@ -80,7 +82,7 @@ def main() -> None:
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.one:
-        print(time_tower(*given.one[:2], int(given.one[2])))
+        print(*time_tower(*given.one[:2], int(given.one[2])))
         return
 
     print(f"{describe_machine()}\n")

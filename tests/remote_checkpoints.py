@@ -185,4 +185,24 @@ def write_pickles(folder, tensors):
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
 
 
+def group_neighbours(tensors):
+    """Rounding can flip a merge. If the patches form 64 clear groups, each ends as one token all the same."""
+    torch.manual_seed(0)
+    for name, table in tensors.items():
+        if name.endswith("pos_embed"):
+            table[0, 1:] += 3 * torch.randn(64, table.shape[2]).repeat_interleave(table.shape[1] // 64, dim=0)
+
+
+def write_adapter(folder, base, layer, outputs, inputs):
+    """PEFT cannot load these models, so this writes its files by hand. Gives the two factors."""
+    folder.mkdir()
+    settings = {"peft_type": "LORA", "base_model_name_or_path": str(base), "r": 2, "lora_alpha": 2}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    torch.manual_seed(0)
+    factors = {"A": 0.2 * torch.randn(2, inputs), "B": 0.2 * torch.randn(outputs, 2)}
+    tensors = {f"base_model.model.{layer}.lora_{part}.weight": each for part, each in factors.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return factors.values()
+
+
 WRITERS = {VIDEOCHAT: videochat_checkpoint, QWEN_VL: qwen_vl_checkpoint}

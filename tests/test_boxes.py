@@ -11,8 +11,10 @@ from typer.testing import CliRunner
 
 import foveal
 from foveal import Box
+from foveal.cli.drawing import draw_boxes
 from foveal.cli.main import app
 from foveal.engine.sampling import Sampler
+from foveal.media.pictures import from_image
 from foveal.prompt.boxes import Canvas
 from tests.checkpoints import copy, edit_json, noise
 from tests.helpers import assert_refused, cli
@@ -87,6 +89,11 @@ def test_the_forms_of_a_box(text, expected):
     assert [(box.label, *box.xyxy) for box in Canvas(0, (1000, 1000), (1000, 1000)).boxes(text)] == expected
 
 
+def test_a_picture_that_was_not_resized_keeps_every_coordinate():
+    text = "".join(f'{{"bbox_2d": [{at}, 0, 644, 9]}}' for at in range(644))
+    assert [box.xyxy[0] for box in Canvas(0, (644, 28), (644, 28)).boxes(text)] == list(range(644))
+
+
 PIECES = [
     "<ref>",
     "</ref>",
@@ -135,4 +142,6 @@ def test_draw_is_refused_where_it_cannot_work(qwen, folder, film, tmp_path):
     assert_refused(cli(*run, photo, "--draw", photo), "overwrite")
     assert_refused(cli(*run, photo, "--draw", tmp_path / "out.txt"), ".png")
     assert_refused(cli("run", "Where?", photo, "-m", folder, "--draw", out), "no format of boxes")
+    with pytest.raises(foveal.FovealError, match="PNG"):
+        draw_boxes(from_image(noise(2, 17_000)), [], tmp_path / "out.webp")
     assert (photo.read_bytes(), out.exists()) == (before, False)

@@ -6,10 +6,10 @@ import pytest
 
 import foveal
 from foveal.runtime import devices
-from tests.checkpoints import copy, edit_json, noise
+from tests.checkpoints import copy, edit_json, edit_tensors, noise
 from tests.helpers import forced_together
-from tests.qwen_checkpoints import FAMILIES
-from tests.remote_checkpoints import QWEN_VL, VIDEOCHAT, WRITERS
+from tests.qwen_checkpoints import FAMILIES, qwen_checkpoint
+from tests.remote_checkpoints import QWEN_VL, VIDEOCHAT, WRITERS, group_neighbours
 from tests.test_engine import REQUESTS
 
 HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
@@ -26,6 +26,11 @@ def test_an_absent_device_names_the_extra(vlm, tmp_path):
 def test_f32_is_refused(vlm, tmp_path):
     with pytest.raises(foveal.FovealError, match="no f32 attention"):
         foveal.export(vlm, tmp_path, target="cuda", precision="f32")
+
+
+def test_experts_that_the_kernel_cannot_take_are_refused(qwen, tmp_path):
+    with pytest.raises(foveal.ModelError, match="multiples of 64"):
+        foveal.export(qwen("qwen3_vl_moe"), tmp_path, target="cuda", precision="int8")
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=needs_gpu), "cpu provider"])
@@ -52,10 +57,23 @@ def test_logits_follow_the_cpus_f32(precision, cosine, load_cuda, model):
 
 
 @pytest.mark.parametrize("kind", [*FAMILIES, *WRITERS])
-@pytest.mark.parametrize(("precision", "cosine"), [("f16", 0.999), ("int8", 0.98)])
-def test_every_family_follows_the_cpus_f32(kind, precision, cosine, load_cuda, qwen, film):
-    models = (foveal.load(qwen(kind), precision="f32"), load_cuda(precision, qwen(kind)))
+@pytest.mark.parametrize(("precision", "cosine"), [("f16", 0.999), ("int8", 0.98), ("int4", 0.8)])
+def test_every_family_follows_the_cpus_f32(kind, precision, cosine, load_cuda, qwen, film, tmp_path):
+    checkpoint = qwen(kind)
+    if kind == "qwen3_vl_moe":
+        checkpoint = qwen_checkpoint(tmp_path / kind, kind, text={"moe_intermediate_size": 128})
+    elif kind == VIDEOCHAT:
+        edit_tensors(checkpoint := copy(checkpoint, tmp_path / kind), group_neighbours)
+    models = (foveal.load(checkpoint, precision="f32"), load_cuda(precision, checkpoint))
     assert cosine < likeness(models, [noise(150, 90), noise(50, 90) if kind == QWEN_VL else film])
+
+
+def test_an_earlier_export_with_a_wrong_tower_gets_a_warning(load_cuda, qwen, tmp_path, caplog):
+    load_cuda("f16", qwen("qwen3_vl"))
+    assert "Export it again" not in caplog.text
+    edit_json(tmp_path / "f16" / "foveal.json", edition=...)
+    foveal.load(tmp_path / "f16")
+    assert "Export it again" in caplog.text
 
 
 def test_hico_and_text_only_follow_the_cpus_f32(load_cuda, qwen, film, tmp_path):

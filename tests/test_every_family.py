@@ -6,11 +6,11 @@ import pytest
 import foveal
 from foveal.manifest import read_manifest
 from foveal.runtime.devices import open_on_host
-from tests.checkpoints import noise, text_checkpoint
+from tests.checkpoints import copy, edit_tensors, noise, text_checkpoint
 from tests.helpers import assert_refused, built, cli, count_work, forced_together
 from tests.oracle import user_turn
 from tests.qwen_checkpoints import FAMILIES
-from tests.remote_checkpoints import QWEN_VL, WRITERS
+from tests.remote_checkpoints import QWEN_VL, VIDEOCHAT, WRITERS, group_neighbours
 
 SEEING = ["idefics3", *FAMILIES, *WRITERS]
 CHAT = [user_turn("Name a colour. <image>"), user_turn("Red.") | {"role": "assistant"}, user_turn("Another?")]
@@ -62,10 +62,15 @@ def test_typed_tags_stay_text_and_open_no_file(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-def test_verify_and_inspect_where_transformers_lacks_the_model(kind, checkpoint):
+def test_verify_and_inspect_where_transformers_lacks_the_model(kind, checkpoint, tmp_path):
+    if kind == VIDEOCHAT:
+        edit_tensors(checkpoint := copy(checkpoint, tmp_path / kind), group_neighbours)
     result = cli("verify", checkpoint, "--precision", "int8")
     assert (result.returncode, "against Foveal in f32" in result.stdout) == (0, True), result.stdout
     assert "transformers does not contain" in result.stderr
     assert "measured_mb" in cli("inspect", checkpoint, "--measure", "--context", 600).stdout
     if kind == QWEN_VL:
-        assert_refused(cli("verify", checkpoint, "--precision", "f32"), "nothing else to be compared with")
+        assert_refused(
+            result := cli("verify", checkpoint, "--precision", "f32"), "nothing else to be compared"
+        )
+        assert "Compiling" not in result.stderr

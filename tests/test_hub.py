@@ -10,7 +10,7 @@ import pytest
 
 from tests.checkpoints import text_checkpoint
 from tests.helpers import assert_refused, cli
-from tests.remote_checkpoints import QWEN_VL
+from tests.remote_checkpoints import QWEN_VL, write_adapter
 from tests.test_lora import train
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -36,7 +36,7 @@ class Hub(BaseHTTPRequestHandler):
             ]
             return self.reply(200, json.dumps(tree).encode())
         if file[0] not in files:
-            return self.reply(404, error="EntryNotFound")
+            return self.reply(404, error="EntryNotFound", commit=commit)
         self.server.served.add(file[0])
         return self.reply(200, files[file[0]], commit=commit)
 
@@ -103,6 +103,13 @@ def test_pickled_shards_and_a_tiktoken_file_are_fetched_and_then_work_offline(hu
     assert hub.cli(*ask).returncode == 0
     assert hub.served == set(hub.files) - {"modeling_qwen.py", "training_args.bin"}
     assert hub.cli(*ask, "--offline", "--precision", "f32").returncode == 0
+
+
+def test_an_adapter_takes_its_bases_tiktoken_file_offline_too(hub, qwen, tmp_path):
+    write_adapter(adapter := tmp_path / "adapter", qwen(QWEN_VL), "transformer.h.0.attn.c_attn", 768, 256)
+    hub.files = {path.name: path.read_bytes() for path in adapter.iterdir()}
+    export = ("export", "owner/adapter", "-o", tmp_path / "out")
+    assert [hub.cli(*export, *more).returncode for more in ((), ("--offline",))] == [0, 0]
 
 
 def test_inspect_follows_the_revision_and_downloads_no_weights(hub):

@@ -52,6 +52,8 @@ def test_views_of_a_shared_storage_read_as_torch_reads_them(
 ):
     whole = torch.arange(210.0).reshape(7, 6, 5).to(dtype)
     saved = {"whole": torch.nn.Parameter(whole), "view": whole[start:, ::step].permute(order)}
+    saved["marked"] = torch.nn.Parameter(whole)
+    saved["marked"].is_initialised = True  # as transformers marks its own
     torch.save(saved, path := tmp_path_factory.getbasetemp() / "views.bin", pickle_protocol=protocol)
     assert {name: each.tolist() for name, each in read(path).items()} == {
         name: each.tolist() for name, each in saved.items()
@@ -87,6 +89,13 @@ def test_an_adapter_can_be_a_pickle(llama, tmp_path):
     train(llama, adapter := tmp_path / "adapter", target_modules=["q_proj"])
     pickled = as_pickle(adapter, tmp_path / "pickled", "adapter_model.safetensors", "adapter_model.bin")
     np.testing.assert_array_equal(*(foveal.load(each).logits("Hello") for each in (adapter, pickled)))
+
+
+def test_an_adapter_beside_a_trainers_pickle_still_finds_its_base(llama, tmp_path):
+    train(llama, adapter := tmp_path / "adapter", target_modules=["q_proj"])
+    expected = foveal.load(adapter).logits("Hello")
+    torch.save({}, adapter / "pytorch_model.bin")
+    np.testing.assert_array_equal(foveal.load(adapter).logits("Hello"), expected)
 
 
 def test_a_changed_file_is_compiled_again(llama, tmp_path):

@@ -86,6 +86,9 @@ def test_the_base_model_continues_plain_text(tmp_path):
     model, reference = foveal.load(checkpoint, precision="f32"), QwenVl(checkpoint)
     assert prompt_ids(model, PROMPTS["three pictures"]) == reference.ids(PROMPTS["three pictures"])
     assert_follows(model, reference, PROMPTS["one picture"])
+    script = iter([RANKS[b" is"], len(RANKS)])
+    job = model._job("That", [], {}, lambda _: next(script))
+    assert foveal.Stream(model._engine, job, 0).answer.text == " is"
     with pytest.raises(foveal.RequestError, match="Qwen-VL-Chat"):
         model.generate(PROMPTS["second turn"])
 

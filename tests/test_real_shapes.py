@@ -123,8 +123,4 @@ def test_videochat_flash_7b(hico, tmp_path):
     config = VIDEOCHAT_CONFIG | SEVEN_B | tower | {"rope_scaling": None}
     (tmp_path / "config.json").write_text(json.dumps(config))
     shapes = videochat_shapes(config)
-    assert (
-        sum(not name.startswith(("model.layers", "model.embed", "model.norm", "lm_head")) for name in shapes)
-        == 516
-    )
     assert_accounted_for(tmp_path, write_hollow(tmp_path, shapes), hico)

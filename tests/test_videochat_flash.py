@@ -10,16 +10,18 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import foveal
+from foveal.checkpoint.source import locate
+from foveal.compiler.cache import compiled
 from foveal.engine.compression import evenly
 from foveal.families.videochat_flash.inputs import ClipInputs
 from foveal.media.pictures import Picture
 from foveal.media.videos import Video
 from foveal.prompt.inputs import Framing
-from tests.checkpoints import copy, edit_json, noise
+from tests.checkpoints import copy, edit_json, edit_tensors, noise
 from tests.films import write_film
 from tests.helpers import assert_follows, assert_refused, built, cli, count_work, forced_together
 from tests.oracle import user_turn
-from tests.remote_checkpoints import VIDEOCHAT
+from tests.remote_checkpoints import VIDEOCHAT, write_adapter
 from tests.videochat_reference import VideoChat, best_grid, sampled_frames
 
 INPUTS = ClipInputs(grids=[(a, b) for a in range(1, 7) for b in range(1, 7)], stitched=True)
@@ -120,12 +122,15 @@ def test_a_request_that_is_cancelled_between_stages_harms_no_other(checkpoint, c
         engine.run_until(lambda: stream._job.computed == len(stream._job.keys))
         engine._step()
         assert not stream._job.token_ids
+        assert stream._job.progress < 1
     np.testing.assert_array_equal(model.logits("Who?", [clip]), expected)
 
 
 def test_the_hico_flag(checkpoint, model, clip, vlm, tmp_path):
     off = foveal.load(compressing(checkpoint, tmp_path), precision="f32", hico=False)
     np.testing.assert_array_equal(off.logits("Who?", [clip]), model.logits("Who?", [clip]))
+    source = locate(checkpoint)
+    assert compiled(source, "f32", "cpu", hico=False) == compiled(source, "f32", "cpu", hico=None)
     assert_refused(cli("run", "Hi", "-m", checkpoint, "--hico"), "layer 18", "llm_compress_layer_list")
     with pytest.raises(foveal.ModelError, match="VideoChat-Flash alone"):
         foveal.load(vlm, hico=True)
@@ -221,6 +226,30 @@ def test_gamma_for_layer_scales_and_a_bare_vocabulary(checkpoint, model, clip, t
     np.testing.assert_array_equal(
         foveal.load(folder, precision="f32").logits(*request), model.logits(*request)
     )
+
+
+def test_an_adapter_as_the_authors_trainer_saves_it(checkpoint, tmp_path):
+    adapter, merged, layer = (
+        tmp_path / "adapter",
+        changed(checkpoint, tmp_path),
+        "model.layers.1.self_attn.q_proj",
+    )
+    down, up = write_adapter(adapter, checkpoint, layer, 64, 64)
+    projector = {"model.mm_projector.mlp.2.bias": torch.randn(64)}
+    torch.save(
+        {f"base_model.model.{name}": each for name, each in projector.items()},
+        adapter / "non_lora_trainables.bin",
+    )
+    edit_tensors(
+        merged,
+        lambda tensors: tensors.update(
+            projector | {f"{layer}.weight": tensors[f"{layer}.weight"] + up @ down}
+        ),
+    )
+    ours, theirs = (
+        foveal.load(each, precision="f32").logits("Hi", [noise(50, 50)]) for each in (adapter, merged)
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(

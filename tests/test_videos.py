@@ -248,3 +248,12 @@ def test_the_commands_take_videos(folder, model, film, tmp_path):
         == expected.token_ids
     )
     assert_refused(cli("run", "Why?", *media, *flags, "--max-frames", 0), "max_frames")
+
+
+def test_a_title_that_is_not_utf8(tmp_path):
+    def titled(stream):
+        stream.container.metadata["title"] = "cafe au lait"
+
+    data = write_film(tmp_path / "film.avi", codec="mpeg4", prepare=titled).read_bytes()
+    assert b"cafe au lait" in data
+    assert open_medium(data.replace(b"cafe au lait", "café au lait".encode("latin-1"))).count == 25

@@ -14,6 +14,7 @@ from foveal.errors import ModelError, explain
 from foveal.options import Precision, Target
 
 FORMAT = 1
+EDITION = 3  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -96,6 +97,7 @@ class Manifest(BaseModel):
     tower: TowerShape | None = None
     fingerprint: str | None = None  # of the checkpoint's weights
     checksums: dict[str, str] = {}  # SHA-256 of each of the files
+    edition: int = 0
     text_only: bool = False  # the decoder is the only graph, and takes token ids
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from foveal.checkpoint.lora import ADAPTER_CONFIG
 from foveal.errors import ModelError, writing
@@ -45,6 +45,8 @@ class Repository:
 
     def fetch_large(self, commit: str, name: str) -> None:
         """The same for one file, with a progress bar."""
+        if try_to_load_from_cache(self.name, name, revision=commit) is not None:
+            return  # it is here, or the commit is known to lack it, which a download would not say offline
         with self._explained(), suppress(errors.RemoteEntryNotFoundError):
             self._download(commit, name)
 

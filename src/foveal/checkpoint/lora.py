@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -17,6 +17,7 @@ from foveal.errors import ModelError
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TRAINED_BESIDE = "non_lora_trainables.bin"  # whole tensors, as VideoChat-Flash's trainer saves them
 
 Number = TypeVar("Number", int, float)
 
@@ -132,12 +133,12 @@ class Change:
 @dataclass(frozen=True)
 class Adapter:
     settings: LoraSettings
-    file: Path
+    files: Sequence[Path]
 
     def changes(self, own_name: Callable[[str], str]) -> dict[str, Change]:
         """By the tensor that each is for. A tensor with no known ending replaces the one of its name."""
         changes: dict[str, Change] = {}
-        for tensor in list_tensors([self.file]):
+        for tensor in list_tensors(self.files):
             name = tensor.name.removeprefix("base_model.model.")
             ending = next(filter(name.endswith, _ENDINGS), "")
             module = name.removesuffix(ending)
@@ -148,7 +149,9 @@ class Adapter:
             if (first := change.parts.setdefault(part, tensor)) is not tensor:
                 raise ModelError(f"The adapter's {first.name} and {tensor.name} are for the same place.")
         if not changes:
-            raise ModelError(f"{self.file} holds no tensors, so the adapter would do nothing. Save it again.")
+            raise ModelError(
+                f"{self.files[0]} holds no tensors, so the adapter would do nothing. Save it again."
+            )
         return changes
 
     def _change(self, module: str) -> Change:

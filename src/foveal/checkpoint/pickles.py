@@ -46,7 +46,7 @@ class _Unpickler(pickle.Unpickler):
                 return lambda storage, offset, shape, strides, *_: dict(
                     storage, offset=offset, shape=shape, strides=strides
                 )
-            case "torch._utils", "_rebuild_parameter":
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
             case "torch", _ if kind := re.fullmatch(r"(\w+)Storage", name):
                 return _STORAGES.get(kind[1], kind[1])

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from foveal.checkpoint.hub import Repository
-from foveal.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, LoraSettings
+from foveal.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINED_BESIDE, Adapter, LoraSettings
 from foveal.errors import ModelError, explain
 from foveal.manifest import user_path
 from foveal.progress import log
@@ -21,11 +21,13 @@ from foveal.progress import log
 Settings = TypeVar("Settings", bound=BaseModel)
 
 _INDEX = "model.safetensors.index.json"
-_WEIGHTS = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # best first
+_SINGLE = "model.safetensors"
+_WEIGHTS = (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # best first
 _VOCABULARIES = ("merges.txt", "qwen.tiktoken", "vocab.json")
 _SMALL_FILES = (
     _INDEX,
     ADAPTER_CONFIG,
+    TRAINED_BESIDE,
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
@@ -116,7 +118,8 @@ class Checkpoint:
                 self.name,
                 ADAPTER_CONFIG,
             )
-        return Adapter(settings, self._required(ADAPTER_WEIGHTS, "Save the adapter again"))
+        beside = [self.root / TRAINED_BESIDE] if self._has(TRAINED_BESIDE) else []
+        return Adapter(settings, [self._required(ADAPTER_WEIGHTS, "Save the adapter again"), *beside])
 
     def shards(self) -> list[Path]:
         """The weight files. This is the call that downloads them."""
@@ -161,7 +164,7 @@ def locate(
     source: str | Path, *, revision: str | None = None, token: str | None = None, offline: bool = False
 ) -> Checkpoint:
     checkpoint = _find(source, revision, token, offline)
-    if checkpoint.file(_INDEX) or any((checkpoint.root / name).is_file() for name in _WEIGHTS):
+    if (checkpoint.root / _SINGLE).is_file() or checkpoint.file(_INDEX):
         return checkpoint  # an adapter can lie among its base's files
     settings = checkpoint.lora()
     return checkpoint if settings is None else _with_base(checkpoint, settings, token, offline)

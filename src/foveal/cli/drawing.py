@@ -20,8 +20,8 @@ def picture_to_draw_on(path: Path, names: Sequence[str], media: Sequence[Opened]
     """Checks, before a model is loaded, that there is one and that it can be saved at `path`."""
     if path.suffix.lower() not in _SUFFIXES:
         raise FovealError(f"--draw cannot write {path}. End its name with one of: {', '.join(_SUFFIXES)}.")
-    if not path.parent.is_dir():
-        raise FovealError(f"--draw cannot write {path}: {path.parent} is not a directory.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise FovealError(f"--draw cannot write {path}. Name a file in a directory that exists.")
     if any(
         Path(name).expanduser().resolve() == path.resolve() for name in names if not name.startswith("data:")
     ):
@@ -53,5 +53,8 @@ def draw_boxes(picture: Picture, boxes: Sequence[Box], path: Path) -> None:
             x, y = max(0, min(left, image.width - width - line)), max(0, top - height - line)
             pen.rectangle((x, y, x + width + line, y + height + line), colours[box.label])
             pen.text((x + line, y), label, "white", font)
-    with writing(path):
-        image.save(path)
+    try:
+        with writing(path):
+            image.save(path)
+    except ValueError as error:
+        raise FovealError(f"Cannot write {path}: {error}. Draw to a PNG file.") from error

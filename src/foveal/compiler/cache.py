@@ -8,21 +8,22 @@ from functools import partial
 from pathlib import Path
 
 from foveal.checkpoint.source import Checkpoint
+from foveal.families.registry import family_of
 from foveal.home import home, locked
-from foveal.manifest import is_folder
+from foveal.manifest import EDITION, is_folder
 from foveal.options import Precision, Target
 from foveal.progress import log
-
-# Raise this when the compiler's output changes, so that cached folders are compiled again.
-_EDITION = 2
 
 
 def compiled(checkpoint: Checkpoint, precision: Precision, target: Target, *, hico: bool | None) -> Path:
     name = re.sub(r"[^\w.-]", "--", checkpoint.name, flags=re.ASCII)[-100:]
     origin = hashlib.sha256(os.fsencode(checkpoint.root)).hexdigest()[:8]  # a directory, or a hub commit
-    variant = {None: "", True: "hico-", False: "whole-"}[hico]
+    variant = ""
+    if hico is not None:
+        blueprint = family_of(checkpoint).read(checkpoint)
+        variant = "" if blueprint.chosen(hico=hico).decoder == blueprint.decoder else f"hico-{hico}-"
     series = f"{name}-{origin}-{variant}{precision}-{target}-"
-    folder = home() / "models" / f"{series}{_EDITION}-{checkpoint.identity()}"
+    folder = home() / "models" / f"{series}{EDITION}-{checkpoint.identity()}"
     if is_folder(folder):
         return folder
 

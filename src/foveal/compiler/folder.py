@@ -53,6 +53,7 @@ def compile_folder(
         files = sorted(draft.iterdir())
         manifest.Manifest(
             format=manifest.FORMAT,
+            edition=manifest.EDITION,
             source=checkpoint.name,
             revision=checkpoint.revision,
             family=family.name,

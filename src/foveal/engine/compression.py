@@ -43,6 +43,8 @@ class CompressedPrefill:
                 yield result[0] if stage == len(drops) and len(result) else None
 
     def _run(self, stage: int, rows: NDArray[np.int64], x: Array) -> Array:
+        shape = self._graphs.shape
+        self._job.depth += len(rows) / len(self._stream) * len(shape.stages[stage]) / shape.layers
         return self._graphs.stages[stage].extend(
             [self._job.slot],
             {"inputs_embeds": x[None]},

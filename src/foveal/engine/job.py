@@ -52,6 +52,7 @@ class Job(Work):
         self.token_ids = token_ids = list[int]()
         self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
         self.passes = 0  # of the vision graph, so far
+        self.depth = 0.0  # of a compressed prompt: the share of the decoder's layers that it has passed
         self.cancelled = False  # anyone may set this; the engine sees it at its next step
         self.outcome: FinishReason | FovealError | None = None
         self._choose = choose
@@ -75,7 +76,8 @@ class Job(Work):
         layouts = [span.layout for span in self.prompt.spans]
         visual, passes = sum(each.tokens for each in layouts), sum(each.passes for each in layouts)
         seen = 10 * visual * self.passes / max(passes, 1)
-        return min(1.0, (seen + self.computed) / (10 * visual + len(self.prompt.token_ids)))
+        read = self.depth * len(self.prompt.token_ids) if self.prompt.compressed else self.computed
+        return min(1.0, (seen + read) / (10 * visual + len(self.prompt.token_ids)))
 
     def advance(self, logits: Logits) -> FinishReason | None:
         """Choose the next token. Returns why the answer ends with it, if it does."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from foveal.architecture import DecoderConfig, DecoderNames, Drop, Naming, TowerConfig
 from foveal.errors import ModelError
 from foveal.manifest import DecoderShape, TowerShape
+from foveal.options import Target
 from foveal.prompt.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -55,7 +56,9 @@ class Blueprint:
     def chosen(self, *, hico: bool | None, text_only: bool = False) -> "Blueprint":
         """With the user's choices. A `hico` of None leaves that to the checkpoint."""
         decoder = self.decoder
-        if hico and (text_only or not self.hico):
+        if hico and text_only:
+            raise ModelError("A text-only model has no visual tokens to compress. Leave --hico out.")
+        if hico and not self.hico:
             raise ModelError("HiCo compresses the visual tokens of VideoChat-Flash alone. Leave --hico out.")
         if text_only:
             return replace(self, decoder=replace(decoder, drops=(), additions=0), text_only=True)
@@ -88,3 +91,6 @@ class Family:
     model_types: tuple[str, ...]  # values of model_type in config.json
     read: "Callable[[Checkpoint], Blueprint]"
     inputs: type[Inputs] | None = None
+    mended: Mapping[Target, int] = field(
+        default_factory=dict
+    )  # editions before this have a wrong tower there

@@ -19,6 +19,7 @@ from foveal.families import (
 )
 from foveal.families.family import Family
 from foveal.manifest import MANIFEST, Manifest
+from foveal.progress import log
 from foveal.prompt.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -45,6 +46,12 @@ def inputs_of(folder: Path, manifest: Manifest) -> Inputs | None:
     if family is None:
         raise ModelError(
             f"{folder} holds a {manifest.family} model, which this Foveal lacks. Upgrade Foveal."
+        )
+    if manifest.edition < family.mended.get(manifest.target, 0):
+        log.warning(
+            "%s comes from an earlier Foveal, and sees media wrongly on %s. Export it again.",
+            folder,
+            manifest.target,
         )
     try:
         return None if family.inputs is None else family.inputs.model_validate(manifest.inputs)

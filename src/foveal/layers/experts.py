@@ -10,7 +10,7 @@ from foveal.errors import ModelError
 from foveal.graph.builder import FUSED, Graph, Value
 from foveal.layers.linear import BLOCK, ROTATION, Role, linear, store_blocks, store_floats, turn
 
-_SMALLEST_BLOCK = 16
+_SIZE_STEPS = {"cpu": 16, "cuda": 64}  # the quantised kernels take only multiples of these
 
 
 def experts(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value:
@@ -35,10 +35,10 @@ def experts(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value
 
     bits = 4 if g.precision == "int4" else 8
     block = math.gcd(BLOCK[bits], width, config.width)
-    if block < _SMALLEST_BLOCK:
+    if math.gcd(width, config.width) % _SIZE_STEPS[g.target]:
         raise ModelError(
-            f"Experts of {width} by {config.width} cannot be quantised: both sizes must be multiples of "
-            f"{_SMALLEST_BLOCK}. Use f16 or f32."
+            f"Experts of {width} by {config.width} cannot be quantised for {g.target}: both sizes must be "
+            f"multiples of {_SIZE_STEPS[g.target]}. Use f16."
         )
     x, gate_up = turn(g, x, gate_up, ROTATION)
     packed = [store_blocks(g, each, bits, block, flat=True) for each in (gate_up, down)]

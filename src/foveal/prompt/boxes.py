@@ -41,7 +41,7 @@ class Canvas:
 
     def _box(self, label: str | None, numbers: list[float]) -> Box:
         xs, ys = (
-            [int(min(max(value, 0), span) / span * side) for value in numbers[axis::2]]
+            [int(min(max(value, 0), span) * side / span) for value in numbers[axis::2]]
             for axis, (side, span) in enumerate(zip(self.size, self.space, strict=True))
         )
         return Box(label, (min(xs), min(ys), max(xs), max(ys)), self.medium)

@@ -72,7 +72,7 @@ class PromptBuilder:
 
     def detokenizer(self, prompt: Prompt, stop: Sequence[str]) -> Detokenizer:
         decode, ending = self.tokenizer.decode, prompt.token_ids[-4:]  # four hold any whole character
-        if self.template is None:
+        if self.template is None or (self.sight and not self.sight.inputs.trims_answer):
             return Detokenizer(decode, stop, after=ending)
         # A template that ends in "Assistant:" leaves the separating space to the model.
         return Detokenizer(decode, stop, trim=not decode(ending)[-1:].isspace())

@@ -83,6 +83,7 @@ class Inputs(BaseModel, ABC):
     model_config = ConfigDict(frozen=True)
 
     string_roles: ClassVar[tuple[str, ...]] = ()  # the template wants these turns as a string, not as parts
+    trims_answer: ClassVar[bool] = True  # a space at its start belongs to the template
     takes_video: ClassVar[bool] = True
     penalises_prompt: ClassVar[bool] = True  # the repetition penalty covers the prompt's tokens too
 

@@ -17,7 +17,8 @@ Array = NDArray[Any]
 class Stage:
     def __init__(self, graph: Path, backend: Backend, shape: DecoderShape, layers: range, slots: int) -> None:
         self.memory = SlotMemory(backend, shape, layers, slots)
-        self._session = backend.open(graph, busy=True)
+        # Each session has its own threads, and those of one stage must not spin while another runs.
+        self._session = backend.open(graph, busy=len(shape.stages) == 1)
         self._dtype = backend.dtype
         self._shape = shape
         self._last = layers.stop == shape.layers

@@ -12,8 +12,10 @@ from foveal.api.loading import load, prepare
 from foveal.checkpoint.source import Checkpoint, locate
 from foveal.compiler.cache import compiled
 from foveal.errors import FovealError
+from foveal.families.family import Blueprint
 from foveal.families.registry import family_of
 from foveal.manifest import Manifest, checksum, is_folder, read_whole_folder, user_path
+from foveal.options import Precision
 from foveal.progress import log
 from foveal.verify.cases import Case, cases
 from foveal.verify.stages import Stage, compare, stage
@@ -35,6 +37,11 @@ class Report:
 
 
 def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
+    if loading["precision"] == "f32" and not is_folder(user_path(loading["model"])):
+        source = locate(
+            loading["model"], **{name: loading[name] for name in ("revision", "token", "offline")}
+        )
+        _lack(family_of(source).read(source), "f32")  # before a long download and compiling
     folder = prepare(**{name: value for name, value in loading.items() if name != "threads"})
     manifest = read_whole_folder(folder)
     name, trace = _reference(_checkpoint(loading, reference, manifest), manifest)
@@ -90,18 +97,25 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
             f"{checkpoint.name} has {vocabulary:,} tokens in its vocabulary, and the folder has "
             f"{manifest.decoder.vocabulary:,}. Check --reference."
         )
-    missing = [name for name in _EXTRA if find_spec(name) is None]
-    if blueprint.reference and not missing:
+    lack = _lack(blueprint, manifest.precision)
+    if blueprint.reference and lack is None:
         from foveal.verify.transformers_trace import Transformers
 
         transformers = Transformers(checkpoint, blueprint.reference, blueprint.vision)
         return transformers.name, transformers.trace
-    lack = f"This environment lacks {', '.join(missing)} of the extra foveal[verify]"
-    cure = "Install it"
+    log.warning("%s, so this checks only what %s changes.", lack, manifest.precision)
+    exact = compiled(checkpoint, "f32", "cpu", hico=bool(manifest.decoder.drops))
+    return "Foveal in f32", partial(FovealTrace, load(exact))
+
+
+def _lack(blueprint: Blueprint, precision: Precision) -> str | None:
+    """Why transformers cannot be the reference, if it cannot. For f32 that is an error."""
     if blueprint.reference is None:
         lack, cure = "transformers does not contain this model", "Verify another precision"
-    if manifest.precision == "f32":
+    elif missing := [name for name in _EXTRA if find_spec(name) is None]:
+        lack, cure = f"This environment lacks {', '.join(missing)} of the extra foveal[verify]", "Install it"
+    else:
+        return None
+    if precision == "f32":
         raise FovealError(f"{lack}, and an f32 model has nothing else to be compared with. {cure}.")
-    log.warning("%s, so this checks only what %s changes.", lack, manifest.precision)
-    hico = None if manifest.decoder.drops == blueprint.decoder.drops else bool(manifest.decoder.drops)
-    return "Foveal in f32", partial(FovealTrace, load(compiled(checkpoint, "f32", "cpu", hico=hico)))
+    return lack

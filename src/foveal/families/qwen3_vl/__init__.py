@@ -4,4 +4,4 @@ from foveal.families.family import Family
 from foveal.families.qwen3_vl.config import read
 from foveal.families.qwen3_vl.inputs import StampedInputs
 
-FAMILY = Family("qwen3_vl", ("qwen3_vl", "qwen3_vl_moe"), read, StampedInputs)
+FAMILY = Family("qwen3_vl", ("qwen3_vl", "qwen3_vl_moe"), read, StampedInputs, mended={"cuda": 3})

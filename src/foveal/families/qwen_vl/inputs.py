@@ -17,6 +17,7 @@ _OUTLINE = Outline((1, 1, 1))
 
 class SquareInputs(Inputs):
     takes_video = False
+    trims_answer = False  # the base model continues the user's own text
 
     side: PositiveInt
     patch: PositiveInt
