@@ -139,7 +139,7 @@ class Checkpoint:
             return name in self._small_files
         if Path(name).name != name:
             return False
-        if self.repository and not (self.root / name).is_file():
+        if self.repository:
             self.repository.fetch_large(self.revision, name)
         return (self.root / name).is_file()
 

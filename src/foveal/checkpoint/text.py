@@ -99,7 +99,7 @@ def _stored_tokenizer(checkpoint: Checkpoint, class_name: str) -> Any:
             return Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"{checkpoint.file('tokenizer.json')} is damaged: {error}.") from error
-    if class_name.startswith("Qwen2Tokenizer"):  # VideoChat-Flash's training saves only these two
+    if class_name.startswith("Qwen2Tokenizer"):  # its slow form saves only these two
         vocabulary, merges = checkpoint.file("vocab.json"), checkpoint.file("merges.txt")
         if vocabulary and merges:
             return from_merges(vocabulary, merges)

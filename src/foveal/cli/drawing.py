@@ -7,10 +7,12 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from foveal.errors import FovealError, writing
+from foveal.manifest import user_path
 from foveal.media.opening import Opened
 from foveal.media.pictures import Picture
 from foveal.progress import log
 from foveal.prompt.boxes import Box
+from foveal.prompt.messages import Attachment
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 _COLOURS = ("crimson", "royalblue", "darkgreen", "darkorange", "purple", "teal", "saddlebrown", "deeppink")
@@ -22,11 +24,9 @@ def picture_to_draw_on(path: Path, names: Sequence[str], media: Sequence[Opened]
         raise FovealError(f"--draw cannot write {path}. End its name with one of: {', '.join(_SUFFIXES)}.")
     if path.is_dir() or not path.parent.is_dir():
         raise FovealError(f"--draw cannot write {path}. Name a file in a directory that exists.")
-    if any(
-        Path(name).expanduser().resolve() == path.resolve() for name in names if not name.startswith("data:")
-    ):
+    if any(user_path(name).resolve() == path.resolve() for name in names if not name.startswith("data:")):
         raise FovealError(f"--draw would overwrite {path}, which is one of the media. Give another name.")
-    stills = [each for each in media if isinstance(each, Picture) or getattr(each, "kind", None) == "image"]
+    stills = [each for each in media if Attachment(each).kind == "image"]
     if not stills or not isinstance(stills[-1], Picture):
         raise FovealError("--draw draws on the last picture, and needs its file. Give one after the prompt.")
     return stills[-1]

@@ -12,6 +12,7 @@ from foveal.errors import FovealError, ModelError
 from foveal.families.registry import family_of
 from foveal.options import Precision, Target
 from foveal.progress import log
+from foveal.prompt.tokenizer import required_id
 
 
 def compile_folder(
@@ -37,10 +38,7 @@ def compile_folder(
     if template is None:
         log.warning("%s has no chat template, so it will continue a prompt as plain text.", checkpoint.name)
     tokenizer = blueprint.text.tokenizer() if blueprint.text.tokenizer else text.read_tokenizer(checkpoint)
-    stops = [tokenizer.token_to_id(token) for token in blueprint.text.stops]
-    if None in stops:
-        lacking = blueprint.text.stops[stops.index(None)]
-        raise ModelError(f"The tokenizer lacks {lacking}. Check that it belongs to this model.")
+    stops = [required_id(tokenizer, token) for token in blueprint.text.stops]
 
     with staged(folder) as draft:
         log.info("%s the weights of %s", "Fetching" if checkpoint.repository else "Reading", checkpoint.name)

@@ -112,10 +112,8 @@ class Engine:
         if prompt.compressed:
             self._prefill_compressed(job, chunk)
             return
-        positions, last = (
-            prompt.positions[:, None, chunk.start : chunk.stop],
-            chunk.stop == len(prompt.token_ids),
-        )
+        positions = prompt.positions[:, None, chunk.start : chunk.stop]
+        last = chunk.stop == len(prompt.token_ids)
         logits = self.graphs.extend(
             [job.slot], self._embed(job, chunk)[None], positions, [prompt.rope_choice], logits=last
         )

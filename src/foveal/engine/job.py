@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from typing import Literal
 
 from foveal.engine.sampling import Logits
@@ -49,7 +49,7 @@ class Job(Work):
     ) -> None:
         super().__init__(prompt.keys(), [range(span.rows[0], span.rows[-1] + 1) for span in prompt.spans])
         self.prompt = prompt
-        self.token_ids = token_ids = list[int]()
+        self.token_ids: list[int] = []
         self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
         self.passes = 0  # of the vision graph, so far
         self.depth = 0.0  # of a compressed prompt: the share of the decoder's layers that it has passed
@@ -57,7 +57,7 @@ class Job(Work):
         self.outcome: FinishReason | FovealError | None = None
         self._choose = choose
         self._detokenizer = detokenizer
-        self._find_boxes = cache(lambda: find_boxes(token_ids))
+        self._find_boxes = find_boxes
         self._max_tokens = max_tokens
         self._stop_token_ids = stop_token_ids
         self._pieces: list[str] = []
@@ -100,6 +100,10 @@ class Job(Work):
             self.unread.append(piece)
         return reason
 
+    @cached_property
+    def _boxes(self) -> tuple[Box, ...]:
+        return self._find_boxes(self.token_ids)
+
     def answer(self, load_s: float) -> Answer:
         """Of a job that has ended. Raises what ended it, if that was an error."""
         assert self.outcome is not None, "the job is still running"
@@ -115,5 +119,5 @@ class Job(Work):
                 load_s, self._first - self._started, later and later / (self._last - self._first)
             ),
             cached_tokens=self.reused,
-            boxes=self._find_boxes(),
+            boxes=self._boxes,
         )

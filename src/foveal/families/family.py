@@ -91,6 +91,5 @@ class Family:
     model_types: tuple[str, ...]  # values of model_type in config.json
     read: "Callable[[Checkpoint], Blueprint]"
     inputs: type[Inputs] | None = None
-    mended: Mapping[Target, int] = field(
-        default_factory=dict
-    )  # editions before this have a wrong tower there
+    # For a target, the first edition whose tower is right there.
+    mended: Mapping[Target, int] = field(default_factory=dict)

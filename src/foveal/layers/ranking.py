@@ -3,7 +3,7 @@
 import numpy as np
 
 from foveal.architecture import DecoderConfig, DecoderNames
-from foveal.graph.builder import Graph
+from foveal.graph.builder import Graph, Value
 from foveal.layers.linear import Role, linear
 from foveal.layers.residual import rms_norm
 from foveal.layers.rotary import Angles, angles, rotate
@@ -15,21 +15,13 @@ def ranking(g: Graph, config: DecoderConfig, names: DecoderNames, layer: int) ->
     x = g.input("hidden_states", g.dtype, [1, "tokens", width])
     x = rms_norm(g, x, f"{name}.{names.attention_norm}", width, config.norm_eps)
     last = g.constant([-1], np.int64)
-    query, key = (
-        linear(
-            g,
-            rows,
-            f"{name}.{names.attention}.{part}",
-            width,
-            heads * size,
-            bias=config.qkv_bias,
-            role=Role.SENSITIVE,
-        )
-        for rows, part, heads in (
-            (g.op("Gather", x, last, axis=1), "q_proj", config.heads),
-            (x, "k_proj", config.kv_heads),
-        )
-    )
+
+    def project(rows: Value, part: str, heads: int) -> Value:
+        stored = f"{name}.{names.attention}.{part}"
+        return linear(g, rows, stored, width, heads * size, bias=config.qkv_bias, role=Role.SENSITIVE)
+
+    query = project(g.op("Gather", x, last, axis=1), "q_proj", config.heads)
+    key = project(x, "k_proj", config.kv_heads)
     turns = angles(g, g.input("position_ids", np.int64, [1, 1, "tokens"]), config.rope)
     turns = Angles(tuple(g.op("Gather", each, last, axis=1) for each in turns.queries), turns.keys)
     query, key = (

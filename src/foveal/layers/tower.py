@@ -12,21 +12,30 @@ from foveal.layers.linear import Role, linear, product, stacked_linear
 from foveal.layers.residual import Residual
 
 
-def cut_patches(g: Graph, pixels: Value, side: int, patch: int) -> Value:
-    """[frames, 3, side, side] to [1, frames * patches, 3 * patch²], row by row."""
+def patch_embedding(
+    g: Graph,
+    pixels: Value,
+    name: str,
+    *,
+    side: int,
+    patch: int,
+    width: int,
+    bias: bool = True,
+    timed: bool = False,
+) -> Value:
+    """A convolution whose stride is its kernel: [frames, 3, side, side] to [1, frames * patches, width].
+
+    Patches go row by row. A `timed` kernel is stored with an axis for its one frame.
+    """
     count = side // patch
     if side % patch:  # the convolution never reaches the last few rows and columns
         bounds = ([0, 0], [count * patch] * 2, [2, 3])
         pixels = g.op("Slice", pixels, *(g.constant(each, np.int64) for each in bounds))
     x = g.reshape(pixels, -1, 3, count, patch, count, patch)
-    return g.reshape(g.op("Transpose", x, perm=[0, 2, 4, 1, 3, 5]), 1, -1, 3 * patch * patch)
-
-
-def patch_embedding(g: Graph, pixels: Value, name: str, *, side: int, patch: int, width: int) -> Value:
-    """A convolution whose stride is its kernel: [1, 3, side, side] to [1, patches, width]."""
-    x = cut_patches(g, pixels, side, patch)
-    weight = g.tensors.take(f"{name}.weight", width, 3, patch, patch).as_matrix()
-    return product(g, x, weight, g.tensors.take(f"{name}.bias", width), Role.EXACT)
+    x = g.reshape(g.op("Transpose", x, perm=[0, 2, 4, 1, 3, 5]), 1, -1, 3 * patch * patch)
+    kernel = (1, patch, patch) if timed else (patch, patch)
+    weight = g.tensors.take(f"{name}.weight", width, 3, *kernel).as_matrix()
+    return product(g, x, weight, g.tensors.take(f"{name}.bias", width) if bias else None, Role.EXACT)
 
 
 def encoder_block(g: Graph, stream: Residual, name: str, config: TowerConfig) -> None:

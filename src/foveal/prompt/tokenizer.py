@@ -21,8 +21,7 @@ class Tokenizer:
     def __init__(self, backend: Any, placeholders: Iterable[str] = (), slots: Iterable[str] = ()) -> None:
         self._backend = backend
         for token in placeholders:
-            if backend.token_to_id(token) is None:
-                raise ModelError(f"The tokenizer lacks {token}. Check that it belongs to this model.")
+            required_id(backend, token)
             backend.add_special_tokens([token])
         controls = {id_: token for id_, token in backend.get_added_tokens_decoder().items() if token.special}
 
@@ -69,6 +68,12 @@ class Tokenizer:
         # A vocabulary padded past the tokenizer's has ids with no text, and the aliases took some of them.
         known = [id_ for id_ in ids if id_ not in self._real_ids]
         return str(self._backend.decode(known, skip_special_tokens=not controls))
+
+
+def required_id(backend: Any, token: str) -> int:
+    if (id_ := backend.token_to_id(token)) is None:
+        raise ModelError(f"The tokenizer lacks {token}. Check that it belongs to this model.")
+    return int(id_)
 
 
 def _any_of(strings: Iterable[str]) -> str:

@@ -34,8 +34,9 @@ def cases(*, sees: bool, takes_video: bool, one_medium: bool) -> list[Case]:
     still = Case("two pictures", "Describe each of these pictures in detail.", pictures)
     if one_medium:
         still = Case("picture", "Describe this picture in detail.", pictures[:1])
-    moving = Case("video", "Describe what happens in this video in detail.", video=_film())
-    return [text, still, moving] if takes_video else [text, still]
+    if not takes_video:
+        return [text, still]
+    return [text, still, Case("video", "Describe what happens in this video in detail.", video=_film())]
 
 
 def _scene(size: Size, sun: float, words: str) -> Image.Image:

@@ -11,7 +11,7 @@ from foveal.graph.builder import Graph, Value
 from foveal.layers.attention import full_attention
 from foveal.layers.linear import Role, linear, product
 from foveal.layers.residual import Residual, layer_norm
-from foveal.layers.tower import cut_patches, mlp
+from foveal.layers.tower import mlp, patch_embedding
 
 _TOWER = "transformer.visual"
 _TABLE_ROWS = 256
@@ -19,17 +19,12 @@ _RESAMPLER_HEAD = 128
 
 
 def vision(g: Graph, settings: VisualSettings) -> None:
-    tower, side, patch, output = (
-        settings.tower(),
-        settings.image_size,
-        settings.patch_size,
-        settings.output_dim,
-    )
+    tower, output = settings.tower(), settings.output_dim
+    side, patch = settings.image_size, settings.patch_size
     width, eps, grid = tower.width, tower.norm_eps, side // patch
 
-    x = cut_patches(g, g.cast(g.input("pixel_values", np.float32, [1, 3, side, side]), g.dtype), side, patch)
-    kernel = g.tensors.take(f"{_TOWER}.conv1.weight", width, 3, patch, patch)
-    x = product(g, x, kernel.as_matrix(), None, Role.EXACT)  # [1, grid², width]
+    x = g.cast(g.input("pixel_values", np.float32, [1, 3, side, side]), g.dtype)
+    x = patch_embedding(g, x, f"{_TOWER}.conv1", side=side, patch=patch, width=width, bias=False)
     table = g.floats(g.tensors.take(f"{_TOWER}.positional_embedding", _TABLE_ROWS, width), np.float32)
     x = g.op("Add", x, _stretched(g, table, _TABLE_ROWS, grid))
     stream = Residual(g, layer_norm(g, x, f"{_TOWER}.ln_pre", width, eps), width, eps)

@@ -7,9 +7,9 @@ from foveal.families.videochat_flash.inputs import CLIP, PATCH, SIDE, TOKENS_A_S
 from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import activate
 from foveal.layers.attention import full_attention
-from foveal.layers.linear import Role, linear, product
+from foveal.layers.linear import Role, linear
 from foveal.layers.residual import Residual, rms_norm
-from foveal.layers.tower import cut_patches, mlp
+from foveal.layers.tower import mlp, patch_embedding
 
 _TOWER = "model.vision_tower.vision_tower"
 _PROJECTOR = "model.mm_projector.mlp"
@@ -42,9 +42,9 @@ def vision(g: Graph, tower: TowerConfig, output: int) -> None:
 
 def _embed(g: Graph, pixels: Value, is_clip: Value, width: int) -> Value:
     """[1, 1 + frames * patches, width], with the class token first."""
-    kernel = g.tensors.take(f"{_TOWER}.patch_embed.proj.weight", width, 3, 1, PATCH, PATCH).as_matrix()
-    bias = g.tensors.take(f"{_TOWER}.patch_embed.proj.bias", width)
-    x = product(g, cut_patches(g, pixels, SIDE, PATCH), kernel, bias, Role.EXACT)
+    x = patch_embedding(
+        g, pixels, f"{_TOWER}.patch_embed.proj", side=SIDE, patch=PATCH, width=width, timed=True
+    )
     x = g.op("Concat", g.parameter(f"{_TOWER}.cls_token", 1, 1, width), x, axis=1)
 
     for_views = g.parameter(f"{_TOWER}.img_pos_embed", 1, 1 + _PATCHES, width)
