@@ -73,6 +73,10 @@ class DecoderConfig:
     drops: tuple[Drop, ...] = ()
 
     @property
+    def has_experts(self) -> bool:
+        return self.experts is not None
+
+    @property
     def rope_steps(self) -> tuple[int, ...]:
         return tuple(self.rope.longer)
 

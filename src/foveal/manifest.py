@@ -14,7 +14,7 @@ from foveal.errors import ModelError, explain
 from foveal.options import Precision, Target
 
 FORMAT = 1
-EDITION = 3  # raise it when the compiler's output changes, so that cached folders are compiled again
+EDITION = 4  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -26,6 +26,11 @@ DECODER = "decoder.onnx"
 def stage_file(index: int) -> str:
     """A decoder that drops visual tokens is a graph for each run of layers between the drops."""
     return f"decoder.{index}.onnx" if index else DECODER
+
+
+def tuned(graph: Path) -> Path:
+    """The same graph for Foveal's CPU kernels. Raise the number when an operator's contract changes."""
+    return graph.with_name(f"{graph.name}.kernels1")
 
 
 def ranking_file(drop: Drop) -> str:
@@ -51,6 +56,7 @@ class DecoderShape(BaseModel):
     additions: NonNegativeInt = 0
     rope_steps: tuple[PositiveInt, ...] = ()  # a prompt longer than one takes the next rotary frequencies
     drops: tuple[Drop, ...] = ()
+    has_experts: bool = False
 
     @property
     def stages(self) -> list[range]:

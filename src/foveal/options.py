@@ -11,7 +11,7 @@ DEFAULT_CACHE_MB = 1024
 Precision = Literal["f32", "f16", "int8", "int4"]
 Target = Literal["cpu", "cuda"]
 Device = Literal["cpu", "cuda"]
-Detail = Literal["full", "low"]
+Detail = Literal["full", "auto", "low"]
 
 
 class MediaOptions(TypedDict, total=False):

@@ -26,6 +26,7 @@ def load(
     cache_mb: int = DEFAULT_CACHE_MB,
     context: int | None = None,
     hico: bool | None = None,
+    prompt_lookup: bool | None = None,
     revision: str | None = None,
     token: str | None = None,
     offline: bool = False,
@@ -35,10 +36,12 @@ def load(
     `max_batch` requests decode together, and `cache_mb` bounds the prefix and vision caches.
     `context` lowers the most tokens that a prompt and its answer may have.
     `hico` turns VideoChat-Flash's compression of visual tokens on or off.
+    `prompt_lookup` guesses ahead where an answer repeats its input. It is on wherever that is exact.
     """
     started = time.perf_counter()
     choices = {"precision": precision, "device": device, "threads": threads, "hico": hico}
-    settings = checked(LoadSettings, choices | {"max_batch": max_batch, "cache_mb": cache_mb})
+    choices |= {"max_batch": max_batch, "cache_mb": cache_mb, "prompt_lookup": prompt_lookup}
+    settings = checked(LoadSettings, choices)
     folder = prepare(
         model, precision=precision, device=device, hico=hico, revision=revision, token=token, offline=offline
     )
@@ -46,7 +49,12 @@ def load(
     context = usable_context(context, manifest.decoder.context)
     backend = BACKENDS[manifest.target](settings.threads)
     graphs = Graphs(folder, manifest, backend, slots=settings.max_batch)
-    engine = Engine(graphs, chunk=backend.prefill_chunk, cache_bytes=settings.cache_mb << 20)
+    engine = Engine(
+        graphs,
+        chunk=backend.prefill_chunk,
+        cache_bytes=settings.cache_mb << 20,
+        prompt_lookup=graphs.rounds_alike if prompt_lookup is None else prompt_lookup,
+    )
     return Model(folder, manifest, engine, context, started)
 
 

@@ -36,6 +36,7 @@ class LoadSettings(BaseModel):
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     max_batch: Annotated[int, Field(gt=0, le=1024)]
     cache_mb: Annotated[int, Field(ge=0)]
+    prompt_lookup: StrictBool | None = None
     hico: StrictBool | None = None
 
 

@@ -31,12 +31,23 @@ Hico = Annotated[
         help="VideoChat-Flash drops visual tokens inside its decoder. Default: config.json's.",
     ),
 ]
+PromptLookup = Annotated[
+    bool | None,
+    typer.Option(
+        "--prompt-lookup/--no-prompt-lookup",
+        help="Guess ahead where the answer repeats its input. Default: on wherever that is exact.",
+    ),
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Token = Annotated[str | None, typer.Option(help="A hub token. Default: HF_TOKEN, or the saved login.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Use only what is already downloaded.")]
 
 Detail = Annotated[
-    options.Detail, typer.Option(help="full is the checkpoint's preprocessing; low is one tile, or 512x512.")
+    options.Detail,
+    typer.Option(
+        help="full is the checkpoint's preprocessing; auto does not enlarge, and skips repeats; "
+        "low is one tile, or 512x512."
+    ),
 ]
 MaxPixels = Annotated[
     int | None, typer.Option(help="The largest area that a picture or a frame is resized to.")
@@ -72,6 +83,7 @@ _LOAD = (
     "cache_mb",
     "context",
     "hico",
+    "prompt_lookup",
     "revision",
     "token",
     "offline",

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 
 import numpy as np
 
@@ -18,12 +19,13 @@ from foveal.prompt.inputs import Layout
 from foveal.runtime.graphs import Array, Graphs
 
 _VISION_SHARE = 4  # the vision cache gets a quarter of the budget, and the prefix cache the rest
+_STEP_TOKENS = 8  # guesses fill a decode step up to this many; past it, a step is no longer bound by memory
 
 
 class Engine:
     """It has no thread of its own. Whoever waits for a job runs steps, and each step serves every job."""
 
-    def __init__(self, graphs: Graphs, *, chunk: int, cache_bytes: int) -> None:
+    def __init__(self, graphs: Graphs, *, chunk: int, cache_bytes: int, prompt_lookup: bool = False) -> None:
         vision_bytes = cache_bytes // _VISION_SHARE
         self.graphs = graphs
         self.vision = Vision(graphs.see, vision_bytes)
@@ -34,6 +36,7 @@ class Engine:
             cache_tokens=(cache_bytes - vision_bytes) // graphs.memory.token_bytes,
         )
         self._chunk = chunk
+        self._prompt_lookup = prompt_lookup
         self._arrivals: deque[Job] = deque()
         self._jobs: list[Job] = []
         self._turn = threading.Condition()
@@ -144,15 +147,25 @@ class Engine:
         return self.graphs.embed(job.prompt.token_ids[chunk.start : chunk.stop], visual)
 
     def _decode(self, jobs: Sequence[Job]) -> None:
-        embeddings = self.graphs.embed([job.token_ids[-1] for job in jobs])
-        axes = len(jobs[0].prompt.positions)
-        positions = np.broadcast_to([[job.position] for job in jobs], (axes, len(jobs), 1))
+        """Each job's newest token, and its guesses. A guess stands only if it is the token that is chosen."""
         slots, rope_choices = [job.slot for job in jobs], [job.prompt.rope_choice for job in jobs]
-        logits = self.graphs.extend(slots, embeddings[:, None], positions, rope_choices, logits=True)
-        for job, row in zip(jobs, logits, strict=True):
-            self._scheduler.computed(job, 1)
-            with self._ending_on_error([job]):
-                self._choose(job, row)
+        room = _STEP_TOKENS // (max(slots) - min(slots) + 1) - 1 if self._prompt_lookup else 0
+        fed = [job.token_ids[-1:] + (job.guess(room) if room > 0 else []) for job in jobs]
+        counts = list(map(len, fed))
+        width, axes = max(counts), len(jobs[0].prompt.positions)
+        embeddings = self.graphs.embed([token for row in fed for token in row + [0] * (width - len(row))])
+        embeddings = embeddings.reshape(len(jobs), width, *embeddings.shape[1:])
+        positions = np.array([[range(job.position, job.position + width) for job in jobs]] * axes)
+        logits = iter(self.graphs.extend(slots, embeddings, positions, rope_choices, counts, logits=True))
+        for job, tokens in zip(jobs, fed, strict=True):
+            rows, before = list(islice(logits, len(tokens))), job.computed
+            for token, row in zip(tokens, rows, strict=True):
+                if job.outcome is not None or token != job.token_ids[-1]:
+                    break
+                self._scheduler.computed(job, 1)
+                with self._ending_on_error([job]):
+                    self._choose(job, row)
+            self.graphs.memory.retract(job.slot, len(tokens) - (job.computed - before))
 
     def _choose(self, job: Job, logits: Logits) -> None:
         if reason := job.advance(check_finite(logits, "decoder")):

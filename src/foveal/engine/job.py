@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from foveal.engine.lookup import Lookup
 from foveal.engine.sampling import Logits
 from foveal.engine.scheduler import Work
 from foveal.errors import FovealError
@@ -56,6 +57,7 @@ class Job(Work):
         self.cancelled = False  # anyone may set this; the engine sees it at its next step
         self.outcome: FinishReason | FovealError | None = None
         self._choose = choose
+        self._lookup = Lookup(prompt.token_ids)
         self._detokenizer = detokenizer
         self._find_boxes = find_boxes
         self._max_tokens = max_tokens
@@ -79,6 +81,10 @@ class Job(Work):
         read = self.depth * len(self.prompt.token_ids) if self.prompt.compressed else self.computed
         return min(1.0, (seen + read) / (10 * visual + len(self.prompt.token_ids)))
 
+    def guess(self, most: int) -> list[int]:
+        """Tokens that may follow the newest, and that the answer has room for."""
+        return self._lookup.guess(min(most, self._max_tokens - len(self.token_ids) - 1))
+
     def advance(self, logits: Logits) -> FinishReason | None:
         """Choose the next token. Returns why the answer ends with it, if it does."""
         token = self._choose(logits)
@@ -86,6 +92,7 @@ class Job(Work):
         if not self.token_ids:
             self._first = self._last
         self.token_ids.append(token)
+        self._lookup.add(token)
         ended = token in self._stop_token_ids
         piece = "" if ended else self._detokenizer.push(token)
         reason: FinishReason | None = None

@@ -1,5 +1,6 @@
 """Visual features: computed a pass at a time, and cached by content."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
@@ -29,12 +30,15 @@ class Vision:
             self._cache[layout.key] = features = self._cache.pop(layout.key)
             yield features
             return
-        for done, feed in enumerate(layout.feeds(), 1):
-            part = check_finite(self._see(feed), "vision tower")
-            if done == 1:
+        seen: dict[Hashable, Array] = {}
+        for index, feed in enumerate(layout.feeds()):
+            pixels = hashlib.sha256(feed["pixel_values"].data).digest() if layout.skips_repeats else index
+            part = seen[pixels] if pixels in seen else check_finite(self._see(feed), "vision tower")
+            if index == 0:
                 features = np.empty((layout.tokens, part.shape[1]), part.dtype)
-            features.reshape(layout.passes, *part.shape)[done - 1] = part
-            if done < layout.passes:
+            seen[pixels] = features.reshape(layout.passes, *part.shape)[index]
+            seen[pixels][:] = part
+            if index + 1 < layout.passes:
                 yield None
         if layout.order is not None:
             features = features[layout.order]

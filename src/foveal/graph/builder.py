@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from foveal.checkpoint.tensors import Tensors
 from foveal.checkpoint.weight import Floats, Weight
 from foveal.errors import ModelError
+from foveal.graph.fusion import Shortcut, fuse
+from foveal.manifest import tuned
 from foveal.options import Precision, Target
 
 Value = ir.Value
@@ -43,6 +45,7 @@ class Graph:
         self._path = path
         self._write = write
         self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=path.stem)
+        self._shortcuts: list[Shortcut] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
@@ -123,8 +126,15 @@ class Graph:
         """A tensor of the checkpoint, unquantised."""
         return self.floats(self.tensors.take(name, *shape))
 
+    def offer(self, shortcut: Shortcut) -> None:
+        self._shortcuts.append(shortcut)
+
     def save(self) -> None:
-        ir.save(ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="foveal"), self._path)
+        """The portable graph, and beside it the one for Foveal's CPU kernels, if they can run it."""
+        model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="foveal")
+        ir.save(model, self._path)
+        if self.target == "cpu" and self._shortcuts and fuse(model, self._shortcuts):
+            ir.save(model, tuned(self._path), format="protobuf")
 
     def _register(self, tensor: ir.TensorProtocol) -> Value:
         value = ir.val(tensor.name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from foveal.checkpoint.weight import Floats, Weight, stack
 from foveal.graph import quantize
 from foveal.graph.builder import FUSED, Graph, Value, narrow
+from foveal.graph.fusion import Shortcut
 from foveal.layers.residual import Residual
 
 # Blocks of 128 prefill a little faster, but their kernel rounds a row differently alone and in a batch.
@@ -18,6 +19,8 @@ BLOCK = {8: 64, 4: 32}
 ROTATION = 64
 _TOWER_ROTATION = 32  # a tower's many rows make it costly, and 64 is barely more accurate
 _SMALLEST_ROTATION = 16
+
+Stored = tuple[Value, Value]  # codes and scales
 
 
 class Role(Enum):
@@ -64,11 +67,19 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
     offset = None if bias is None else g.floats(bias)
     if not g.quantised or role is Role.EXACT:
         return _add(g, g.op("FusedMatMul", x, store_floats(g, weight), domain=FUSED, transB=1), offset)
-    if role in (Role.TOWER, Role.TOWER_UNEVEN) and g.target == "cpu":
-        x, weight = turn(g, x, weight, _TOWER_ROTATION)
-        return _integer_product(g, x, weight, offset, per_row=role is Role.TOWER_UNEVEN)
-    x, weight = turn(g, x, weight, ROTATION)
-    return _block_product(g, x, weight, offset, 4 if g.precision == "int4" and role is Role.DECODER else 8)
+    by_rows = role in (Role.TOWER, Role.TOWER_UNEVEN) and g.target == "cpu"
+    largest, form = _TOWER_ROTATION if by_rows else ROTATION, {"inputs": weight.shape[-1]}
+    turned, weight = turn(g, x, weight, largest)
+    form["rotation"] = math.gcd(weight.shape[-1], largest)
+    if by_rows:
+        kind, stored = "RowProduct", _store_columns(g, weight)
+        y = _integer_product(g, turned, weight, stored, offset, per_row=role is Role.TOWER_UNEVEN)
+    else:
+        form["bits"] = bits = 4 if g.precision == "int4" and role is Role.DECODER else 8
+        kind, stored = "BlockProduct", store_blocks(g, weight, bits, BLOCK[bits])
+        y = _block_product(g, turned, weight, stored, offset, bits)
+    g.offer(Shortcut(y, kind, (x, *stored, offset), form))
+    return y
 
 
 def _stacked(g: Graph, outputs: dict[str, int], kind: str, *columns: int) -> Weight:
@@ -103,9 +114,7 @@ def turn(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, Weigh
     return g.reshape(x, 0, 0, inputs), turned
 
 
-def store_blocks(
-    g: Graph, weight: Weight, bits: int, block: int, *, flat: bool = False
-) -> tuple[Value, Value]:
+def store_blocks(g: Graph, weight: Weight, bits: int, block: int, *, flat: bool = False) -> Stored:
     """The codes, and a scale for each block of a row. Unless `flat`, a block's codes get their own axis."""
     *outer, inputs = weight.shape
     blocks, block_bytes = math.ceil(inputs / block), block * bits // 8
@@ -122,21 +131,8 @@ def store_blocks(
     return packed, g.store(f"{weight.name}.scales", (*outer, blocks), g.dtype, scales)
 
 
-def _block_product(g: Graph, x: Value, weight: Weight, offset: Value | None, bits: int) -> Value:
-    """Weights and activations both get a scale for each block of a row, so no row affects another."""
-    outputs, inputs = weight.shape
-    packed, scale = store_blocks(g, weight, bits, BLOCK[bits])
-    rest: Sequence[Value | None] = () if offset is None else (None, None, offset)
-    sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": BLOCK[bits]}
-    return g.op("MatMulNBits", x, packed, scale, *rest, domain=FUSED, accuracy_level=4, **sizes)
-
-
-def _integer_product(g: Graph, x: Value, weight: Weight, offset: Value | None, *, per_row: bool) -> Value:
-    """A plain int8 product, the fastest that a CPU has.
-
-    Unless `per_row`, the whole input shares one scale. So a run must hold one picture or tile, or
-    its result would depend on the others.
-    """
+def _store_columns(g: Graph, weight: Weight) -> Stored:
+    """Codes [inputs, outputs], and a scale for each output."""
     outputs, inputs = weight.shape
     scales: list[Floats] = []
 
@@ -146,7 +142,28 @@ def _integer_product(g: Graph, x: Value, weight: Weight, offset: Value | None, *
         yield np.concatenate(rows).T
 
     packed = g.store(weight.name, (inputs, outputs), np.int8, codes())
-    scale = g.store(f"{weight.name}.scales", (outputs,), np.float32, scales)
+    return packed, g.store(f"{weight.name}.scales", (outputs,), np.float32, scales)
+
+
+def _block_product(
+    g: Graph, x: Value, weight: Weight, stored: Stored, offset: Value | None, bits: int
+) -> Value:
+    """Weights and activations both get a scale for each block of a row, so no row affects another."""
+    outputs, inputs = weight.shape
+    rest: Sequence[Value | None] = () if offset is None else (None, None, offset)
+    sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": BLOCK[bits]}
+    return g.op("MatMulNBits", x, *stored, *rest, domain=FUSED, accuracy_level=4, **sizes)
+
+
+def _integer_product(
+    g: Graph, x: Value, weight: Weight, stored: Stored, offset: Value | None, *, per_row: bool
+) -> Value:
+    """A plain int8 product, the fastest that a CPU has.
+
+    Unless `per_row`, the whole input shares one scale. So a run must hold one picture or tile, or
+    its result would depend on the others.
+    """
+    (packed, scale), inputs = stored, weight.shape[-1]
     if not per_row:
         return g.op("DynamicQuantizeMatMul", x, packed, scale, None, offset, domain=FUSED)
 

@@ -47,6 +47,7 @@ class Layout:
     passes: int = 0  # runs of the vision graph
     patches: int = 0  # in one of them
     feeds: Callable[[], Iterator[Feed]] = lambda: iter(())  # the graph's inputs for each pass
+    skips_repeats: bool = False  # a pass with the pixels of an earlier one takes its features
     order: NDArray[np.int64] | None = None  # of the tokens, if it is not that in which the passes give them
     features: NDArray[np.float32] | None = None  # of an encoded medium, which needs no pass
     size: Size | None = None  # of the user's picture, if it is one and that is known

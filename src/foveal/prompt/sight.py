@@ -6,6 +6,7 @@ from foveal.errors import MediaError, RequestError
 from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Opened
 from foveal.media.pictures import Picture
+from foveal.media.stillness import steadied
 from foveal.media.videos import Video
 from foveal.prompt.inputs import Framing, Inputs, Layout
 
@@ -23,10 +24,12 @@ class Sight:
         return {self.inputs.placeholder("image"), self.inputs.placeholder("video")}
 
     def lay_out(self, medium: Opened, framing: Framing) -> Layout:
+        auto = framing.detail == "auto"
         if isinstance(medium, Picture):
-            return replace(self.inputs.lay_out_picture(medium, framing), size=medium.size)
+            return replace(self.inputs.lay_out_picture(medium, framing), size=medium.size, skips_repeats=auto)
         if isinstance(medium, Video):
-            return self.inputs.lay_out_video(medium, framing)
+            layout = self.inputs.lay_out_video(steadied(medium) if auto else medium, framing)
+            return replace(layout, skips_repeats=auto)
         return self._lay_out_encoded(medium)
 
     def _lay_out_encoded(self, medium: EncodedMedium) -> Layout:

@@ -11,7 +11,9 @@ import numpy as np
 import psutil
 
 from foveal.errors import FovealError, ModelError
+from foveal.manifest import tuned
 from foveal.options import Device
+from foveal.runtime import kernels
 from foveal.runtime.host import available_bytes, usable_cores
 
 # ONNX Runtime's builds report usage over the network unless this is set before they load.
@@ -25,18 +27,22 @@ _FATAL_ONLY = 4  # its errors reach us as exceptions
 
 class Backend(ABC):
     name: Device
-    dtype: np.dtype[Any]  # of activations and of the KV cache
+    dtype: np.dtype[Any]  # of activations
     prefill_chunk: int  # tokens of a prompt in one step
 
     def __init__(self, threads: int | None) -> None:
         self.threads = threads or usable_cores()
+
+    def kernels_for(self, graph: Path) -> str | None:
+        """The build of Foveal's own kernels that `open` gives a graph; None for stock operators."""
+        return None
 
     @abstractmethod
     def open(self, graph: Path, *, busy: bool) -> Any:
         """A session. A `busy` one is called in a tight loop, so its threads stay awake between runs."""
 
     @abstractmethod
-    def zeros(self, shape: tuple[int, ...]) -> Any:
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """An array on the device, with NumPy's indexing."""
 
     @abstractmethod
@@ -63,16 +69,25 @@ class Cpu(Backend):
     dtype = np.dtype(np.float32)
     prefill_chunk = 256
 
+    def __init__(self, threads: int | None) -> None:
+        super().__init__(threads)
+        self._kernels = kernels.chosen()
+
+    def kernels_for(self, graph: Path) -> str | None:
+        return self._kernels if tuned(graph).is_file() else None
+
     def open(self, graph: Path, *, busy: bool) -> Any:
+        if build := self.kernels_for(graph):
+            return _session(tuned(graph), self.threads, [_HOST], busy=busy, library=kernels.library(build))
         return open_on_host(graph, self.threads, busy=busy)
 
-    def zeros(self, shape: tuple[int, ...]) -> Any:
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         # Mapped pages cost nothing until they are written. NumPy's own would be huge pages, which do.
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-        pages = mmap.mmap(-1, math.prod(shape) * self.dtype.itemsize, **private)
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, **private)
         if hasattr(mmap, "MADV_NOHUGEPAGE"):
             pages.madvise(mmap.MADV_NOHUGEPAGE)
-        return np.ndarray(shape, self.dtype, pages)
+        return np.ndarray(shape, dtype, pages)
 
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
@@ -123,9 +138,9 @@ class Cuda(Backend):
             raise FovealError("ONNX Runtime could not load its CUDA libraries. See docs/devices.md.")
         return session
 
-    def zeros(self, shape: tuple[int, ...]) -> Any:
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         with self._cupy.cuda.using_allocator(None):  # no pool, so that a dropped array is really freed
-            return self._cupy.zeros(shape, self.dtype)
+            return self._cupy.zeros(shape, dtype)
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
@@ -150,7 +165,9 @@ def open_on_host(graph: Path, threads: int, *, busy: bool = False) -> Any:
     return _session(graph, threads, [_HOST], busy=busy)
 
 
-def _session(graph: Path, threads: int, providers: list[Any], *, busy: bool = False) -> Any:
+def _session(
+    graph: Path, threads: int, providers: list[Any], *, busy: bool = False, library: Path | None = None
+) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
@@ -159,6 +176,8 @@ def _session(graph: Path, threads: int, providers: list[Any], *, busy: bool = Fa
         options.add_session_config_entry("session.force_spinning_stop", "1")
     slower = ["SkipLayerNormFusion"] if providers == [_HOST] else []  # see Residual.layer_norm
     try:
+        if library is not None:
+            options.register_custom_ops_library(str(library))
         return ort.InferenceSession(
             graph, options, providers, enable_fallback=False, disabled_optimizers=slower
         )

@@ -36,6 +36,11 @@ class Graphs:
         }
         self._no_features = np.empty((0, shape.feature_width), backend.dtype)
 
+    @property
+    def rounds_alike(self) -> bool:
+        """A token's logits are the same to the bit, whether it runs alone or among others."""
+        return all(stage.kernels for stage in self.stages) and not self.shape.has_experts
+
     def see(self, feed: Mapping[str, Array]) -> Array:
         """One pass of the vision graph: [visual tokens, feature width]."""
         assert self._vision is not None, "the prompt builder refuses pictures for a text model"
@@ -63,12 +68,14 @@ class Graphs:
         embeddings: Array,
         positions: Array,
         rope_choices: Sequence[int],
+        counts: Sequence[int] | None = None,
         *,
         logits: bool,
     ) -> Array:
         """Append what `embed` gave, [len(slots), tokens, ...], at positions [axes, len(slots), tokens].
 
-        Returns the logits after each slot's last token, or no rows if `logits` is false.
+        Returns the logits after each slot's last token, or no rows if `logits` is false. With `counts`,
+        only that many of each slot's tokens are real, and the logits are those after every real token.
         """
         shared = {"rope_choices": np.array(rope_choices, np.int64)[:, None]} if self.shape.rope_steps else {}
         first, *later = self.stages
@@ -76,9 +83,9 @@ class Graphs:
             np.array([[first.memory.lengths[slot] - stage.memory.lengths[slot]] for slot in slots])
             for stage in later
         ]
-        x = first.extend(slots, self._first_inputs(embeddings) | shared, positions, logits=logits)
+        x = first.extend(slots, self._first_inputs(embeddings) | shared, positions, counts, logits=logits)
         for stage, count in zip(later, dropped, strict=True):
-            x = stage.extend(slots, {"inputs_embeds": x} | shared, positions - count, logits=logits)
+            x = stage.extend(slots, {"inputs_embeds": x} | shared, positions - count, counts, logits=logits)
         return x
 
     def rank(self, drop: Drop, stream: Array) -> Array:

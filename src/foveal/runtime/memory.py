@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from foveal.errors import RequestError
 from foveal.manifest import DecoderShape, cache_names
 from foveal.runtime.devices import Backend
 
 _GROWTH = 1024  # capacity is a multiple of this
+_PAGE = 64  # Foveal's kernels store each run of this many keys transposed, so a copy takes whole ones
 
 
 class SlotMemory:
@@ -17,10 +20,13 @@ class SlotMemory:
     Neighbouring slots are one batch, with no copy. The capacity grows with the longest sequence.
     """
 
-    def __init__(self, backend: Backend, shape: DecoderShape, layers: range, slots: int) -> None:
+    def __init__(
+        self, backend: Backend, shape: DecoderShape, layers: range, slots: int, dtype: np.dtype[Any]
+    ) -> None:
         self.lengths = [0] * slots
         self.capacity = 0
-        self.token_bytes = shape.token_values // shape.layers * len(layers) * backend.dtype.itemsize
+        self.token_bytes = shape.token_values // shape.layers * len(layers) * dtype.itemsize
+        self._dtype = dtype
         self._backend = backend
         self._shape = shape
         self._names = [names for layer in layers for names in cache_names(layer)]
@@ -34,7 +40,7 @@ class SlotMemory:
         capacity = math.ceil(wanted / _GROWTH) * _GROWTH
         shape = (len(self.lengths), self._shape.kv_heads, capacity, self._shape.head_size)
         try:
-            grown = [self._backend.zeros(shape) for _ in self._names]
+            grown = [self._backend.zeros(shape, self._dtype) for _ in self._names]
         except (MemoryError, OSError) as error:
             raise RequestError(
                 f"There is no memory for {shape[0]} sequences of {capacity:,} tokens "
@@ -43,7 +49,7 @@ class SlotMemory:
         for new in grown[: len(self._arrays)]:
             old = self._arrays.pop(0)
             for slot, length in enumerate(self.lengths):
-                new[slot, :, :length] = old[slot, :, :length]
+                new[slot, :, _pages(length)] = old[slot, :, _pages(length)]
             self._backend.wait()
         self._arrays, self.capacity = grown, capacity
         self._backend.wait()
@@ -52,7 +58,7 @@ class SlotMemory:
         """Start `target` with the first `tokens` of `source`."""
         self.free(target)
         for array in self._arrays:
-            array[target, :, :tokens] = array[source, :, :tokens]
+            array[target, :, _pages(tokens)] = array[source, :, _pages(tokens)]
         self._backend.wait()
         self.lengths[target] = tokens
 
@@ -69,9 +75,13 @@ class SlotMemory:
         backend = self._backend
         for (past, present), array in zip(self._names, self._arrays, strict=True):
             view = array[slots.start : slots.stop]
-            place = (backend.name, 0, backend.dtype.type, view.shape, backend.address(view))
+            place = (backend.name, 0, self._dtype.type, view.shape, backend.address(view))
             binding.bind_input(past, *place)
             binding.bind_output(present, *place)
+
+
+def _pages(tokens: int) -> slice:
+    return slice(math.ceil(tokens / _PAGE) * _PAGE)
 
 
 class StagedMemory:
@@ -89,6 +99,11 @@ class StagedMemory:
     def truncate(self, slot: int, tokens: int) -> None:
         for part in self._parts:
             part.truncate(slot, tokens)
+
+    def retract(self, slot: int, tokens: int) -> None:
+        """Forget the last `tokens`, which every stage holds."""
+        for part in self._parts:
+            part.truncate(slot, part.lengths[slot] - tokens)
 
     def free(self, slot: int) -> None:
         for part in self._parts:

@@ -48,7 +48,9 @@ class TiledInputs(Inputs, Colours):
         framing.check_room(self.tile**2, "one tile")
         most = framing.max_pixels
         scaled = picture.size if self.longest_edge is None else _scale(picture.size, self.longest_edge)
-        grid = self._grid(scaled) if self.split and framing.detail == "full" else (1, 1)
+        if framing.detail == "auto" and max(scaled) > max(picture.size):
+            scaled = picture.size
+        grid = self._grid(scaled) if self.split and framing.detail != "low" else (1, 1)
         while most is not None and math.prod(grid) * self.tile**2 > most:
             scaled = _scale(picture.size, (max(grid) - 1) * self.tile)
             grid = self._grid(scaled)

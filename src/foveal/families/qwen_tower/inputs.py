@@ -54,7 +54,7 @@ class PatchInputs(Inputs):
 
     def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
         most = self.ceiling(framing, self.image.max_pixels)
-        size = self.fit(picture.size, self.image.min_pixels, most)
+        size = self.fit(picture.size, self.floor(framing, self.image.min_pixels), most)
         outline = Outline((1, size[1] // self.patch, size[0] // self.patch))
         return self._layout(outline, (picture.digest, size), self.image, lambda: iter([picture.decode()]))
 
@@ -94,7 +94,7 @@ class PatchInputs(Inputs):
         if self.video.token_cap:
             share = int(self.video.token_cap * self.unit**2 * 0.9) * self.frames // count
             most = max(min(most, share), int(least * 1.05))
-        return self.fit(size, least, self.ceiling(framing, most))
+        return self.fit(size, self.floor(framing, least), self.ceiling(framing, most))
 
     def fit(self, size: Size, least: int, most: int, count: int = 1) -> Size:
         """The nearest size in whole visual tokens at which `count` frames have an area within the limits."""
@@ -104,7 +104,7 @@ class PatchInputs(Inputs):
                 f"A medium of {width}x{height} is too thin: this model takes sides of up to "
                 f"{_MAX_ASPECT} to 1. Crop it or pad it."
             )
-        across, down = round(width / unit), round(height / unit)
+        across, down = (max(round(side / unit), 0 if least else 1) for side in size)
         area = count * across * down * unit**2
         if area > most or (area < least and most < least):
             shrink = math.sqrt(count * height * width / most)
@@ -113,6 +113,10 @@ class PatchInputs(Inputs):
             grow = math.sqrt(least / (count * height * width))
             across, down = (math.ceil(side * grow / unit) for side in size)
         return across * unit, down * unit
+
+    def floor(self, framing: Framing, own: int) -> int:
+        """The fewest pixels, to which a small medium is enlarged."""
+        return 0 if framing.detail == "auto" else own
 
     def ceiling(self, framing: Framing, own: int, count: int = 1) -> int:
         """The most pixels in `count` frames. The request's limit overrides the checkpoint's."""

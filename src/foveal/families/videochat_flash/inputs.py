@@ -43,7 +43,9 @@ class ClipInputs(Inputs):
 
     def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
         framing.check_room(SIDE**2, "one tile")
-        most = (framing.max_pixels or math.inf) if framing.detail == "full" else 0
+        most = (framing.max_pixels or math.inf) if framing.detail != "low" else 0
+        if framing.detail == "auto" and max(picture.size) <= SIDE:  # the first view holds all of it
+            most = 0
         grids = [grid for grid in self.grids if math.prod(grid) * SIDE**2 <= most]
         columns, rows = max(grids, key=lambda grid: _fit(picture.size, grid), default=(0, 0))
 

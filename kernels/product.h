@@ -1,0 +1,157 @@
+// What both products do around their sums: a norm or an activation, the rotation, the bias and the residual.
+#pragma once
+
+#include <cmath>
+
+#include "memory.h"
+
+enum ProductInput { X, CODES, SCALES, BIAS, GAIN, SHIFT, ADDEND };
+
+// The numbers are those of graph/fusion.py.
+enum class Before { NOTHING, RMS_NORM, LAYER_NORM, ACTIVATION, GATED_ACTIVATION };
+
+struct ProductForm {
+  Size inputs, rotation;
+  Before before;
+  float epsilon = 0;
+  float linear = 0, cubic = 0;  // the activation is x * sigmoid(linear * x + cubic * x³)
+
+  explicit ProductForm(const ort::Node& node)
+      : inputs(node.integer("inputs")), rotation(node.integer("rotation")), before(Before(node.integer("before"))) {
+    require(rotation == 16 || rotation == 32 || rotation == 64, "the rotation is not 16, 32 or 64 wide");
+    if (normed()) epsilon = node.real("epsilon");
+    if (activated()) linear = node.real("linear"), cubic = node.real("cubic");
+  }
+
+  bool normed() const { return before == Before::RMS_NORM || before == Before::LAYER_NORM; }
+  bool activated() const { return before == Before::ACTIVATION || before == Before::GATED_ACTIVATION; }
+  Size row_length() const { return before == Before::GATED_ACTIVATION ? 2 * inputs : inputs; }
+};
+
+class ProductRun {
+ public:
+  Size rows;
+
+  ProductRun(const ort::Run& run, const ProductForm& form, Size outputs) : run(run), form(form), outputs(outputs) {
+    ort::Tensor input = run.input(X);
+    require(input.rank && input.shape[input.rank - 1] == form.row_length(), "the input does not fit the weights");
+    rows = input.count() / form.row_length();
+    x = input.as<float>();
+    bias = optional(BIAS, outputs), addend = optional(ADDEND, rows * outputs);
+    gain = optional(GAIN, form.inputs), shift = optional(SHIFT, form.inputs);
+    require(form.normed() == bool(gain), "a norm needs its gain");
+    input.shape[input.rank - 1] = outputs;
+    y = run.output<float>(0, input.shape, input.rank);
+  }
+
+  // Gives round(row, values) each row, turned, and padded with zeros to `length`.
+  // The values are too large by the root of the rotation's size, which `step_for` takes out.
+  template <class Round>
+  void prepare(Size length, Round round) const {
+    Size together = pieces(2048, length);  // a smaller task would cost more to hand over than to do
+    run.share(pieces(rows, together), [&](Size task) {
+      Scratch<float> values(length);
+      for (Size row = task * together; row < std::min(rows, (task + 1) * together); ++row) {
+        read(x + row * form.row_length(), values, length);
+        with_rotation(values, round_up(form.inputs, form.rotation));
+        round(row, values);
+      }
+    });
+  }
+
+  float step_for(float peak) const { return peak * (1 / (127 * std::sqrt(float(form.rotation)))); }
+  static Floats to_levels(float peak) { return splat(127 / std::max(peak, 1e-30f)); }
+
+  template <int VECTORS>
+  INLINE void write(Size row, Size column, const Floats (&sums)[VECTORS], float step) const {
+    const Size count = outputs - column, place = row * outputs + column;
+    const float *biases = bias ? bias + column : nullptr, *addends = addend ? addend + place : nullptr;
+    float* to = y + place;
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      const Size at = v * LANES;
+      Floats x = sums[v] * step;
+      if (count >= VECTORS * LANES) {
+        if (biases) x += load(biases + at);
+        store(to + at, addends ? x + load(addends + at) : x);
+      } else {
+        if (biases) x += load_some(biases + at, count - at);
+        store_some(to + at, addends ? x + load_some(addends + at, count - at) : x, count - at);
+      }
+    }
+  }
+
+ private:
+  const ort::Run& run;
+  const ProductForm& form;
+  Size outputs;
+  const float *x, *bias, *gain, *shift, *addend;
+  float* y;
+
+  const float* optional(ProductInput index, Size count) const {
+    ort::Tensor tensor = run.input(index);
+    require(!tensor.rank || tensor.count() == count, "a bias, a gain or a residual has the wrong size");
+    return tensor.as<float>();
+  }
+
+  void read(const float* row, float* to, Size length) const {
+    const Size count = form.inputs, whole = count / LANES * LANES;
+    // Calls work(at, part) for each vector. part(from) loads it, with zeros past the row's end.
+    auto each = [&](auto work) INLINED {
+      for (Size at = 0; at < whole; at += LANES) work(at, [&](const float* from) { return load(from + at); });
+      if (whole < count) work(whole, [&](const float* from) { return load_some(from + whole, count - whole); });
+    };
+    std::fill(to + whole, to + length, 0);
+    if (form.normed()) {
+      Floats sums = {}, squares = {};
+      if (form.before == Before::LAYER_NORM) each([&](Size, auto part) { sums += part(row); });
+      Floats mean = splat(total(sums) / count);
+      each([&](Size at, auto part) {
+        Floats centred = LANE < int32_t(count - at) ? part(row) - mean : Floats{};
+        squares = fma(centred, centred, squares);
+      });
+      float scale = 1 / std::sqrt(total(squares) / count + form.epsilon);
+      each([&](Size at, auto part) {
+        store(to + at, fma((part(row) - mean) * scale, part(gain), shift ? part(shift) : Floats{}));
+      });
+    } else if (form.activated()) {
+      const Floats linear = splat(-LOG2_E * form.linear), cubic = splat(-LOG2_E * form.cubic);
+      const bool gated = form.before == Before::GATED_ACTIVATION;
+      each([&](Size at, auto part) {
+        Floats value = part(row), exponent = value * fma(value * value, cubic, linear);
+        value /= 1 + power_of_two(smaller(splat(64.0f), exponent));
+        store(to + at, gated ? value * part(row + count) : value);
+      });
+    } else {
+      each([&](Size at, auto part) { store(to + at, part(row)); });
+    }
+  }
+
+  void with_rotation(float* values, Size count) const {
+    if (form.rotation == 16) turn<16>(values, count);
+    if (form.rotation == 32) turn<32>(values, count);
+    if (form.rotation == 64) turn<64>(values, count);
+  }
+
+  // The fast form of the Hadamard product in graph/quantize.py: sums and differences at each power of two.
+  template <int SIZE>
+  static void turn(float* values, Size count) {
+    constexpr int VECTORS = SIZE / LANES;
+    for (float* group = values; group < values + count; group += SIZE) {
+      Floats x[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; ++v) {
+        x[v] = load(group + v * LANES);
+        UNROLL for (int step = 1; step < LANES; step *= 2) {
+          x[v] = fma(x[v], (LANE & step) ? splat(-1.0f) : splat(1.0f), pick(x[v], LANE ^ step));
+        }
+      }
+      UNROLL for (int step = 1; step < VECTORS; step *= 2) {
+        UNROLL for (int v = 0; v < VECTORS; ++v) {
+          if (v & step) continue;
+          Floats low = x[v], high = x[v + step];
+          x[v] = low + high, x[v + step] = low - high;
+        }
+      }
+      UNROLL for (int v = 0; v < VECTORS; ++v) store(group + v * LANES, x[v]);
+    }
+  }
+};

@@ -1,0 +1,33 @@
+"""Finds the build of Foveal's own CPU kernels that this processor runs. Their source is in kernels/."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from foveal.errors import FovealError
+
+BUILDS = ("avx512", "avx2")  # the fastest first
+_SWITCH = "FOVEAL_KERNELS"
+
+
+def library(build: str) -> Path:
+    return Path(__file__).with_name(f"kernels-{build}.so")
+
+
+def runnable() -> list[str]:
+    if not library("cpu").is_file():
+        return []
+    cpu = ctypes.CDLL(str(library("cpu")))
+    return [build for build in BUILDS if cpu[f"has_{build}"]() and library(build).is_file()]
+
+
+def chosen() -> str | None:
+    """None for ONNX Runtime's stock operators."""
+    asked = os.environ.get(_SWITCH)
+    if asked == "off":
+        return None
+    builds = runnable()
+    if asked and asked not in builds:
+        choices = ", ".join([*builds, "off"])
+        raise FovealError(f"{_SWITCH} is {asked!r:.40}, but this installation and CPU offer only: {choices}.")
+    return asked or next(iter(builds), None)
