@@ -8,18 +8,43 @@ from numpy.typing import NDArray
 
 from foveal.checkpoint.weight import Floats
 
+_AT_ONCE = 1 << 16  # values, so that every pass over them stays in the CPU's cache
+# Where a block's peak may fall among the 4-bit codes, which end at -8. More trials gain under 2%.
+_PEAK_CODES = (-8, -7.3, -8.7)
+
 
 def to_blocks(rows: Floats, bits: int, block: int) -> tuple[NDArray[np.uint8], Floats]:
     """MatMulNBits' layout: unsigned codes [rows, blocks, bytes], and scales [rows, blocks]."""
     half = 1 << (bits - 1)
-    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
-    high, low = blocks.max(axis=-1), blocks.min(axis=-1)
-    # The codes reach one further below zero than above, so the sign of the scale puts the peak there.
-    scales = np.where(high > -low, high, low) / np.float32(-half)
-    codes = (_divide(blocks, scales).clip(-half, half - 1) + half).astype(np.uint8)
-    if bits == 4:
-        codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
-    return codes, scales
+    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(-1, block)
+    codes, scales = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), np.float32)
+    for start in range(0, len(blocks), _AT_ONCE // block):
+        some = slice(start, start + _AT_ONCE // block)
+        columns = np.ascontiguousarray(blocks[some].T)  # NumPy is slow to reduce a short last axis
+        high, low = columns.max(axis=0), columns.min(axis=0)
+        # The codes reach one further below zero than above, so the sign of the scale puts the peak there.
+        peaks = np.where(high > -low, high, low)
+        shares = np.asarray(columns / np.where(peaks == 0, np.float32(1), peaks), np.float32)
+        levels, steps = _searched(shares) if bits == 4 else (_levels(shares, -half, half), -1 / half)
+        codes[some], scales[some] = (levels + half).astype(np.uint8).T, peaks * steps
+    packed = np.asarray(codes[:, 0::2] | (codes[:, 1::2] << 4) if bits == 4 else codes, np.uint8)
+    return packed.reshape(len(rows), -1, block * bits // 8), scales.reshape(len(rows), -1)
+
+
+def _levels(shares: Floats, peak_code: float | Floats, half: int) -> Floats:
+    return np.asarray(np.rint(shares * peak_code).clip(-half, half - 1))
+
+
+def _searched(shares: Floats) -> tuple[Floats, Floats]:
+    """For each column, the 4-bit levels and the step that leave the least squared error."""
+    steps, fits = [], []
+    for code in _PEAK_CODES:
+        levels = _levels(shares, code, 8)
+        overlap = np.einsum("ij,ij->j", shares, levels)
+        steps.append(overlap / np.maximum(np.einsum("ij,ij->j", levels, levels), 1))  # by least squares
+        fits.append(overlap * steps[-1])
+    best = np.argmax(fits, axis=0)
+    return _levels(shares, np.array(_PEAK_CODES, np.float32)[best], 8), np.choose(best, steps)
 
 
 def to_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
@@ -41,10 +66,25 @@ def to_unsaturating_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
 
 
 def column_balance(chunks: Iterable[Floats]) -> Floats:
-    """The square root of each column's size, relative to the mean, and held within a factor of 8."""
-    squares = np.sum([np.square(rows).sum(axis=0, dtype=np.float64) for rows in chunks], axis=0)
-    balance: Floats = ((squares / (squares.mean() or 1)) ** 0.25).clip(1 / 8, 8).astype(np.float32)
-    return balance
+    """The square root of each column's size, relative to the median, and held within a factor of 8."""
+    return _balance(_column_squares(chunks))
+
+
+def inner_balance(gate_up: Iterable[Floats], down: Iterable[Floats]) -> Floats:
+    """As `column_balance` for a gated MLP's last layer, and lower where a channel's values will be large.
+
+    A few channels carry values thousands of times the rest. Their gate and up rows are the largest too.
+    """
+    squares = np.concatenate([np.einsum("ij,ij->i", rows, rows) for rows in gate_up]).astype(np.float64)
+    return _balance(_column_squares(down) / np.maximum(squares.reshape(2, -1).prod(axis=0), 1e-30))
+
+
+def _column_squares(chunks: Iterable[Floats]) -> NDArray[np.float64]:
+    return np.asarray(sum(np.einsum("ij,ij->j", rows, rows).astype(np.float64) for rows in chunks))
+
+
+def _balance(squares: NDArray[np.float64]) -> Floats:
+    return np.asarray(((squares / (np.median(squares) or 1)) ** 0.25).clip(1 / 8, 8), np.float32)
 
 
 @cache

@@ -9,11 +9,11 @@ import numpy as np
 from foveal.architecture import DecoderConfig, DecoderNames
 from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph.builder import Graph, Value
-from foveal.layers.activations import gate
 from foveal.layers.attention import CachedAttention
 from foveal.layers.embedding import text_embedding
 from foveal.layers.experts import experts
-from foveal.layers.linear import Role, linear, normed_linear, product
+from foveal.layers.linear import Role, linear, normed_product, product, stacked
+from foveal.layers.mlp import gated_mlp
 from foveal.layers.residual import Residual, rms_norm
 from foveal.layers.rotary import Angles, angles, rotate
 from foveal.progress import log
@@ -48,7 +48,7 @@ def decoder(
             normed = stream.rms_norm(f"{name}.{names.mlp_norm}")
             mixed = experts(g, normed, f"{name}.mlp", config.width, config.experts)
         else:
-            mixed = _gated_mlp(g, stream, name, config, names)
+            mixed = gated_mlp(g, stream, index, config, names)
         stream.add(_finished(g, mixed, f"{name}.post_norm2", config))
         if index < config.additions:
             stream.add(g.input(f"addition.{index}", g.dtype, shape))
@@ -84,7 +84,8 @@ def _attention(
     outputs = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
     if names.fused_qkv:
         outputs = {f"{name}.{names.fused_qkv}": wide + 2 * narrow}
-    qkv = normed_linear(g, stream, f"{layer}.{names.attention_norm}", outputs, bias=config.qkv_bias)
+    weights = stacked(g, outputs, config.width, bias=config.qkv_bias)
+    qkv = normed_product(g, stream, f"{layer}.{names.attention_norm}", *weights, Role.SENSITIVE)
     query, key, value = g.split(qkv, wide, narrow, narrow)
     if config.head_norms:
         query = _head_norm(g, query, f"{name}.q_norm", config.heads, config)
@@ -105,14 +106,6 @@ def _finished(g: Graph, x: Value, post_norm: str, config: DecoderConfig) -> Valu
     if config.post_norms or (config.post_norms is None and f"{post_norm}.weight" in g.tensors):
         x = rms_norm(g, x, post_norm, config.width, config.norm_eps)
     return g.times(x, config.multipliers.residual)
-
-
-def _gated_mlp(g: Graph, stream: Residual, layer: str, config: DecoderConfig, names: DecoderNames) -> Value:
-    *first, last = (f"{layer}.mlp.{each}" for each in names.mlp)
-    inner, bias = config.mlp_width, config.mlp_bias
-    both = normed_linear(g, stream, f"{layer}.{names.mlp_norm}", dict.fromkeys(first, inner), bias=bias)
-    x = gate(g, both, inner, config.activation)
-    return linear(g, x, last, inner, config.width, bias=bias, role=Role.DECODER)
 
 
 def _head_weight(g: Graph, config: DecoderConfig, names: DecoderNames) -> Weight:

@@ -42,24 +42,30 @@ def stacked_linear(
     g: Graph, x: Value, outputs: dict[str, int], inputs: int, *, bias: bool, role: Role
 ) -> Value:
     """Several of the checkpoint's layers as one product, with their outputs side by side."""
-    offset = _stacked(g, outputs, "bias") if bias else None
-    return product(g, x, _stacked(g, outputs, "weight", inputs), offset, role)
+    return product(g, x, *stacked(g, outputs, inputs, bias=bias), role)
 
 
-def normed_linear(g: Graph, stream: Residual, norm: str, outputs: dict[str, int], *, bias: bool) -> Value:
-    """A decoder's RMS norm, then its stacked layers.
+def stacked(g: Graph, outputs: dict[str, int], inputs: int, *, bias: bool) -> tuple[Weight, Weight | None]:
+    """The weight and the bias of such a product."""
+
+    def take(kind: str, *columns: int) -> Weight:
+        return stack([g.tensors.take(f"{name}.{kind}", rows, *columns) for name, rows in outputs.items()])
+
+    return take("weight", inputs), take("bias") if bias else None
+
+
+def normed_product(
+    g: Graph, stream: Residual, norm: str, weight: Weight, bias: Weight | None, role: Role
+) -> Value:
+    """A decoder's RMS norm, then a product.
 
     Small columns of weights tend to meet large activations. Before they are quantised, the norm's
     gain takes over part of each column's size, which evens out both at no cost to a run.
     """
-    weight = _stacked(g, outputs, "weight", stream.width)
-    if g.quantised:
-        unbalanced = weight
-        balance = cache(lambda: quantize.column_balance(unbalanced.chunks()))
-        x, weight = stream.rms_norm(norm, balance), weight.map(lambda rows: rows / balance())
-    else:
-        x = stream.rms_norm(norm)
-    return product(g, x, weight, _stacked(g, outputs, "bias") if bias else None, Role.DECODER)
+    if not g.quantised:
+        return product(g, stream.rms_norm(norm), weight, bias, role)
+    balance = cache(lambda: quantize.column_balance(weight.chunks()))
+    return product(g, stream.rms_norm(norm, balance), weight.map(lambda rows: rows / balance()), bias, role)
 
 
 def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role) -> Value:
@@ -80,10 +86,6 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
         y = _block_product(g, turned, weight, stored, offset, bits)
     g.offer(Shortcut(y, kind, (x, *stored, offset), form))
     return y
-
-
-def _stacked(g: Graph, outputs: dict[str, int], kind: str, *columns: int) -> Weight:
-    return stack([g.tensors.take(f"{name}.{kind}", rows, *columns) for name, rows in outputs.items()])
 
 
 def _add(g: Graph, x: Value, offset: Value | None) -> Value:
