@@ -1,7 +1,7 @@
 """Turns a portable graph into one for Foveal's CPU kernels. Both read the same file of weights."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from foveal.manifest import TUNED_HEAD_STEP
+
 DOMAIN = "foveal"
 
 _PRODUCTS = ("RowProduct", "BlockProduct")
 _GAIN, _SHIFT, _ADDEND = 4, 5, 6  # among a product's inputs
 _ANGLES = 3  # among an attention's: the query's cosines and sines, then the key's
-_HEAD_STEP = 16  # CachedAttention takes only head sizes that are multiples of this
 _GELU = 2 * math.sqrt(2 / math.pi)  # in its tanh form
 
 
@@ -38,14 +39,14 @@ class Shortcut:
     attributes: Mapping[str, int]
 
 
-def fuse(model: ir.Model, shortcuts: Iterable[Shortcut]) -> bool:
+def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
     """Rewrite `model` in place. False if the kernels cannot run it."""
     graph = model.graph
     caches = [node.inputs[3] for node in graph if node.op_type == "GroupQueryAttention"]
-    if any(_head_size(cache) % _HEAD_STEP for cache in caches):
+    if any(_head_size(cache) % TUNED_HEAD_STEP for cache in caches):
         return False
     graph.opset_imports[DOMAIN] = 1
-    for each in shortcuts:
+    for each in reversed(shortcuts):  # one can read the result of the one before
         attributes = {**each.attributes, "before": _Before.NOTHING.value}
         _replace(_maker(each.result), each.kind, [*each.inputs, None, None, None], attributes)
     for rewrite in _REWRITES:
