@@ -10,7 +10,7 @@ from foveal.graph import quantize
 from foveal.graph.builder import Graph
 from foveal.layers.linear import Role, product
 from foveal.runtime.devices import open_on_host
-from tests.checkpoints import noise
+from tests.checkpoints import copy, edit_tensors, noise, text_checkpoint
 
 
 @st.composite
@@ -85,5 +85,49 @@ def test_a_whole_model_follows_f32(precision, cosine, vlm, model):
 def test_each_layer_has_four_products_and_one_attention(llama, tmp_path):
     graph = ir.load(foveal.export(llama, tmp_path, precision="int4") / "decoder.onnx").graph
     bits = [node.attributes.get_int("bits") for node in graph if node.op_type == "MatMulNBits"]
-    assert bits == [4] * 8 + [8]  # the head stays at 8 bits
+    assert bits == [8, 4, 4, 4] * 2 + [8]  # attention's input and the head stay at 8 bits
     assert sum(node.op_type == "GroupQueryAttention" for node in graph) == 2
+
+
+def restored(codes, scales):
+    levels = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*scales.shape, 32)
+    return (levels - np.float32(8)) * scales[..., None]
+
+
+@given(matrices())
+def test_the_scale_search_never_loses_to_rounding_to_nearest(rows):
+    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 32))).reshape(len(rows), -1, 32).astype(float)
+    steps = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=-1, keepdims=True), axis=-1) / -8
+    nearest = np.rint(blocks / np.where(steps, steps, 1)).clip(-8, 7) * steps
+    ours, theirs = (
+        np.square(each - blocks).sum(-1) for each in (restored(*quantize.to_blocks(rows, 4, 32)), nearest)
+    )
+    assert (ours <= theirs + 1e-10 * np.square(blocks).sum(axis=-1)).all()
+    assert rows.shape[1] < 100 or ours.sum() < 0.999 * theirs.sum()
+
+
+def test_a_huge_channel_inside_the_mlp_costs_nothing(tmp_path):
+    """Moving a factor from a down column to its up row leaves the model as it was."""
+    plain = text_checkpoint(tmp_path / "plain", mlp_bias=True)
+
+    def shift(tensors):
+        for name, tensor in tensors.items():
+            if "up_proj" in name:
+                tensor[::16] *= 8
+            if "down_proj.weight" in name:
+                tensor[:, ::16] /= 8
+
+    edit_tensors(shifted := copy(plain, tmp_path / "shifted"), shift)
+    exact, *rounded = (
+        np.array(foveal.load(checkpoint, precision=precision)._forced("A cat", [], {}, range(50, 90)))
+        for checkpoint, precision in [(plain, "f32"), (plain, "int8"), (shifted, "int8")]
+    )
+    errors = [np.linalg.norm(each - exact) / np.linalg.norm(exact) for each in rounded]
+    assert errors[1] < 1.2 * errors[0] < 0.1
+
+
+def test_the_last_layers_of_a_deep_decoder_stay_at_eight_bits(tmp_path):
+    checkpoint = text_checkpoint(tmp_path / "deep", num_hidden_layers=12)
+    graph = ir.load(foveal.export(checkpoint, tmp_path / "folder", precision="int4") / "decoder.onnx").graph
+    bits = [node.attributes.get_int("bits") for node in graph if node.op_type == "MatMulNBits"]
+    assert bits[-9:] == [8, 4, 4, 4, 8, 4, 8, 8, 8]

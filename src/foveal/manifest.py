@@ -21,6 +21,7 @@ CHAT_TEMPLATE = "chat_template.jinja"
 VISION = "vision.onnx"
 EMBEDDING = "embedding.onnx"
 DECODER = "decoder.onnx"
+TUNED_HEAD_STEP = 16  # a decoder has a `tuned` graph only if its head size is a multiple of this
 
 
 def stage_file(index: int) -> str:

@@ -178,16 +178,15 @@ class Model:
         """The most tokens of the answer that fit. A request with no room for a short one is refused."""
         engine, manifest = self._engine, self._manifest
         tokens = prompt + min(answer, _SHORT_ANSWER)
-        need = request_footprint(
-            manifest.decoder, manifest.tower, type(engine.graphs.backend), tokens, layouts
-        )
+        backend, token_bytes = type(engine.graphs.backend), engine.graphs.memory.token_bytes
+        need = request_footprint(manifest.decoder, manifest.tower, backend, token_bytes, tokens, layouts)
         if need.total > (room := engine.room()):
             raise RequestError(
                 f"This request needs about {need.total >> 20:,} MB of memory; {room >> 20:,} MB are free. "
                 f"Its {tokens:,} tokens take {need.kv_cache >> 20:,} MB. "
                 f"{LESS_MEDIA if layouts else 'Shorten it'}."
             )
-        fits = tokens - prompt + (room - need.total) // engine.graphs.memory.token_bytes
+        fits = tokens - prompt + (room - need.total) // token_bytes
         if fits < answer:
             log.warning("The free memory holds an answer of %d tokens, so it will end there at most.", fits)
         return min(answer, fits)

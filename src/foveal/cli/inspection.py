@@ -13,11 +13,20 @@ from foveal.checkpoint.tensors import AssumedTensors
 from foveal.cli.largest import largest_request, measured_peak
 from foveal.errors import RequestError
 from foveal.families.registry import family_of, inputs_of
-from foveal.manifest import DecoderShape, TowerShape, is_folder, read_whole_folder, user_path
+from foveal.manifest import (
+    DECODER,
+    TUNED_HEAD_STEP,
+    DecoderShape,
+    TowerShape,
+    is_folder,
+    read_whole_folder,
+    tuned,
+    user_path,
+)
 from foveal.prompt.inputs import Framing, Inputs
 from foveal.prompt.messages import read_medium
 from foveal.prompt.sight import Sight, required
-from foveal.runtime import footprint
+from foveal.runtime import footprint, kernels
 from foveal.runtime.devices import BACKENDS
 from foveal.runtime.host import available_bytes
 
@@ -43,7 +52,9 @@ def describe(
     context = usable_context(loading["context"], decoder.context)
     tower = facts["tower"] and TowerShape.model_validate(facts["tower"])
     layouts = largest_request(inputs, framing, context)
-    request = footprint.request_footprint(decoder, tower, BACKENDS[facts["target"]], context, layouts)
+    backend = BACKENDS[facts["target"]]
+    token_bytes = decoder.token_values * (kernels.CACHE_TYPE if facts["kernels"] else backend.dtype).itemsize
+    request = footprint.request_footprint(decoder, tower, backend, token_bytes, context, layouts)
     weights = footprint.weight_bytes(files, facts["precision"], facts["target"], decoder)
     parts = {"process": footprint.PROCESS_BYTES, "weights": weights, **asdict(request)}
     facts["memory"] = {
@@ -63,6 +74,7 @@ def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[s
     manifest = read_whole_folder(folder)
     check_choices(folder, manifest, loading["precision"], None, loading["hico"], loading["revision"])
     facts = manifest.model_dump(mode="json", exclude={"files", "checksums", "special_tokens"})
+    facts["kernels"] = kernels.chosen() if tuned(folder / DECODER).is_file() else None
     return {"kind": "folder", **facts}, inputs_of(folder, manifest), manifest.files
 
 
@@ -76,6 +88,7 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
     blueprint, tensors = family.read(checkpoint).chosen(hico=loading["hico"]), AssumedTensors()
     precision = loading["precision"] or DEFAULT_PRECISION["cpu"]
     files = sketch_graphs(blueprint, tensors, precision, "cpu")
+    tunable = precision in ("int8", "int4") and blueprint.decoder.head_size % TUNED_HEAD_STEP == 0
     facts = {
         "kind": "checkpoint",
         "source": checkpoint.name,
@@ -85,6 +98,7 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
         "target": "cpu",
         "parameters": tensors.parameters,
         **blueprint.manifest_fields(),
+        "kernels": kernels.chosen() if tunable else None,
     }
     return facts, blueprint.vision.inputs if blueprint.vision else None, files
 

@@ -74,7 +74,10 @@ class Cpu(Backend):
         self._kernels = kernels.chosen()
 
     def kernels_for(self, graph: Path) -> str | None:
-        return self._kernels if tuned(graph).is_file() else None
+        if not tuned(graph).is_file():
+            return None
+        kernels.warn_if_unbuilt()
+        return self._kernels
 
     def open(self, graph: Path, *, busy: bool) -> Any:
         if build := self.kernels_for(graph):

@@ -31,17 +31,18 @@ def request_footprint(
     decoder: DecoderShape,
     tower: TowerShape | None,
     backend: type[Backend],
+    token_bytes: int,
     tokens: int,
     layouts: Sequence[Layout],
 ) -> Footprint:
-    """`tokens` counts the prompt and the longest answer."""
+    """`tokens` counts the prompt and the longest answer. Each takes `token_bytes` of the KV cache."""
     size = backend.dtype.itemsize
     patches = max((layout.patches for layout in layouts), default=0)
     # The values that are alive at once for each row, at the widest point of a block.
     tower_row = 0 if tower is None else 10 * tower.width + (5 if tower.gated else 2) * tower.mlp_width
     prefill_row = 12 * decoder.feature_width + 8 * decoder.mlp_width
     return Footprint(
-        kv_cache=tokens * decoder.token_values * size,
+        kv_cache=tokens * token_bytes,
         features=sum(layout.tokens for layout in layouts) * decoder.feature_width * size,
         tower=patches * tower_row * size,
         prefill=min(tokens, backend.prefill_chunk) * prefill_row * size,

@@ -2,11 +2,18 @@
 
 import ctypes
 import os
+import platform
+import sys
+from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from foveal.errors import FovealError
+from foveal.progress import log
 
 BUILDS = ("avx512", "avx2")  # the fastest first
+CACHE_TYPE = np.dtype(np.float16)  # of their keys and values
 _SWITCH = "FOVEAL_KERNELS"
 
 
@@ -31,3 +38,15 @@ def chosen() -> str | None:
         choices = ", ".join([*builds, "off"])
         raise FovealError(f"{_SWITCH} is {asked!r:.40}, but this installation and CPU offer only: {choices}.")
     return asked or next(iter(builds), None)
+
+
+@cache
+def warn_if_unbuilt() -> None:
+    """pip hides the warning of a build that failed."""
+    buildable = (sys.platform, platform.machine()) == ("linux", "x86_64")
+    if buildable and not os.environ.get(_SWITCH) and not library("cpu").is_file():
+        log.warning(
+            "Foveal was installed without its CPU kernels, so it is slower. Install a C++ compiler and "
+            "then Foveal again, or set %s=off to hide this.",
+            _SWITCH,
+        )

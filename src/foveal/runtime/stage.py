@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from foveal.manifest import DecoderShape
 from foveal.runtime.devices import Backend
+from foveal.runtime.kernels import CACHE_TYPE
 from foveal.runtime.memory import SlotMemory
 
 Array = NDArray[Any]
@@ -17,7 +18,7 @@ Array = NDArray[Any]
 class Stage:
     def __init__(self, graph: Path, backend: Backend, shape: DecoderShape, layers: range, slots: int) -> None:
         self.kernels = backend.kernels_for(graph)
-        cache_type = np.dtype(np.float16) if self.kernels else backend.dtype
+        cache_type = CACHE_TYPE if self.kernels else backend.dtype
         self.memory = SlotMemory(backend, shape, layers, slots, cache_type)
         # Each session has its own threads, and those of one stage must not spin while another runs.
         self._session = backend.open(graph, busy=len(shape.stages) == 1)

@@ -1,0 +1,236 @@
+"""Each of Foveal's own operators, in every build that this CPU runs, against NumPy in float64."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foveal.graph import quantize
+from foveal.runtime import kernels
+
+pytestmark = pytest.mark.parametrize("build", kernels.runnable())
+seeds = st.integers(0, 1000).map(np.random.default_rng)
+NOTHING, RMS_NORM, LAYER_NORM, ACTIVATION, GATED = range(5)
+
+
+def session(build, kind, inputs, attributes, outputs=(np.float32,)):
+    """One node. `inputs` maps each name to an array, or to None for one that is left out."""
+    values, constants = {}, {"codes", "scales"} & inputs.keys()
+    for name, array in inputs.items():
+        if array is not None:
+            tensor = ir.tensor(array, name=name)
+            values[name] = ir.val(name, tensor.dtype, const_value=tensor if name in constants else None)
+    node = ir.node(kind, list(map(values.get, inputs)), attributes, domain="foveal", num_outputs=len(outputs))
+    for index, (value, dtype) in enumerate(zip(node.outputs, outputs, strict=True)):
+        value.name, value.dtype = f"output{index}", ir.DataType.from_numpy(np.dtype(dtype))
+    graph = ir.Graph(
+        [value for name, value in values.items() if name not in constants],
+        node.outputs,
+        nodes=[node],
+        initializers=[values[name] for name in constants],
+        opset_imports={"": 23, "foveal": 1},
+        name=kind,
+    )
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 2, 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.register_custom_ops_library(str(kernels.library(build)))
+    with tempfile.TemporaryDirectory() as scratch:  # as in a folder, the weights are mapped from a file
+        ir.save(ir.Model(graph, ir_version=11), path := Path(scratch) / "g.onnx", external_data="g.data")
+        return ort.InferenceSession(path, options)
+
+
+def run(build, kind, inputs, attributes):
+    opened = session(build, kind, inputs, attributes)
+    return opened.run(None, {each.name: inputs[each.name] for each in opened.get_inputs()})[0]
+
+
+def normal(random, *shape):
+    return random.standard_normal(shape, np.float32)
+
+
+def stored(weight, bits):
+    """The operator, its codes and scales, and the weights that they stand for. 0 bits is a tower's form."""
+    if not bits:
+        codes, scales = quantize.to_unsaturating_rows(weight)
+        return "RowProduct", np.ascontiguousarray(codes.T), scales, codes * scales[:, None].astype(float)
+    codes, scales = quantize.to_blocks(weight, bits, 8 * bits)
+    levels = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*scales.shape, -1) if bits == 4 else codes
+    values = (levels - 2.0 ** (bits - 1)) * scales[..., None]
+    return "BlockProduct", codes, scales, values.reshape(len(weight), -1)[:, : weight.shape[1]]
+
+
+def product(build, x, weight, bits, rotation, before=NOTHING, **optional):
+    kind, codes, scales, values = stored(weight, bits)
+    inputs = {"x": x, "codes": codes, "scales": scales}
+    inputs |= {name: optional.get(name) for name in ("bias", "gain", "shift", "addend")}
+    form = {"rotation": rotation, "before": before, "bits": bits, "epsilon": 0.1, "linear": 1.5, "cubic": 0.1}
+    width = x.shape[-1] // (2 if before == GATED else 1)
+    return run(build, kind, inputs, form | {"inputs": width}), values
+
+
+def prepared(x, before, gain, shift):
+    if before in (RMS_NORM, LAYER_NORM):
+        x = x - (before == LAYER_NORM) * x.mean(axis=-1, keepdims=True)
+        return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 0.1) * gain + shift
+    if before == NOTHING:
+        return x
+    x, other = np.split(x, 2, axis=-1) if before == GATED else (x, 1)
+    return x * (1 + np.tanh((1.5 * x + 0.1 * x**3) / 2)) / 2 * other
+
+
+@settings(max_examples=150)
+@given(
+    random=seeds,
+    sizes=st.tuples(st.sampled_from([1, 2, 7, 9, 70, 101]), st.integers(2, 300), st.integers(1, 150)),
+    bits=st.sampled_from([0, 4, 8]),
+    before=st.integers(NOTHING, GATED),
+    extras=st.sets(st.sampled_from(["bias", "addend"])),
+)
+def test_a_product_is_within_the_rounding_of_its_input(build, random, sizes, bits, before, extras):
+    rows, inputs, outputs = sizes
+    padded = inputs + -inputs % 16
+    rotation = int(np.gcd(padded, 64 if bits else 32))
+    x = normal(random, 1, rows, inputs * (2 if before == GATED else 1)) + 0.5
+    x *= 10 ** random.uniform(-2, 2, (rows, 1)).astype(np.float32)  # no row may drown another
+    shapes = {"bias": [outputs], "addend": [1, rows, outputs], "gain": [inputs], "shift": [inputs]}
+    extras = extras | {RMS_NORM: {"gain"}, LAYER_NORM: {"gain", "shift"}}.get(before, set())
+    given = {name: normal(random, *shapes[name]) for name in sorted(extras)}
+    ours, weights = product(build, x, normal(random, outputs, padded), bits, rotation, before, **given)
+
+    x = prepared(x.astype(float), before, given.get("gain"), given.get("shift", 0))
+    x = np.pad(x, [(0, 0), (0, 0), (0, padded - inputs)]).reshape(-1, rotation) @ quantize.hadamard(rotation)
+    x = x.reshape(1, rows, padded)
+    exact = x @ weights.T + given.get("bias", 0) + given.get("addend", 0)
+    # Each input is off by up to half a step, evenly spread. This allows six deviations of their sum.
+    deviation = np.abs(x).max(axis=-1, keepdims=True) / 127 / 12**0.5 * np.linalg.norm(weights, axis=-1)
+    assert (np.abs(ours - exact) <= 6 * deviation + 1e-6 * np.abs(exact) + 1e-6).all()
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 1), (-1, -1)])
+def test_the_largest_bytes_do_not_saturate(build, bits, signs):
+    """The rotation turns one channel in 32 into 32 equal ones, so every input is at its peak."""
+    x = np.tile(np.eye(1, 32, dtype=np.float32), (1, 3, 128)) * signs[0]
+    ours, weights = product(build, x, np.full((5, 4096), signs[1], np.float32), bits, 32)
+    np.testing.assert_allclose(ours, np.tile(weights.sum(axis=1) * signs[0] / 32**0.5, (1, 3, 1)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_row_is_the_same_to_the_bit_beside_any_others(build, bits, bad):
+    random = np.random.default_rng(0)
+    x, weight = normal(random, 1, 107, 192), normal(random, 70, 192)
+    x[0, 3, 50], x[0, 4] = bad, 0
+    together, _ = product(build, x, weight, bits, 32)
+    assert not np.isfinite(together[0, 3]).any()
+    assert not together[0, 4].any()
+    for rows in (slice(0, 1), slice(5, 8), slice(100, 107)):
+        assert np.array_equal(product(build, x[:, rows], weight, bits, 32)[0], together[:, rows])
+
+
+def turned(x, angles):
+    """x is [batch, tokens, heads, size]."""
+    low, high = np.split(x.astype(float), 2, axis=-1)
+    cos, sin = np.cos(angles)[:, :, None], np.sin(angles)[:, :, None]
+    return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+
+def attended(query, key, value, visible):
+    scores = np.einsum("bqhs,bkhs->bhqk", query, key) / query.shape[-1] ** 0.5
+    scores = np.where(visible, scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    mixed = np.einsum("bhqk,bkhs->bqhs", weights / weights.sum(axis=-1, keepdims=True), value)
+    return mixed.reshape(*mixed.shape[:2], -1)
+
+
+def attention_inputs(query, key, value, angles):
+    """The three side by side, as a product leaves them."""
+    parts = [each.reshape(*each.shape[:2], -1) for each in (query, key, value)]
+    starts = np.cumsum([0, *(each.shape[-1] for each in parts)]).tolist()
+    inputs = dict.fromkeys(("query", "key", "value"), np.concatenate(parts, axis=-1))
+    form = dict(zip((f"{name}_start" for name in inputs), starts, strict=False))
+    for name in ("query", "key"):
+        inputs |= {f"{name}_cos": np.cos(angles), f"{name}_sin": np.sin(angles)}
+    return inputs, form | {"heads": query.shape[2], "head_size": query.shape[3]}
+
+
+@settings(max_examples=60)
+@given(
+    random=seeds,
+    tokens=st.sampled_from([1, 5, 64, 97, 256, 257, 600]),
+    size=st.sampled_from([2, 16, 64, 72, 80, 88, 104]),
+    loudness=st.sampled_from([0, 1, 3]),
+    masked=st.booleans(),
+)
+def test_a_towers_attention(build, random, tokens, size, loudness, masked):
+    query, key, value = normal(random, 3, 2, tokens, 2, size)
+    query, angles = query * loudness, normal(random, 2, tokens, size // 2)
+    counts = random.integers(1, tokens + 1, 2, np.int32) if masked else np.full(2, tokens)
+    inputs, form = attention_inputs(query, key, value, angles)
+    ours = run(build, "Attention", inputs | {"counts": counts if masked else None}, form)
+    visible = np.arange(tokens) < counts[:, None, None, None]
+    exact = attended(turned(query, angles), turned(key, angles), value, visible)
+    np.testing.assert_allclose(ours, exact, rtol=0, atol=5e-3)  # a value's step is up to 2e-3
+
+
+def test_equal_keys_and_values_do_not_overflow_the_sums(build):
+    query = np.full((1, 700, 1, 64), 1e3, np.float32)
+    inputs, form = attention_inputs(query, query, -query, np.zeros((1, 700, 32), np.float32))
+    np.testing.assert_allclose(run(build, "Attention", inputs, form), -1e3, rtol=1e-3)
+
+
+def cached_attention(build, query, key, value, angles, steps):
+    """Feeds one sequence in `steps`, beside an idle one."""
+    cache = [np.zeros((2, key.shape[2], 640, key.shape[3]), np.float16) for _ in range(2)]
+    opened, results, start = None, [], 0
+    for count in steps:
+        parts = (np.repeat(each[:, start : start + count], 2, axis=0) for each in (query, key, value, angles))
+        inputs, form = attention_inputs(*parts)
+        start += count
+        inputs |= {"keys": cache[0], "values": cache[1], "fresh": np.int32([0, count])}
+        inputs |= {"last": np.int32([0, start - 1])}
+        form |= {"kv_heads": key.shape[2], "scale": key.shape[3] ** -0.5}
+        opened = opened or session(
+            build, "CachedAttention", inputs, form, (np.float32, np.float16, np.float16)
+        )
+        binding = opened.io_binding()
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("output0")
+        for name, array in zip(("output1", "output2"), cache, strict=True):
+            binding.bind_output(name, "cpu", 0, np.float16, array.shape, array.ctypes.data)
+        opened.run_with_iobinding(binding)
+        results.append(binding.copy_outputs_to_cpu()[0][1:])
+    assert not any(each[0].any() for each in cache)
+    return np.concatenate(results, axis=1)
+
+
+@settings(max_examples=30)
+@given(
+    random=seeds,
+    steps=st.lists(st.sampled_from([1, 2, 8, 16, 17, 63, 127]), min_size=1, max_size=5),
+    size=st.sampled_from([16, 64, 80, 128]),
+    group=st.sampled_from([1, 3, 7]),
+)
+def test_a_decoders_attention_is_the_same_in_any_steps(build, random, steps, size, group):
+    steps = [250, *steps] if sum(steps) < 390 else steps  # so that most cross the end of a chunk
+    tokens = sum(steps)
+    query, (key, value) = normal(random, 1, tokens, 2 * group, size), normal(random, 2, 1, tokens, 2, size)
+    angles = normal(random, 1, tokens, size // 2)
+    ours = cached_attention(build, query, key, value, angles, steps)
+    assert np.array_equal(ours, cached_attention(build, query, key, value, angles, [tokens]))
+    key, value = (np.repeat(each, group, axis=2) for each in (turned(key, angles), value))
+    exact = attended(turned(query, angles), key, value, np.tri(tokens, dtype=bool))
+    np.testing.assert_allclose(ours, exact, rtol=0, atol=4e-3)  # f16 rounds a value of 4 by 2e-3
+
+
+def test_a_length_past_the_cache_is_an_error(build):
+    query = np.ones((1, 641, 1, 16), np.float32)
+    with pytest.raises(Exception, match="a length is out of range"):
+        cached_attention(build, query, query, query, query[:, :, 0, :8], [641])
