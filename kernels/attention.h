@@ -10,8 +10,9 @@
 class Attention {
  public:
   static constexpr const char* NAME = "Attention";
-  static constexpr ort::Port INPUTS[] = {{ort::FLOAT},       {ort::FLOAT},       {ort::FLOAT},       {ort::FLOAT, true},
-                                         {ort::FLOAT, true}, {ort::FLOAT, true}, {ort::FLOAT, true}, {ort::INT32, true}};
+  static constexpr ort::Port INPUTS[] = {{ort::FLOAT},       {ort::FLOAT},       {ort::FLOAT},
+                                         {ort::FLOAT, true}, {ort::FLOAT, true}, {ort::FLOAT, true},
+                                         {ort::FLOAT, true}, {ort::INT32, true}};
   static constexpr ort::Type OUTPUTS[] = {ort::FLOAT};
 
   explicit Attention(const ort::Node& node) : form(node) {}
@@ -57,7 +58,8 @@ class Attention {
           chunks(pieces(key.tokens, CHUNK)),
           room(std::min(CHUNK, round_up(key.tokens, TILE_COLUMNS))),
           packed(query.batch * heads * chunks * chunk_words()) {
-      require(query.matches(key) && key.matches(value) && key.tokens == value.tokens, "the keys do not fit the queries");
+      require(query.matches(key) && key.matches(value) && key.tokens == value.tokens,
+              "the keys do not fit the queries");
       ort::Tensor counts = run.input(KEY_COUNTS);
       require(!counts.rank || counts.count() == query.batch, "each row needs one count of keys");
       key_counts = counts.as<int32_t>();
@@ -144,9 +146,8 @@ class Attention {
           score(queries + row * padded, keys, scores);
           for (int r = 0; r < TILE_ROWS; ++r) parts[r] = weigh(scores[r], keys.count, scales[row + r], weights[r]);
           for (Size channel = 0; channel < padded; channel += TILE_COLUMNS) {
-            with_constant<TILE_VECTORS>((padded - channel) / LANES, [&](auto vectors) {
-              mix<vectors>(weights, keys, channel, chunk_sums);
-            });
+            with_constant<TILE_VECTORS>((padded - channel) / LANES,
+                                        [&](auto vectors) { mix<vectors>(weights, keys, channel, chunk_sums); });
           }
           for (int r = 0; r < TILE_ROWS; ++r) {
             softmax[row + r].join(sums + (row + r) * padded, parts[r], chunk_sums + r * padded, padded);

@@ -21,7 +21,8 @@ class BlockProduct {
             "the codes have the wrong shape");
     panels = pieces(outputs, COLUMNS);
     packed = weight_memory(panels * panel_words());
-    bits == 8 ? pack<8>(codes.as<uint32_t>(), scales.as<uint32_t>()) : pack<4>(codes.as<uint32_t>(), scales.as<uint32_t>());
+    bits == 8 ? pack<8>(codes.as<uint32_t>(), scales.as<uint32_t>())
+              : pack<4>(codes.as<uint32_t>(), scales.as<uint32_t>());
     release(codes.data, codes.count());
     release(scales.data, 4 * scales.count());
   }
@@ -77,9 +78,8 @@ class BlockProduct {
     run.share(pieces(rows, BAND) * panels, [&](Size task) {
       const Size first = task / panels * BAND, end = std::min(rows, first + BAND);
       for (Size row = first; row < end; row += ROWS) {
-        with_constant<ROWS>(end - row, [&](auto count) {
-          tile<BITS, count>(product, inputs + row * blocks, row, task % panels);
-        });
+        with_constant<ROWS>(end - row,
+                            [&](auto count) { tile<BITS, count>(product, inputs + row * blocks, row, task % panels); });
       }
     });
   }

@@ -61,8 +61,8 @@ class CachedAttention {
       ort::Tensor keys = run.input(KEYS), values = run.input(VALUES);
       ort::Tensor fresh = run.input(NEW_LENGTHS), last = run.input(LAST_INDICES);
       const Size batch = query.batch, capacity = keys.shape[2], cache[] = {batch, op.kv_heads, capacity, size};
-      require(query.matches(key) && query.matches(value) && key.tokens == query.tokens && value.tokens == query.tokens &&
-                  fresh.count() == batch && last.count() == batch,
+      require(query.matches(key) && query.matches(value) && key.tokens == query.tokens &&
+                  value.tokens == query.tokens && fresh.count() == batch && last.count() == batch,
               "the keys do not fit the queries");
       require(std::equal(cache, cache + 4, keys.shape) && std::equal(cache, cache + 4, values.shape) &&
                   capacity % PAGE == 0 && size % 16 == 0,
@@ -73,7 +73,8 @@ class CachedAttention {
       output = run.output<float>(0, shape, 3);
       for (Size row = 0; row < batch; ++row) {
         const Size count = fresh.as<int32_t>()[row], past = last.as<int32_t>()[row] + 1 - count;
-        require(0 <= count && count <= query.tokens && 0 <= past && past + count <= capacity, "a length is out of range");
+        require(0 <= count && count <= query.tokens && 0 <= past && past + count <= capacity,
+                "a length is out of range");
         std::fill(output + (row * query.tokens + count) * shape[2], output + (row + 1) * query.tokens * shape[2], 0);
         for (Size head = 0; head < op.kv_heads && count; ++head) {
           const Size start = (row * op.kv_heads + head) * capacity * size;
@@ -128,7 +129,8 @@ class CachedAttention {
         for (Size start = 0; start < visible(each, first + count - 1); start += CHUNK) {
           attend(each, first, count, queries, start, parts, part_sums);
           for (Size at = 0; at < count; ++at) {
-            if (start < visible(each, first + at)) softmax[at].join(sums + at * size, parts[at], part_sums + at * size, size);
+            if (start < visible(each, first + at))
+              softmax[at].join(sums + at * size, parts[at], part_sums + at * size, size);
           }
         }
         for (Size at = 0; at < count; ++at) softmax[at].finish(sums + at * size, result(each, first + at), size);
@@ -178,7 +180,8 @@ class CachedAttention {
     }
 
     template <int ROWS>
-    ALONE void tile(const Sequence& each, Size first, const float* queries, Size start, Softmax* parts, float* sums) const {
+    ALONE void tile(const Sequence& each, Size first, const float* queries, Size start, Softmax* parts,
+                    float* sums) const {
       const Size count = std::min(CHUNK, visible(each, first + ROWS - 1) - start), width = size;
       if (count <= 0) return;
       alignas(CACHE_LINE) float scores[ROWS][CHUNK];

@@ -73,7 +73,8 @@ struct Softmax {
   INLINE void join(float* sums, Softmax other, const float* other_sums, Size count) {
     float joint = std::max(peak, other.peak);
     Floats own = power_of_two(splat(peak - joint)), theirs = power_of_two(splat(other.peak - joint));
-    for (Size at = 0; at < count; at += LANES) store(sums + at, fma(load(sums + at), own, load(other_sums + at) * theirs));
+    for (Size at = 0; at < count; at += LANES)
+      store(sums + at, fma(load(sums + at), own, load(other_sums + at) * theirs));
     peak = joint, weight = weight * own[0] + other.weight * theirs[0];
   }
 

@@ -9,8 +9,7 @@ constexpr int TILE_ROWS = REGISTERS == 32 ? 6 : 4;
 constexpr int TILE_VECTORS = REGISTERS == 32 ? 4 : 2;
 constexpr int TILE_COLUMNS = TILE_VECTORS * LANES;
 
-#define EACH_IN_TILE(ROWS, VECTORS) \
-  UNROLL for (int r = 0; r < ROWS; ++r) UNROLL for (int v = 0; v < VECTORS; ++v)
+#define EACH_IN_TILE(ROWS, VECTORS) UNROLL for (int r = 0; r < ROWS; ++r) UNROLL for (int v = 0; v < VECTORS; ++v)
 
 // For each of one or more steps: sums[r][v] = add(sums[r][v], left(r, step), right(step, v)).
 template <int ROWS, int VECTORS, class Vector, class Left, class Right, class Add>
@@ -34,4 +33,6 @@ INLINE void with_constant(Size count, Work work) {
 }
 
 // Four bytes or two shorts, in every lane.
-INLINE Ints splat_word(const void* row, Size index) { return splat(load<int32_t>(static_cast<const int32_t*>(row) + index)); }
+INLINE Ints splat_word(const void* row, Size index) {
+  return splat(load<int32_t>(static_cast<const int32_t*>(row) + index));
+}
