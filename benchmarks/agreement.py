@@ -1,24 +1,21 @@
 """How closely each precision follows f32, when it is fed f32's answer token by token."""
 
 import argparse
-import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import av
 import numpy as np
-import pypdfium2
 from PIL import Image
 from tqdm import tqdm
 
 import foveal
+from benchmarks.contestant import DESCRIBE
 from benchmarks.machine import describe_machine
+from benchmarks.questions import read_questions
 from foveal.engine.sampling import Logits
 from foveal.options import DEFAULT_MODEL, Detail
 
-DESCRIBE = "Describe this image in detail."
 MAX_TOKENS = 64
 
 
@@ -36,29 +33,13 @@ class Reference:
     logits: Logits  # [tokens, vocabulary]
 
 
-def as_picture(path: Path, question: str) -> Path | Image.Image:
-    """A PDF gives the page that the question names, or its first. A video gives its middle frame."""
-    if path.suffix == ".pdf":
-        named = re.search(r"page (\d+)", question)
-        with pypdfium2.PdfDocument(path) as document:
-            document.init_forms()
-            return document[int(named[1]) - 1 if named else 0].render(scale=2).to_pil().copy()
-    if path.suffix in (".mp4", ".mov", ".webm"):
-        with av.open(path) as video:
-            frames = list(video.decode(video=0))
-        frame = frames[len(frames) // 2]
-        return frame.to_image().rotate(frame.rotation, expand=True)
-    return path
-
-
 def read_cases(questions: Path) -> Iterator[Case]:
     """Every question, and an open description of every file."""
     described = set()
-    for line in map(json.loads, questions.read_text(encoding="utf-8").splitlines()):
-        picture = as_picture(questions.parent / line["media"], line["question"])
-        yield Case("questions", line["question"], picture)
-        if line["media"] not in described:
-            described.add(line["media"])
+    for question in read_questions(questions):
+        yield Case("questions", question.text, picture := question.picture())
+        if question.medium not in described:
+            described.add(question.medium)
             yield Case("descriptions", DESCRIBE, picture)
 
 

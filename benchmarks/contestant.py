@@ -1,91 +1,53 @@
-"""One side of the speed benchmark, in a process of its own. Prints its figures as JSON."""
+"""One side of the speed benchmark, in a process of its own. Prints what it found as JSON."""
 
 import json
 import sys
 import time
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from importlib import import_module
 
-from PIL import Image
+from benchmarks.runners import Reply, Runner, Setup
 
-PROMPT = "Describe this image in detail."
-WARM_UP = Image.new("RGB", (64, 64), "grey")  # another picture, so that no cache holds the timed one
-
-
-@dataclass(frozen=True)
-class Task:
-    side: str  # "transformers", "foveal" or "export"
-    precision: str
-    model: str
-    picture: str
-    tokens: int
-    device: str
-    threads: int
+DESCRIBE = "Describe this image in detail."
+SECOND = "What colours does it have?"
+REQUESTS = 8
+_LONG_ANSWER = 128  # so that all eight are decoding for most of it, whichever prompt was read first
 
 
-def run_foveal(task: Task) -> dict[str, float]:
-    import foveal
-
-    model = foveal.load(task.model, precision=task.precision, device=task.device, threads=task.threads)
-    model.generate("Hello", [WARM_UP], detail="low", max_tokens=8)
-    answer = model.generate(PROMPT, [task.picture], max_tokens=task.tokens, temperature=0)
-    return {
-        "prompt_tokens": answer.prompt_tokens,
-        "tokens": len(answer.token_ids),
-        "first_token_s": answer.timings.first_token_s,
-        "decode_tokens_per_s": answer.timings.decode_tokens_per_s,
+def race(runner: Runner, launched: float, first: str, timed: str, tokens: int) -> dict[str, float]:
+    """The first picture's answer is the cold one, and warms up for the other."""
+    launched = runner.launched or launched
+    figures = {"cold_start_s": time.time() - launched}
+    figures["first_answer_s"] = runner.answer(DESCRIBE, first, tokens).times[-1] - launched
+    asked, reply = time.time(), runner.answer(DESCRIBE, timed, tokens)
+    figures |= {"first_token_s": reply.times[0] - asked, "decode": decode_rate([reply])}
+    figures |= {
+        "prompt_tokens": reply.prompt_tokens,
+        "tokens": len(reply.tokens),
+        "peak_mb": runner.peak_mb(),
     }
+    asked, second = time.time(), runner.answer(SECOND, timed, 1)
+    figures["second_question_s"] = second.times[0] - asked
+    # Text as long as the picture's prompt costs a decode step as much, and spares eight runs of each tower.
+    prompts = [f"{index}{' cat' * (reply.prompt_tokens - 10)}" for index in range(REQUESTS)]
+    return figures | {"decode_together": decode_rate(runner.together(prompts, _LONG_ANSWER))}
 
 
-class Stopwatch(list[float]):
-    """A streamer for transformers, which hands it the prompt and then each token, on the host."""
-
-    def put(self, tokens: Any) -> None:
-        self.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
+def decode_rate(replies: Sequence[Reply]) -> float:
+    """Tokens a second in total, over the time in which every request is decoding."""
+    start, end = max(reply.times[0] for reply in replies), min(reply.times[-1] for reply in replies)
+    spans = [[moment for moment in reply.times if start <= moment <= end] for reply in replies]
+    return sum((len(span) - 1) / (span[-1] - span[0]) for span in spans)
 
 
-def run_transformers(task: Task) -> dict[str, float]:
-    import torch
-    from transformers import AutoModelForImageTextToText, AutoProcessor
-
-    torch.set_num_threads(task.threads)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # with it, decoding on an H200 is 2.5 times slower
-    dtype = {"f32": torch.float32, "f16": torch.float16}[task.precision]
-    processor = AutoProcessor.from_pretrained(task.model)
-    model = AutoModelForImageTextToText.from_pretrained(task.model, dtype=dtype).to(task.device)
-
-    def generate(prompt: str, picture: Image.Image, tokens: int, **options: Any) -> tuple[int, Stopwatch]:
-        messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
-        text = processor.apply_chat_template(messages, add_generation_prompt=True)
-        inputs = processor(text=text, images=[picture], return_tensors="pt", **options).to(task.device)
-        model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=(stopwatch := Stopwatch()))
-        return inputs["input_ids"].shape[1], stopwatch
-
-    generate("Hello", WARM_UP, 8, do_image_splitting=False)
-    started = time.perf_counter()
-    prompt_tokens, (_, *times) = generate(PROMPT, Image.open(task.picture), task.tokens)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "tokens": len(times),
-        "first_token_s": times[0] - started,
-        "decode_tokens_per_s": (len(times) - 1) / (times[-1] - times[0]),
-    }
-
-
-def run_export(task: Task) -> dict[str, float]:
-    import tempfile
-
-    import foveal
-
-    with tempfile.TemporaryDirectory() as scratch:
-        foveal.export(task.model, scratch, precision=task.precision, target=task.device)
-    return {}
+def answers(runner: Runner, cases: Sequence[tuple[str, str]], tokens: int) -> list[list[int]]:
+    return [runner.answer(prompt, picture, tokens).tokens for prompt, picture in cases]
 
 
 if __name__ == "__main__":
-    task = Task(**json.loads(sys.argv[1]))
-    run = {"foveal": run_foveal, "transformers": run_transformers, "export": run_export}[task.side]
-    print(json.dumps(run(task)))
+    setup, work, arguments = json.loads(sys.argv[1])
+    loaded = import_module(f"benchmarks.runners.{setup['runner']}").Loaded(Setup(**setup))
+    try:
+        print("", json.dumps({"race": race, "answers": answers}[work](loaded, **arguments)), sep="\n")
+    finally:
+        loaded.close()

@@ -20,6 +20,14 @@ from foveal.families.registry import family_of
 Settings = dict[str, Any]
 
 _POOL = 1 << 24  # random values, from which each tensor takes runs at random places
+_KNOWN_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MARKS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+_PLAIN_OR_PARTS = (
+    "{% for turn in messages %}<|im_start|>{% if turn.content is string %}{{ turn.content }}{% else %}"
+    "{% for part in turn.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -131,6 +139,38 @@ def write_checkpoint(folder: Path, recipe: Recipe, layers: int | None = None) ->
     checkpoint, tensors = locate(folder), AssumedTensors()
     sketch_graphs(family_of(checkpoint).read(checkpoint), tensors, "f32", "cpu")
     (_write_pickles if recipe.pickled else _write_safetensors)(folder, tensors._taken)
+    return folder
+
+
+def write_for_peers(folder: Path, name: str) -> Path:
+    """Qwen2-VL, with all that the peers' converters look for. llama.cpp's takes only a tokenizer it knows."""
+    from transformers import AutoTokenizer
+
+    recipe = RECIPES[name]
+    write_checkpoint(folder, recipe)
+    (folder / "qwen.tiktoken").unlink()
+    tokenizer = AutoTokenizer.from_pretrained(_KNOWN_TOKENIZER)
+    marks = dict(zip(_MARKS, (*recipe.pads, "<|vision_start|>", "<|vision_end|>"), strict=True))
+    tokenizer.add_tokens(list(marks.values()), special_tokens=True)
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    ends = {"bos_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    text = {"rope_theta": 1e6, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+    text |= {"rms_norm_eps": 1e-6, "hidden_act": "silu", "torch_dtype": "bfloat16", **ends}
+    patches = {"patch_size": 14, "temporal_patch_size": 2}
+    tower = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16, "spatial_merge_size": 2}
+    files = {
+        "config.json": {"model_type": recipe.model_type, "architectures": ["Qwen2VLForConditionalGeneration"]}
+        | (recipe.text | text | {"vision_config": recipe.tower | tower | patches})
+        | {key: tokenizer.convert_tokens_to_ids(mark) for key, mark in marks.items()},
+        "preprocessor_config.json": (recipe.processor | patches | {"merge_size": 2})
+        | {"image_mean": [0.5] * 3, "image_std": [0.25] * 3, "processor_class": "Qwen2VLProcessor"}
+        | {"image_processor_type": "Qwen2VLImageProcessor"},
+        "tokenizer_config.json": {"tokenizer_class": "Qwen2TokenizerFast", "eos_token": tokenizer.eos_token},
+        "generation_config.json": ends,
+    }
+    for file, settings in files.items():
+        (folder / file).write_text(json.dumps(settings))
+    (folder / "chat_template.jinja").write_text(_PLAIN_OR_PARTS)
     return folder
 
 

@@ -1,92 +1,118 @@
-"""Time to first token, decode rate and peak memory, beside transformers on the same cores and tiles."""
+"""Foveal beside its peers, on the same model, pictures, tiles and cores."""
 
 import argparse
-import json
-import statistics
+import shutil
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from importlib.metadata import version
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+from huggingface_hub import snapshot_download
+from PIL import Image, ImageOps
 from tqdm import tqdm
 
 import foveal
-from benchmarks.contestant import Task
+from benchmarks import sides
+from benchmarks.chart import draw_chart
+from benchmarks.contestant import DESCRIBE
+from benchmarks.figures import Figures, tables
 from benchmarks.machine import describe_machine
-from benchmarks.measured import measured
+from benchmarks.random_checkpoints import write_for_peers
+from benchmarks.runners import Setup
+from benchmarks.sides import Side
 from foveal.options import DEFAULT_MODEL
 from foveal.runtime.host import usable_cores
 
-Figures = dict[str, float]
-COLUMNS = {
-    "first_token_s": "First token, s",
-    "decode_tokens_per_s": "Decode, tokens/s",
-    "peak_mb": "Peak RAM, MB",
-}
 SIGN = Path(__file__).parent.parent / "examples" / "sign.png"
+RANDOM = "Qwen2-VL-2B"
+PROMPTS = (
+    DESCRIBE,
+    "Write a short story about this picture.",
+    "Explain this picture to a child, step by step.",
+)
 
 
-def measure(task: Task) -> Figures:
-    run = measured("benchmarks.contestant", json.dumps(asdict(task)))
-    return json.loads(run.output.splitlines()[-1]) | {"process_s": run.seconds, "peak_mb": run.peak_mb}
+def checkpoint_of(model: str, scratch: Path) -> Path:
+    """A copy with no links, which every converter can read."""
+    if model == RANDOM:
+        return write_for_peers(scratch / "checkpoint", RANDOM)
+    source = model if Path(model).is_dir() else snapshot_download(model, ignore_patterns=["*/*", "*.md"])
+    return Path(shutil.copytree(source, scratch / "checkpoint"))
 
 
-def summary(values: Sequence[float]) -> str:
-    def short(value: float) -> str:
-        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-    return f"{short(statistics.median(values))} ({short(min(values))} to {short(max(values))})"
-
-
-def row(label: str, runs: Sequence[Figures]) -> str:
-    return " | ".join(["", label, *(summary([run[name] for run in runs]) for name in COLUMNS), ""]).strip()
-
-
-def ratios(ours: Figures, theirs: Figures) -> Figures:
-    return {name: ours[name] / theirs[name] for name in COLUMNS} | {
-        "first_token_s": theirs["first_token_s"] / ours["first_token_s"]
-    }
+def race(field: Sequence[Side], given: argparse.Namespace, scratch: Path) -> dict[str, list[Figures]]:
+    """In turns, so that a slow spell of the machine hits every side."""
+    first = scratch / "mirrored.png"  # as much work as the picture, and no cache takes one for the other
+    ImageOps.mirror(Image.open(given.picture)).save(first)
+    runs: dict[str, list[Figures]] = {side.label: [] for side in field}
+    for turn, side in enumerate(tqdm([*field] * given.rounds, disable=None)):
+        earlier = runs[side.label]
+        export = side.convert() if turn // len(field) < given.exports else earlier[-1]["export_s"]
+        run = side.do(
+            "race", launched=time.time(), first=str(first), timed=given.picture, tokens=given.tokens
+        )
+        earlier.append(run | {"export_s": export, "from_checkpoint_s": export + run["first_answer_s"]})
+    return runs
 
 
-def main() -> None:
+def agreements(field: Sequence[Side], pictures: Sequence[str], tokens: int) -> Mapping[str, str]:
+    """The share of each side's own greedy tokens that f32 would choose too, after the same words."""
+    cases = [(prompt, picture) for picture in pictures for prompt in PROMPTS]
+    answers = {side.label: side.do("answers", cases=cases, tokens=tokens) for side in field}
+    same: dict[str, list[bool]] = {label: [] for label in answers}
+    with foveal.load(field[0].setup.checkpoint, precision="f32") as model:
+        stops = set(model._manifest.stop_token_ids)
+        for at, (prompt, picture) in enumerate(tqdm(cases, disable=None)):
+            for label, replies in answers.items():
+                exact = np.argmax(model._forced(prompt, [picture], {}, replies[at]), axis=-1).tolist()
+                for pair in zip(replies[at], exact, strict=False):
+                    if stops.intersection(pair):  # each side goes past the end in a way of its own
+                        break
+                    same[label].append(pair[0] == pair[1])
+    return {label: f"{np.mean(each):.1%} of {len(each):,}" for label, each in same.items()}
+
+
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help=f"or {RANDOM}, for random weights of its size")
     parser.add_argument("--picture", default=str(SIGN))
+    parser.add_argument("--agree-on", nargs="*", default=[str(SIGN)], help="pictures for the agreement")
+    parser.add_argument("--peers", nargs="*", choices=sides.PEERS)
     parser.add_argument("--precisions", nargs="+", default=["int8"])
+    parser.add_argument("--stock", action="store_true", help="also run Foveal without its own kernels")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
-    given = parser.parse_args()
+    parser.add_argument("--exports", type=int, default=sys.maxsize, help="convert only in the first rounds")
+    parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw")
+    return parser.parse_args()
 
-    exact = "f32" if given.device == "cpu" else "f16"
-    peer = Task("transformers", exact, given.model, given.picture, given.tokens, given.device, given.threads)
-    ours = [replace(peer, side="foveal", precision=precision) for precision in given.precisions]
-    for task in ours:  # downloads and compiles, outside the timed processes
-        foveal.load(task.model, precision=task.precision, device=task.device).close()
-    export = replace(ours[0], side="export")
-    runs: dict[Task, list[Figures]] = {task: [] for task in (peer, *ours, export)}
-    for task in tqdm([*runs] * given.rounds, disable=None):  # in turns, so that a slow spell hits all sides
-        runs[task].append(measure(task))
 
-    work = {(run["prompt_tokens"], run["tokens"]) for task in (peer, *ours) for run in runs[task]}
-    if len(work) > 1:
-        sys.exit(f"The sides did different work (prompt tokens, answer tokens): {work}. Lower --tokens.")
-    print(f"{describe_machine(given.device)}; {given.threads} threads")
-    print(f"transformers {version('transformers')}, torch {version('torch')}")
-    print(
-        "{} prompt tokens, {} answer tokens;".format(*work.pop()),
-        f"median and range of {given.rounds} rounds\n",
-    )
-    print(f"| Runtime | {' | '.join(COLUMNS.values())} |\n|---|---|---|---|")
-    print(row(f"transformers, {exact}", runs[peer]))
-    for task in ours:
-        print(row(f"Foveal, {task.precision}", runs[task]))
-        print(row("Times sooner, times faster, share", list(map(ratios, runs[task], runs[peer]))))
-    seconds, memory = ([run[name] for run in runs[export]] for name in ("process_s", "peak_mb"))
-    print(f"\nExport to {export.precision}: {summary(seconds)} s, {summary(memory)} MB")
-    print(f"foveal --help: {summary([measured('foveal', '--help').seconds for _ in range(given.rounds)])} s")
+def main() -> None:
+    given = arguments()
+    usual = ["llama.cpp", "openvino"] if given.device == "cpu" else ["transformers"]
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        common = Setup("", str(checkpoint_of(given.model, scratch)), name, "", given.device, given.threads)
+        ours = [sides.ours(common, precision) for precision in given.precisions]
+        ours += [sides.ours(common, given.precisions[0], stock=True)] * given.stock
+        peers = [sides.peer(common, peer) for peer in (usual if given.peers is None else given.peers)]
+        runs = race([*ours, *peers], given, scratch)
+        work = {label: (each[0]["prompt_tokens"], each[0]["tokens"]) for label, each in runs.items()}
+        if len(set(work.values())) > 1:
+            sys.exit(f"The sides did different work (prompt tokens, answer tokens): {work}")
+        measurable = given.agree_on and given.model != RANDOM  # random weights have no clear top token
+        agreement = agreements([*ours, *peers], given.agree_on, given.tokens) if measurable else {}
+
+    machine = f"{describe_machine(given.device)}; {given.threads} threads"
+    print(machine)
+    print("{} prompt tokens, {} answer tokens;".format(*work[ours[0].label]), f"{given.rounds} rounds\n")
+    print(tables(runs, agreement, [side.label for side in peers]))
+    if given.chart:
+        draw_chart(given.chart, runs, f"{given.model} on {machine}")
 
 
 if __name__ == "__main__":
