@@ -41,7 +41,8 @@ def test_the_visual_tokens_of_files(kind, qwen, film, tmp_path):
     assert media[1]["duration_s"] == 3.7
 
 
-def test_the_estimate_follows_the_context_and_the_pixels(qwen, tmp_path):
+def test_the_estimate_follows_the_context_and_the_pixels(qwen, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOVEAL_KERNELS", "off")  # so that the cache is f32 on every machine
     checkpoint = copy(qwen("qwen2_vl", first_release=True), tmp_path / "long")
     edit_json(checkpoint / "config.json", max_position_embeddings=1 << 30)
     whole = inspect(checkpoint)["memory"]

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+from foveal.runtime import kernels
 from tests.helpers import ROOT
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -21,6 +22,8 @@ def test_the_wheel_runs_the_main_job_without_torch(tmp_path):
     run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
     run(python, "-m", "pip", "install", "--quiet", *tmp_path.glob("foveal-*.whl"))
     assert not re.search(r"^(torch|transformers)\b", run(python, "-m", "pip", "freeze"), re.MULTILINE)
+    builds = run(python, "-c", "from foveal.runtime import kernels; print(*kernels.runnable())")
+    assert builds.split() == kernels.runnable()
 
     command, answer = re.search(r"^\$ scripts/foveal (.*)\n(.*)", README, re.MULTILINE).groups()
     assert "7" in answer
