@@ -19,7 +19,7 @@ def passes(model, medium, detail):
     return model.logits("What is this?", [medium], detail=detail), work["passes"]
 
 
-@pytest.mark.parametrize(("size", "tiles"), [((20, 30), 1), ((32, 32), 1), ((60, 30), 3), ((64, 64), 5)])
+@pytest.mark.parametrize(("size", "tiles"), [((20, 30), 1), ((32, 32), 1), ((40, 30), 3), ((64, 64), 5)])
 def test_a_small_picture_gets_only_the_tiles_that_it_fills(size, tiles, model):
     assert passes(model, noise(*size), "auto")[1] == tiles < passes(model, noise(*size), "full")[1]
 
@@ -35,6 +35,12 @@ def test_a_tiny_picture_is_not_raised_to_the_least_area(kind, qwen):
     model = foveal.load(qwen(kind), precision="f32")
     auto, full = (model.generate("Hi", [noise(5, 4)], detail=each, max_tokens=1) for each in ("auto", "full"))
     assert auto.prompt_tokens < full.prompt_tokens
+
+
+def test_nor_is_it_shrunk(qwen):
+    model = foveal.load(qwen("qwen2_vl"), precision="f32")
+    unit = model._prompts.sight.inputs.unit
+    assert model.encode(noise(unit + 1, unit + 1), detail="auto").embeddings.shape[0] == 4
 
 
 def test_equal_tiles_run_once_and_change_nothing(folder):

@@ -48,9 +48,12 @@ class TiledInputs(Inputs, Colours):
         framing.check_room(self.tile**2, "one tile")
         most = framing.max_pixels
         scaled = picture.size if self.longest_edge is None else _scale(picture.size, self.longest_edge)
-        if framing.detail == "auto" and max(scaled) > max(picture.size):
-            scaled = picture.size
-        grid = self._grid(scaled) if self.split and framing.detail != "low" else (1, 1)
+        grid = self._grid(scaled)
+        if framing.detail == "auto" and max(scaled) > max(picture.size):  # the fewest tiles that hold it
+            scaled = width, height = picture.size
+            grid = math.ceil(width / self.tile), math.ceil(height / self.tile)
+        if not self.split or framing.detail == "low":
+            grid = (1, 1)
         while most is not None and math.prod(grid) * self.tile**2 > most:
             scaled = _scale(picture.size, (max(grid) - 1) * self.tile)
             grid = self._grid(scaled)

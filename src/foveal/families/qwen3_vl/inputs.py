@@ -38,4 +38,4 @@ class StampedInputs(ThreeAxisInputs):
             scale = self.unit / min(size)
             size = int(size[0] * scale), int(size[1] * scale)
         count = math.ceil(count / self.frames) * self.frames
-        return self.fit(size, self.floor(framing, least), self.ceiling(framing, most, count), count)
+        return self.fit(size, framing, least, self.ceiling(framing, most, count), count)

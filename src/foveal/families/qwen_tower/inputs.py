@@ -54,7 +54,7 @@ class PatchInputs(Inputs):
 
     def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
         most = self.ceiling(framing, self.image.max_pixels)
-        size = self.fit(picture.size, self.floor(framing, self.image.min_pixels), most)
+        size = self.fit(picture.size, framing, self.image.min_pixels, most)
         outline = Outline((1, size[1] // self.patch, size[0] // self.patch))
         return self._layout(outline, (picture.digest, size), self.image, lambda: iter([picture.decode()]))
 
@@ -94,9 +94,9 @@ class PatchInputs(Inputs):
         if self.video.token_cap:
             share = int(self.video.token_cap * self.unit**2 * 0.9) * self.frames // count
             most = max(min(most, share), int(least * 1.05))
-        return self.fit(size, self.floor(framing, least), self.ceiling(framing, most))
+        return self.fit(size, framing, least, self.ceiling(framing, most))
 
-    def fit(self, size: Size, least: int, most: int, count: int = 1) -> Size:
+    def fit(self, size: Size, framing: Framing, least: int, most: int, count: int = 1) -> Size:
         """The nearest size in whole visual tokens at which `count` frames have an area within the limits."""
         (width, height), unit = size, self.unit
         if max(size) / min(size) > _MAX_ASPECT:
@@ -104,19 +104,15 @@ class PatchInputs(Inputs):
                 f"A medium of {width}x{height} is too thin: this model takes sides of up to "
                 f"{_MAX_ASPECT} to 1. Crop it or pad it."
             )
-        across, down = (max(round(side / unit), 0 if least else 1) for side in size)
+        across, down = round(width / unit), round(height / unit)
         area = count * across * down * unit**2
         if area > most or (area < least and most < least):
             shrink = math.sqrt(count * height * width / most)
             across, down = (max(1, math.floor(side / shrink / unit)) for side in size)
         elif area < least:
-            grow = math.sqrt(least / (count * height * width))
+            grow = 1 if framing.detail == "auto" else math.sqrt(least / (count * height * width))
             across, down = (math.ceil(side * grow / unit) for side in size)
         return across * unit, down * unit
-
-    def floor(self, framing: Framing, own: int) -> int:
-        """The fewest pixels, to which a small medium is enlarged."""
-        return 0 if framing.detail == "auto" else own
 
     def ceiling(self, framing: Framing, own: int, count: int = 1) -> int:
         """The most pixels in `count` frames. The request's limit overrides the checkpoint's."""
