@@ -42,6 +42,8 @@ class Kernels(BuildHookInterface):
             with ThreadPoolExecutor() as pool:
                 list(pool.map(lambda name: compile_library(root, name), LIBRARIES))
         except (OSError, subprocess.CalledProcessError) as error:
+            for name in LIBRARIES:  # an editable install would run the old ones
+                library(root, name).unlink(missing_ok=True)
             self.app.display_warning(f"Foveal's CPU kernels were not built, so it will be slower: {error}")
             return
         build_data["artifacts"] += [f"/{library(Path(), name)}" for name in LIBRARIES]

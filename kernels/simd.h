@@ -119,7 +119,11 @@ INLINE Ints dot_codes(Ints sum, Ints codes, Ints bytes) {
 constexpr uint32_t as_stored(uint32_t codes) { return SATURATES ? codes ^ 0x80808080 : codes; }
 constexpr int STORED_ZERO = SATURATES ? 0 : 128;
 
-INLINE Half to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+// What is too large becomes NaN, since softmax would hide a score of minus infinity.
+INLINE Half to_half(float x) {
+  Half half = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
+  return (half & 0x7fff) == 0x7c00 ? 0x7e00 : half;
+}
 
 template <class Vector, class Join>
 INLINE auto across_lanes(Vector x, Join join) {

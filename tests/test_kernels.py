@@ -230,6 +230,14 @@ def test_a_decoders_attention_is_the_same_in_any_steps(build, random, steps, siz
     np.testing.assert_allclose(ours, exact, rtol=0, atol=4e-3)  # f16 rounds a value of 4 by 2e-3
 
 
+def test_a_key_too_large_for_the_cache_is_not_dropped(build):
+    query, key, value = np.ones((3, 1, 2, 1, 16), np.float32)
+    key[0, 0, 0, 3] = -1e5
+    assert np.isnan(
+        cached_attention(build, query, key, value, np.zeros((1, 2, 8), np.float32), [2])[0, 1]
+    ).all()
+
+
 def test_a_length_past_the_cache_is_an_error(build):
     query = np.ones((1, 641, 1, 16), np.float32)
     with pytest.raises(Exception, match="a length is out of range"):

@@ -9,7 +9,7 @@ from foveal.engine.lookup import Lookup
 from foveal.runtime import kernels
 from tests.checkpoints import noise
 from tests.helpers import count_work
-from tests.remote_checkpoints import VIDEOCHAT
+from tests.remote_checkpoints import QWEN_VL_CONFIG, VIDEOCHAT
 from tests.test_videochat_flash import compressing
 
 needs_kernels = pytest.mark.skipif(not kernels.runnable(), reason="only Foveal's kernels make it exact")
@@ -49,6 +49,16 @@ def test_every_logit_is_the_same_after_right_and_wrong_guesses(kind, qwen, film,
 
 
 @needs_kernels
+def test_and_where_the_queries_are_scaled_by_their_position(qwen):
+    prompt, answer = "a cat " * (QWEN_VL_CONFIG["seq_length"] // 2), [*range(40, 60)] * 4
+    (ours, steps), (plain, _) = (
+        forced(foveal.load(qwen("qwen_vl"), prompt_lookup=each), prompt, answer) for each in (None, False)
+    )
+    assert steps < 40
+    assert all((one == other).all() for one, other in zip(ours, plain, strict=True))
+
+
+@needs_kernels
 def test_a_real_model_copies_in_fewer_steps_and_stops_in_the_same_place():
     text = "def area(width, height):\n    if width < 0 or height < 0:\n        raise ValueError(width)\n"
     requests = [
@@ -73,4 +83,6 @@ def test_it_is_off_unless_asked_for_where_rounding_could_differ(folder, qwen):
     ours, plain = (foveal.load(folder, prompt_lookup=each) for each in (True, None))
     assert forced(ours, "Hello", [*range(50, 58)] * 5)[1] < 20
     request = {"prompt": "A cat. " * 9, "media": [noise(40, 40)], "max_tokens": 80, "temperature": 0}
-    assert ours.generate(**request).token_ids == plain.generate(**request).token_ids
+    requests = [request, request | {"prompt": "Hi", "max_tokens": 9}, request | {"prompt": "A dog. " * 4}]
+    ours, plain = ([answer.token_ids for _, answer in sorted(each.batch(requests))] for each in (ours, plain))
+    assert ours == plain

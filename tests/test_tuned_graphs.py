@@ -125,8 +125,14 @@ def test_an_unknown_build_is_refused(int8):
     assert_refused(cli("run", "Hello", "-m", int8, env={"FOVEAL_KERNELS": "neon"}), "FOVEAL_KERNELS", "off")
 
 
-def test_an_installation_without_them_says_so_once(int8, monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr(kernels, "library", lambda build: tmp_path / build)
+@pytest.mark.parametrize("unusable", [("cpu", *kernels.BUILDS), kernels.BUILDS])
+def test_an_installation_without_them_says_so_once(unusable, int8, monkeypatch, tmp_path, caplog):
+    (tmp_path / "avx2").write_text("for another system")
+    library = kernels.library
+    monkeypatch.setattr(
+        kernels, "library", lambda name: tmp_path / name if name in unusable else library(name)
+    )
+    monkeypatch.delenv("FOVEAL_KERNELS", raising=False)
     kernels.warn_if_unbuilt.cache_clear()
     assert foveal.load(int8).generate("Hello", max_tokens=2).token_ids
     assert caplog.text.count("without its CPU kernels") == 1

@@ -57,6 +57,6 @@ def check_finite(values: Array, stage: str) -> Array:
     if not np.isfinite(values).all():
         raise NotFiniteError(
             f"The {stage} gave NaN or infinity, so there is no answer. "
-            "Its numbers overflow at this precision: use f32 or int8 on the CPU."
+            "Its numbers overflow at this precision: use f32 on the CPU, or int8 with FOVEAL_KERNELS=off."
         )
     return values

@@ -31,7 +31,9 @@ def angles(g: Graph, positions: Value, rope: Rope) -> Angles:
     if rope.logn is None:
         return Angles(keys, keys)
     one = g.constant(1, np.float32)
-    logn = g.op("Div", g.op("Log", g.op("Add", by_token, one)), g.constant(math.log(rope.logn), np.float32))
+    # In f32, ONNX Runtime's Log rounds a lone value differently from one among several.
+    logs = g.cast(g.op("Log", g.cast(g.op("Add", by_token, one), np.float64)), np.float32)
+    logn = g.op("Div", logs, g.constant(math.log(rope.logn), np.float32))
     return Angles(scaled(g.op("Mul", g.op("Max", logn, one), magnitude)), keys)
 
 

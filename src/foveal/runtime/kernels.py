@@ -22,10 +22,16 @@ def library(build: str) -> Path:
 
 
 def runnable() -> list[str]:
-    if not library("cpu").is_file():
+    try:
+        return _probe()
+    except OSError:
         return []
+
+
+def _probe() -> list[str]:
+    """Raises OSError if a library is absent, or was built for another system."""
     cpu = ctypes.CDLL(str(library("cpu")))
-    return [build for build in BUILDS if cpu[f"has_{build}"]() and library(build).is_file()]
+    return [build for build in BUILDS if cpu[f"has_{build}"]() and ctypes.CDLL(str(library(build)))]
 
 
 def chosen() -> str | None:
@@ -43,10 +49,14 @@ def chosen() -> str | None:
 @cache
 def warn_if_unbuilt() -> None:
     """pip hides the warning of a build that failed."""
-    buildable = (sys.platform, platform.machine()) == ("linux", "x86_64")
-    if buildable and not os.environ.get(_SWITCH) and not library("cpu").is_file():
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or os.environ.get(_SWITCH):
+        return
+    try:
+        _probe()
+    except OSError as error:
         log.warning(
-            "Foveal was installed without its CPU kernels, so it is slower. Install a C++ compiler and "
-            "then Foveal again, or set %s=off to hide this.",
+            "Foveal is running without its CPU kernels, so it is slower. Install a C++ compiler and "
+            "then Foveal again, or set %s=off to hide this. (%s)",
             _SWITCH,
+            error,
         )
