@@ -29,16 +29,16 @@ class Outcome:
 
 
 def ask(model: foveal.Model, question: Question, first: bool) -> Outcome:
-    picture = question.picture()
+    picture = question.medium if question.is_video else question.picture()
     full, auto = (
         model.generate(question.text + BRIEF, [picture], detail=detail, max_tokens=32, temperature=0)
         for detail in ("full", "auto")
     )
-    size = (picture if isinstance(picture, Image.Image) else Image.open(picture)).size
+    small = isinstance(picture, Path) and not question.is_video and max(Image.open(picture).size) <= SMALL
     right = question.is_answered(full.text), question.is_answered(auto.text)
-    same = full.prompt_tokens == auto.prompt_tokens  # then auto may have found full's features in the cache
-    sooner = 1 if same else full.timings.first_token_s / auto.timings.first_token_s
-    return Outcome(question.kind, max(size) <= SMALL, right, sooner if first else None)
+    cached = auto.cached_tokens > auto.prompt_tokens / 2  # it saw what full had just seen
+    sooner = 1 if cached else full.timings.first_token_s / auto.timings.first_token_s
+    return Outcome(question.kind, small, right, sooner if first else None)
 
 
 def sign_test(lost: int, gained: int) -> float:
@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, nargs="?", help="JSON lines: media, question and answers")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--pictures", type=int, default=30, help="generated, of each kind")
+    parser.add_argument("--pictures", type=int, default=22, help="generated, of each kind")
     given = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch, foveal.load(given.model) as model:
@@ -84,7 +84,7 @@ def main() -> None:
     groups = {kind: [each for each in outcomes if each.kind == kind] for kind in kinds}
     groups |= {f"at most {SMALL} pixels": [each for each in outcomes if each.small], "all": outcomes}
     print(f"{describe_machine()}\n")
-    print("| Pictures | Questions | Right, full | Right, auto | Lost | Gained | p | Times sooner |")
+    print("| Media | Questions | Right, full | Right, auto | Lost | Gained | p | Times sooner |")
     print("|" + "---|" * 8)
     print(*(row(label, group) for label, group in groups.items() if group), sep="\n")
 

@@ -70,7 +70,7 @@ def read_questions(path: Path) -> Iterator[Question]:
 
 
 def generated_questions(folder: Path, pictures: int, seed: int = 0) -> Iterator[Question]:
-    """That many pictures of each kind, with two questions about each."""
+    """That many media of each kind, with two questions about each."""
     makers: dict[str, Callable[[random.Random], tuple[Image.Image, Asked]]]
     makers = {"documents": _invoice, "charts": _chart, "scenes": _scene}
     for kind, make in makers.items():
@@ -78,6 +78,20 @@ def generated_questions(folder: Path, pictures: int, seed: int = 0) -> Iterator[
             picture, asked = make(random.Random(f"{seed} {kind} {index}"))
             picture.convert("RGB").save(path := folder / f"{kind}-{index}.png")
             yield from (Question(kind, path, text, [answer]) for text, answer in asked)
+    for index in range(pictures):
+        asked = _film(random.Random(f"{seed} videos {index}"), path := folder / f"videos-{index}.mp4")
+        yield from (Question("videos", path, text, [answer]) for text, answer in asked)
+
+
+def _film(dice: random.Random, path: Path) -> Asked:
+    """A grey screen, and then a scene that stands still. Each key frame brings new noise from the codec."""
+    scene, asked = _scene(dice)
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", 4, {"g": "6"}, width=scene.width, height=scene.height)
+        for picture in [Image.new("RGB", scene.size, "grey")] * 4 + [scene] * 20:
+            container.mux(stream.encode(av.VideoFrame.from_image(picture)))
+        container.mux(stream.encode())
+    return asked
 
 
 def _invoice(dice: random.Random) -> tuple[Image.Image, Asked]:

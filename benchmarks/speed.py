@@ -67,10 +67,11 @@ def agreements(field: Sequence[Side], pictures: Sequence[str], tokens: int) -> M
         for at, (prompt, picture) in enumerate(tqdm(cases, disable=None)):
             for label, replies in answers.items():
                 exact = np.argmax(model._forced(prompt, [picture], {}, replies[at]), axis=-1).tolist()
-                for pair in zip(replies[at], exact, strict=False):
-                    if stops.intersection(pair):  # each side goes past the end in a way of its own
+                for token, wanted in zip(replies[at], exact, strict=False):
+                    if wanted not in stops:
+                        same[label].append(token == wanted)
+                    if stops & {token, wanted}:  # each side goes past the end in a way of its own
                         break
-                    same[label].append(pair[0] == pair[1])
     return {label: f"{np.mean(each):.1%} of {len(each):,}" for label, each in same.items()}
 
 
@@ -102,7 +103,7 @@ def main() -> None:
         peers = [sides.peer(common, peer) for peer in (usual if given.peers is None else given.peers)]
         runs = race([*ours, *peers], given, scratch)
         work = {label: (each[0]["prompt_tokens"], each[0]["tokens"]) for label, each in runs.items()}
-        if len(set(work.values())) > 1:
+        if np.ptp([*work.values()], axis=0).max() > 1:  # llama.cpp gives SmolVLM one more line break
             sys.exit(f"The sides did different work (prompt tokens, answer tokens): {work}")
         measurable = given.agree_on and given.model != RANDOM  # random weights have no clear top token
         agreement = agreements([*ours, *peers], given.agree_on, given.tokens) if measurable else {}

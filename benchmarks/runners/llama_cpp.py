@@ -1,7 +1,9 @@
-"""llama-server, which the runner starts on a free port of this machine."""
+"""llama-server, which the runner starts on a free port of this machine.
+
+Answers are not streamed, since reading them would take time from its threads. The server times its decoding.
+"""
 
 import base64
-import json
 import socket
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import numpy as np
 
 from benchmarks.runners import Reply, Runner, Setup
 
@@ -35,7 +38,9 @@ class Loaded(Runner):
         self._start(slots=len(prompts))
         texts = [self._rendered([{"type": "text", "text": prompt}]) for prompt in prompts]
         with ThreadPoolExecutor(len(texts)) as pool:
-            return list(pool.map(lambda text: self._complete(text, tokens), texts))
+            for count in (1, tokens):  # each slot reads its prompt first, so that all start decoding at once
+                replies = list(pool.map(self._complete, texts, [count] * len(texts), range(len(texts))))
+        return replies
 
     def close(self) -> None:
         self._server.terminate()
@@ -66,15 +71,10 @@ class Loaded(Runner):
         request = {"messages": [{"role": "user", "content": content}]}
         return self._client.post("/apply-template", json=request).raise_for_status().json()["prompt"]
 
-    def _complete(self, prompt: object, tokens: int) -> Reply:
+    def _complete(self, prompt: object, tokens: int, slot: int = 0) -> Reply:
         request = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "samplers": ["top_k"], "top_k": 1}
-        request |= {"ignore_eos": True, "stream": True, "return_tokens": True}
-        reply = Reply()
-        with self._client.stream("POST", "/completion", json=request) as response:
-            for line in filter(None, response.raise_for_status().iter_lines()):
-                if line.startswith("data:"):
-                    event = json.loads(line.removeprefix("data:"))
-                    for token in event["tokens"]:
-                        reply.add(token)
-                    reply.prompt_tokens = event["tokens_evaluated"]
-        return reply
+        request |= {"ignore_eos": True, "return_tokens": True, "id_slot": slot}
+        result = self._client.post("/completion", json=request).raise_for_status().json()
+        ended, seconds = time.time(), result["timings"]["predicted_ms"] / 1e3  # from the first token
+        times = np.linspace(ended - seconds, ended, len(result["tokens"])).tolist()
+        return Reply(result["tokens_evaluated"], result["tokens"], times)
