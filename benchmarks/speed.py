@@ -1,6 +1,7 @@
 """Foveal beside its peers, on the same model, pictures, tiles and cores."""
 
 import argparse
+import json
 import shutil
 import sys
 import tempfile
@@ -42,18 +43,25 @@ def checkpoint_of(model: str, scratch: Path) -> Path:
     return Path(shutil.copytree(source, scratch / "checkpoint"))
 
 
+def plain(picture: str, scratch: Path) -> str:
+    """As an RGB PNG, since the peers do not read every mode and format."""
+    path = f"{tempfile.mkdtemp(dir=scratch)}/picture.png"
+    Image.open(picture).convert("RGB").save(path)
+    return path
+
+
 def race(field: Sequence[Side], given: argparse.Namespace, scratch: Path) -> dict[str, list[Figures]]:
     """In turns, so that a slow spell of the machine hits every side."""
-    first = scratch / "mirrored.png"  # as much work as the picture, and no cache takes one for the other
-    ImageOps.mirror(Image.open(given.picture)).save(first)
+    first = str(scratch / "mirrored.png")  # as much work as the picture, and no cache takes one for the other
+    timed = plain(given.picture, scratch)
+    ImageOps.mirror(Image.open(timed)).save(first)
     runs: dict[str, list[Figures]] = {side.label: [] for side in field}
     for turn, side in enumerate(tqdm([*field] * given.rounds, disable=None)):
         earlier = runs[side.label]
         export = side.convert() if turn // len(field) < given.exports else earlier[-1]["export_s"]
-        run = side.do(
-            "race", launched=time.time(), first=str(first), timed=given.picture, tokens=given.tokens
-        )
+        run = side.do("race", launched=time.time(), first=first, timed=timed, tokens=given.tokens)
         earlier.append(run | {"export_s": export, "from_checkpoint_s": export + run["first_answer_s"]})
+        tqdm.write(f"{side.label}: {json.dumps(earlier[-1])}", sys.stderr)
     return runs
 
 
@@ -105,8 +113,9 @@ def main() -> None:
         work = {label: (each[0]["prompt_tokens"], each[0]["tokens"]) for label, each in runs.items()}
         if np.ptp([*work.values()], axis=0).max() > 1:  # llama.cpp gives SmolVLM one more line break
             sys.exit(f"The sides did different work (prompt tokens, answer tokens): {work}")
-        measurable = given.agree_on and given.model != RANDOM  # random weights have no clear top token
-        agreement = agreements([*ours, *peers], given.agree_on, given.tokens) if measurable else {}
+        pictures = [plain(each, scratch) for each in given.agree_on]
+        measurable = pictures and given.model != RANDOM  # random weights have no clear top token
+        agreement = agreements([*ours, *peers], pictures, given.tokens) if measurable else {}
 
     machine = f"{describe_machine(given.device)}; {given.threads} threads"
     print(machine)
