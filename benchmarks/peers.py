@@ -1,4 +1,4 @@
-"""Installs llama.cpp and OpenVINO, each in an environment of its own. That takes about ten minutes, once."""
+"""Installs llama.cpp and OpenVINO, each in an environment of its own. That takes about 15 minutes, once."""
 
 import os
 import shutil

@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -131,14 +131,17 @@ RECIPES = {
 }
 
 
-def write_checkpoint(folder: Path, recipe: Recipe, layers: int | None = None) -> Path:
+def write_checkpoint(
+    folder: Path, recipe: Recipe, layers: int | None = None, spell: Callable[[str], str] = str
+) -> Path:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(recipe.config(layers)))
     (folder / "preprocessor_config.json").write_text(json.dumps(recipe.processor))
     _write_text_files(folder, recipe)
     checkpoint, tensors = locate(folder), AssumedTensors()
     sketch_graphs(family_of(checkpoint).read(checkpoint), tensors, "f32", "cpu")
-    (_write_pickles if recipe.pickled else _write_safetensors)(folder, tensors._taken)
+    shapes = {spell(name): shape for name, shape in tensors._taken.items()}
+    (_write_pickles if recipe.pickled else _write_safetensors)(folder, shapes)
     return folder
 
 
@@ -147,7 +150,7 @@ def write_for_peers(folder: Path, name: str) -> Path:
     from transformers import AutoTokenizer
 
     recipe = RECIPES[name]
-    write_checkpoint(folder, recipe)
+    write_checkpoint(folder, recipe, spell=_as_first_published)
     (folder / "qwen.tiktoken").unlink()
     tokenizer = AutoTokenizer.from_pretrained(_KNOWN_TOKENIZER)
     marks = dict(zip(_MARKS, (*recipe.pads, "<|vision_start|>", "<|vision_end|>"), strict=True))
@@ -160,7 +163,7 @@ def write_for_peers(folder: Path, name: str) -> Path:
     tower = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16, "spatial_merge_size": 2}
     files = {
         "config.json": {"model_type": recipe.model_type, "architectures": ["Qwen2VLForConditionalGeneration"]}
-        | (recipe.text | text | {"vision_config": recipe.tower | tower | patches})
+        | (recipe.text | text | {"vision_config": tower | patches | recipe.tower})
         | {key: tokenizer.convert_tokens_to_ids(mark) for key, mark in marks.items()},
         "preprocessor_config.json": (recipe.processor | patches | {"merge_size": 2})
         | {"image_mean": [0.5] * 3, "image_std": [0.25] * 3, "processor_class": "Qwen2VLProcessor"}
@@ -172,6 +175,10 @@ def write_for_peers(folder: Path, name: str) -> Path:
         (folder / file).write_text(json.dumps(settings))
     (folder / "chat_template.jinja").write_text(_PLAIN_OR_PARTS)
     return folder
+
+
+def _as_first_published(tensor: str) -> str:
+    return tensor.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
 
 
 def _write_text_files(folder: Path, recipe: Recipe) -> None:
