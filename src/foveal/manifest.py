@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Validat
 
 from foveal.architecture import Drop
 from foveal.errors import ModelError, explain
-from foveal.options import Precision, Target
+from foveal.options import DEVICES, Device, Precision, Target
 
 FORMAT = 1
 EDITION = 4  # raise it when the compiler's output changes, so that cached folders are compiled again
@@ -38,7 +38,7 @@ def ranking_file(drop: Drop) -> str:
     return f"ranking.{drop.layer}.onnx"
 
 
-def cache_names(layer: int) -> list[tuple[str, str]]:
+def cache_names(layer: int | str) -> list[tuple[str, str]]:
     """The decoder's input and output names for a layer's keys, then for its values."""
     return [(f"past_key_values.{layer}.{part}", f"present.{layer}.{part}") for part in ("key", "value")]
 
@@ -106,6 +106,10 @@ class Manifest(BaseModel):
     checksums: dict[str, str] = {}  # SHA-256 of each of the files
     edition: int = 0
     text_only: bool = False  # the decoder is the only graph, and takes token ids
+
+    @property
+    def device(self) -> Device:
+        return DEVICES[self.target]
 
     @property
     def sees(self) -> bool:

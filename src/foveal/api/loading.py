@@ -9,11 +9,19 @@ from foveal.api.settings import ExportSettings, LoadSettings, checked, usable_co
 from foveal.engine.engine import Engine
 from foveal.errors import ModelError
 from foveal.manifest import Manifest, is_folder, read_whole_folder, user_path
-from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MODEL, Device, Precision, Target
+from foveal.options import (
+    DEFAULT_CACHE_MB,
+    DEFAULT_MAX_BATCH,
+    DEFAULT_MODEL,
+    DEVICES,
+    Device,
+    Precision,
+    Target,
+)
 from foveal.runtime.devices import BACKENDS
 from foveal.runtime.graphs import Graphs
 
-DEFAULT_PRECISION: dict[Target, Precision] = {"cpu": "int8", "cuda": "f16"}
+DEFAULT_PRECISION: dict[Device, Precision] = {"cpu": "int8", "cuda": "f16"}
 
 
 def load(
@@ -47,7 +55,7 @@ def load(
     )
     manifest = read_whole_folder(folder)
     context = usable_context(context, manifest.decoder.context)
-    backend = BACKENDS[manifest.target](settings.threads)
+    backend = BACKENDS[manifest.device](settings.threads)
     graphs = Graphs(folder, manifest, backend, slots=settings.max_batch)
     engine = Engine(
         graphs,
@@ -105,7 +113,7 @@ def export(
     if is_folder(user_path(source)):
         raise ModelError(f"{source} is already compiled. Export from its checkpoint, or copy the folder.")
     checkpoint = locate(os.fspath(source), revision=revision, token=token, offline=offline)
-    precision = precision or DEFAULT_PRECISION[target]
+    precision = precision or DEFAULT_PRECISION[DEVICES[target]]
     compile_folder(checkpoint, user_path(folder), precision, target, hico=hico, text_only=text_only)
     return user_path(folder)
 
@@ -120,7 +128,7 @@ def check_choices(
 ) -> None:
     for name, asked, held in (
         ("precision", precision, manifest.precision),
-        ("device", device, manifest.target),
+        ("device", device, manifest.device),
         ("hico", hico, bool(manifest.decoder.drops)),
         ("revision", revision, manifest.revision),
     ):

@@ -23,6 +23,7 @@ from foveal.manifest import (
     tuned,
     user_path,
 )
+from foveal.options import DEVICES
 from foveal.prompt.inputs import Framing, Inputs
 from foveal.prompt.messages import read_medium
 from foveal.prompt.sight import Sight, required
@@ -52,16 +53,16 @@ def describe(
     context = usable_context(loading["context"], decoder.context)
     tower = facts["tower"] and TowerShape.model_validate(facts["tower"])
     layouts = largest_request(inputs, framing, context)
-    backend = BACKENDS[facts["target"]]
+    backend = BACKENDS[DEVICES[facts["target"]]]
     token_bytes = decoder.token_values * (kernels.CACHE_TYPE if facts["kernels"] else backend.dtype).itemsize
     request = footprint.request_footprint(decoder, tower, backend, token_bytes, context, layouts)
-    weights = footprint.weight_bytes(files, facts["precision"], facts["target"], decoder)
+    weights = footprint.weight_bytes(files, facts["precision"], backend.name, decoder)
     parts = {"process": footprint.PROCESS_BYTES, "weights": weights, **asdict(request)}
     facts["memory"] = {
         "context": context,
         **{f"{name}_mb": size >> 20 for name, size in parts.items()},
         "estimated_mb": sum(parts.values()) >> 20,
-        "available_mb": available_bytes() >> 20 if facts["target"] == "cpu" else None,
+        "available_mb": available_bytes() >> 20 if backend.name == "cpu" else None,
     }
     if measure:
         _check_measurable(facts["memory"])

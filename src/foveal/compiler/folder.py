@@ -6,11 +6,12 @@ from foveal import manifest
 from foveal.checkpoint import text
 from foveal.checkpoint.source import Checkpoint
 from foveal.checkpoint.tensors import Tensors
+from foveal.compiler.genai.files import Genai
 from foveal.compiler.graphs import write_graphs
 from foveal.compiler.staging import staged
 from foveal.errors import FovealError, ModelError
 from foveal.families.registry import family_of
-from foveal.options import Precision, Target
+from foveal.options import DEVICES, Precision, Target
 from foveal.progress import log
 from foveal.prompt.tokenizer import required_id
 
@@ -33,18 +34,25 @@ def compile_folder(
             f"{checkpoint.name} is already quantised. Give the checkpoint that it was made from."
         )
     blueprint = family.read(checkpoint).chosen(hico=hico, text_only=text_only)
+    genai = Genai.of(family, blueprint) if target == "genai" else None
+    blueprint = genai.blueprint if genai else blueprint
     generation = text.read_generation(checkpoint)
     template = blueprint.text.template or text.read_chat_template(checkpoint)
     if template is None:
         log.warning("%s has no chat template, so it will continue a prompt as plain text.", checkpoint.name)
     tokenizer = blueprint.text.tokenizer() if blueprint.text.tokenizer else text.read_tokenizer(checkpoint)
-    stops = [required_id(tokenizer, token) for token in blueprint.text.stops]
+    own_stops = (required_id(tokenizer, token) for token in blueprint.text.stops)
+    stops = tuple(dict.fromkeys([*generation.stop_token_ids, *own_stops]))
+    if genai:
+        genai.add_tokens(tokenizer)
 
     with staged(folder) as draft:
         log.info("%s the weights of %s", "Fetching" if checkpoint.repository else "Reading", checkpoint.name)
         tensors = Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter())
         log.info("Compiling to %s for %s", precision, target)
-        write_graphs(blueprint, tensors, draft, precision, target)
+        write_graphs(blueprint, tensors, draft, precision, DEVICES[target])
+        if genai:
+            genai.write(draft, checkpoint, tokenizer, stops, generation.sampling)
         (draft / manifest.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
         if template is not None:
             (draft / manifest.CHAT_TEMPLATE).write_text(template, encoding="utf-8")
@@ -60,7 +68,7 @@ def compile_folder(
             parameters=tensors.parameters,
             **blueprint.manifest_fields(),
             special_tokens=text.read_special_tokens(checkpoint),
-            stop_token_ids=tuple(dict.fromkeys([*generation.stop_token_ids, *stops])),
+            stop_token_ids=stops,
             sampling=generation.sampling,
             files={path.name: path.stat().st_size for path in files},
             fingerprint=tensors.fingerprint(),

@@ -11,30 +11,30 @@ from foveal.graph.builder import Graph, data_file
 from foveal.layers.decoder import decoder, logits_head, no_head
 from foveal.layers.embedding import embedding
 from foveal.layers.ranking import ranking
-from foveal.options import Precision, Target
+from foveal.options import Device, Precision
 from foveal.progress import bar
 
 
 def sketch_graphs(
-    blueprint: Blueprint, tensors: Tensors, precision: Precision, target: Target
+    blueprint: Blueprint, tensors: Tensors, precision: Precision, device: Device
 ) -> dict[str, int]:
     """Build every graph and account for every tensor, reading none. Gives each data file's size."""
     sizes = {}
     if blueprint.text_only and blueprint.vision:
-        blueprint.vision.build(Graph(Path(manifest.VISION), None, tensors, precision, target))
+        blueprint.vision.build(Graph(Path(manifest.VISION), None, tensors, precision, device))
         tensors.skip_taken()
     for name, build in _builders(blueprint).items():
-        build(graph := Graph(Path(name), None, tensors, precision, target))
+        build(graph := Graph(Path(name), None, tensors, precision, device))
         sizes[data_file(Path(name)).name] = graph.data_bytes
     tensors.check_all_taken()
     return sizes
 
 
 def write_graphs(
-    blueprint: Blueprint, tensors: Tensors, folder: Path, precision: Precision, target: Target
+    blueprint: Blueprint, tensors: Tensors, folder: Path, precision: Precision, device: Device
 ) -> None:
     # The sketch finds a missing or misshapen tensor at once, where the real thing could take an hour to.
-    total = sum(sketch_graphs(blueprint, tensors, precision, target).values())
+    total = sum(sketch_graphs(blueprint, tensors, precision, device).values())
     with bar("Compiling", total) as progress:
         for name, build in _builders(blueprint).items():
             with data_file(folder / name).open("wb") as file:
@@ -42,7 +42,7 @@ def write_graphs(
                 def write(data: bytes | memoryview) -> None:
                     progress.update(file.write(data))
 
-                build(graph := Graph(folder / name, write, tensors, precision, target))
+                build(graph := Graph(folder / name, write, tensors, precision, device))
                 graph.save()
 
 

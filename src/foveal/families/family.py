@@ -12,6 +12,7 @@ from foveal.prompt.inputs import Inputs
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
+    from foveal.families.genai import GenaiVision
     from foveal.graph.builder import Graph
 
 
@@ -93,3 +94,5 @@ class Family:
     inputs: type[Inputs] | None = None
     # For a target, the first edition whose tower is right there.
     mended: Mapping[Target, int] = field(default_factory=dict)
+    genai: "Callable[[Any], GenaiVision] | None" = None  # from its inputs; None if no processor there fits
+    genai_text_type: str = "qwen2"

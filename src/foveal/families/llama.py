@@ -14,4 +14,4 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     return Blueprint(settings.decoder(), TEXT_MODEL_NAMES)
 
 
-FAMILY = Family("llama", ("llama",), read)
+FAMILY = Family("llama", ("llama",), read, genai_text_type="llama")

@@ -14,6 +14,7 @@ from foveal.media.outline import Outline, Size
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
+    from foveal.families.genai import GenaiVision
 
 
 class TimedInputs(ThreeAxisInputs):
@@ -41,4 +42,10 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     )
 
 
-FAMILY = Family("qwen2_5_vl", ("qwen2_5_vl",), read, TimedInputs)
+def genai(inputs: TimedInputs) -> "GenaiVision":
+    from foveal.families.qwen_tower.genai import vision  # needed only to compile
+
+    return vision(inputs, "qwen2_5_vl", inputs.tokens_per_second)
+
+
+FAMILY = Family("qwen2_5_vl", ("qwen2_5_vl",), read, TimedInputs, genai=genai)

@@ -12,6 +12,7 @@ from foveal.families.qwen_tower.qwen_config import Qwen2VlTextSettings, Settings
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
+    from foveal.families.genai import GenaiVision
 
 
 class VisionSettings(TowerSettings):
@@ -33,4 +34,10 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     return settings.blueprint(ThreeAxisInputs(**input_fields(checkpoint, settings.vision_config)))
 
 
-FAMILY = Family("qwen2_vl", ("qwen2_vl",), read, ThreeAxisInputs)
+def genai(inputs: ThreeAxisInputs) -> "GenaiVision":
+    from foveal.families.qwen_tower.genai import vision  # needed only to compile
+
+    return vision(inputs, "qwen2_5_vl", tokens_per_second=1)  # it refuses the type qwen2_vl
+
+
+FAMILY = Family("qwen2_vl", ("qwen2_vl",), read, ThreeAxisInputs, genai=genai)

@@ -14,7 +14,7 @@ from foveal.checkpoint.weight import Floats, Weight
 from foveal.errors import ModelError
 from foveal.graph.fusion import Shortcut, fuse
 from foveal.manifest import tuned
-from foveal.options import Precision, Target
+from foveal.options import Device, Precision
 
 Value = ir.Value
 Shape = Sequence[int | str]
@@ -34,14 +34,14 @@ class Graph:
         write: Callable[[bytes | memoryview], object] | None,
         tensors: Tensors,
         precision: Precision,
-        target: Target,
+        device: Device,
     ) -> None:
         self.data_bytes = 0
         self.tensors = tensors
         self.precision = precision
         self.quantised = precision in ("int8", "int4")
-        self.target = target
-        self.dtype = np.dtype(np.float16 if target == "cuda" else np.float32)  # of the activations
+        self.device = device
+        self.dtype = np.dtype(np.float16 if device == "cuda" else np.float32)  # of the activations
         self._path = path
         self._write = write
         self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=path.stem)
@@ -126,6 +126,17 @@ class Graph:
         """A tensor of the checkpoint, unquantised."""
         return self.floats(self.tensors.take(name, *shape))
 
+    def adopt(self, nodes: Iterable[ir.Node], initializers: Iterable[Value]) -> None:
+        self._graph.extend(nodes)
+        for value in initializers:
+            self._graph.register_initializer(value)
+
+    def explain(self, value: Value, advice: str) -> None:
+        """If the node that makes `value` fails, ONNX Runtime's message quotes its name."""
+        node = value.producer()
+        assert node is not None
+        node.name = advice
+
     def offer(self, shortcut: Shortcut) -> None:
         self._shortcuts.append(shortcut)
 
@@ -133,7 +144,7 @@ class Graph:
         """The portable graph, and beside it the one for Foveal's CPU kernels, if they can run it."""
         model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="foveal")
         ir.save(model, self._path)
-        if self.target == "cpu" and self._shortcuts and fuse(model, self._shortcuts):
+        if self.device == "cpu" and self._shortcuts and fuse(model, self._shortcuts):
             ir.save(model, tuned(self._path), format="protobuf")
 
     def _register(self, tensor: ir.TensorProtocol) -> Value:

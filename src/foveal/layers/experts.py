@@ -35,10 +35,10 @@ def experts(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value
 
     bits = 4 if g.precision == "int4" else 8
     block = math.gcd(BLOCK[bits], width, config.width)
-    if math.gcd(width, config.width) % _SIZE_STEPS[g.target]:
+    if math.gcd(width, config.width) % _SIZE_STEPS[g.device]:
         raise ModelError(
-            f"Experts of {width} by {config.width} cannot be quantised for {g.target}: both sizes must be "
-            f"multiples of {_SIZE_STEPS[g.target]}. Use f16."
+            f"Experts of {width} by {config.width} cannot be quantised for {g.device}: both sizes must be "
+            f"multiples of {_SIZE_STEPS[g.device]}. Use f16."
         )
     x, gate_up = turn(g, x, gate_up, ROTATION)
     packed = [store_blocks(g, each, bits, block, flat=True) for each in (gate_up, down)]

@@ -73,7 +73,7 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
     offset = None if bias is None else g.floats(bias)
     if not g.quantised or role is Role.EXACT:
         return _add(g, g.op("FusedMatMul", x, store_floats(g, weight), domain=FUSED, transB=1), offset)
-    by_rows = role in (Role.TOWER, Role.TOWER_UNEVEN) and g.target == "cpu"
+    by_rows = role in (Role.TOWER, Role.TOWER_UNEVEN) and g.device == "cpu"
     largest, form = _TOWER_ROTATION if by_rows else ROTATION, {"inputs": weight.shape[-1]}
     turned, weight = turn(g, x, weight, largest)
     form["rotation"] = math.gcd(weight.shape[-1], largest)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 
 from foveal.manifest import EMBEDDING, DecoderShape, TowerShape
-from foveal.options import Precision, Target
+from foveal.options import Device, Precision
 from foveal.prompt.inputs import Layout
 from foveal.runtime.devices import Backend
 
@@ -50,13 +50,13 @@ def request_footprint(
 
 
 def weight_bytes(
-    files: Mapping[str, int], precision: Precision, target: Target, decoder: DecoderShape
+    files: Mapping[str, int], precision: Precision, device: Device, decoder: DecoderShape
 ) -> int:
     """Resident once the graphs have run. The embedding table stays mapped, and few of its rows are read."""
     stored = sum(
         size for name, size in files.items() if name.endswith(".data") and not name.startswith(EMBEDDING)
     )
-    if target != "cpu":
+    if device != "cpu":
         return stored
     if not any(name.startswith(EMBEDDING) for name in files):  # the decoder's file holds the table
         stored -= decoder.vocabulary * decoder.width * {"f32": 4, "f16": 2}.get(precision, 1)

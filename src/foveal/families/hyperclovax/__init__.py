@@ -4,4 +4,4 @@ from foveal.families.family import Family
 from foveal.families.hyperclovax.config import MODEL_TYPE, read
 from foveal.families.hyperclovax.inputs import MimeInputs
 
-FAMILY = Family(MODEL_TYPE, (MODEL_TYPE, "vlm"), read, MimeInputs)
+FAMILY = Family(MODEL_TYPE, (MODEL_TYPE, "vlm"), read, MimeInputs, genai_text_type="llama")

@@ -4,4 +4,4 @@ from foveal.families.family import Family
 from foveal.families.idefics3.config import read
 from foveal.families.idefics3.inputs import TiledInputs
 
-FAMILY = Family("idefics3", ("idefics3", "smolvlm"), read, TiledInputs)
+FAMILY = Family("idefics3", ("idefics3", "smolvlm"), read, TiledInputs, genai_text_type="llama")

@@ -28,9 +28,13 @@ _TEMPLATE = r"""
 {%- endif %}
 {%- for message in messages %}
     {{- '<|im_start|>' ~ message.role ~ '\n' }}
-    {%- for part in message.content %}
-        {{- part.text if part.type == 'text' else 'PLACEHOLDER' }}
-    {%- endfor %}
+    {%- if message.content is string %}
+        {{- message.content }}
+    {%- else %}
+        {%- for part in message.content %}
+            {{- part.text if part.type == 'text' else 'PLACEHOLDER' }}
+        {%- endfor %}
+    {%- endif %}
     {{- '<|im_end|>\n' }}
 {%- endfor %}
 {{- '<|im_start|>assistant\n' }}

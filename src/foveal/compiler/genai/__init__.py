@@ -1,0 +1,1 @@
+"""What onnxruntime-genai needs, added to a folder for the CPU."""

@@ -1,0 +1,170 @@
+"""Which models onnxruntime-genai can run, and the files that describe one to it."""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from foveal import manifest
+from foveal.checkpoint.source import Checkpoint
+from foveal.checkpoint.tensors import AssumedTensors
+from foveal.compiler.genai import graphs
+from foveal.errors import ModelError
+from foveal.families.family import Blueprint, Family
+from foveal.families.genai import GenaiVision
+from foveal.graph.builder import Graph
+from foveal.progress import log
+from foveal.prompt.tokenizer import required_id
+
+_PROCESSOR = "processor_config.json"
+_MAX_LENGTH = 4096  # by default. It takes the KV memory for all of them at the start.
+
+
+@dataclass(frozen=True)
+class Genai:
+    type: str
+    blueprint: Blueprint
+    vision: GenaiVision | None
+
+    @classmethod
+    def of(cls, family: Family, blueprint: Blueprint) -> "Genai":
+        """Refuses a model that would not run there as it does here."""
+        cannot = "onnxruntime-genai cannot run this model"
+        if blueprint.decoder.rope_steps:
+            raise ModelError(
+                f"{cannot}: its rotary base depends on the prompt's length, which a graph is not told there. "
+                "Choose another target."
+            )
+        if blueprint.decoder.drops:
+            raise ModelError(f"{cannot} with HiCo, as it has one KV length for all layers. Add --no-hico.")
+        if blueprint.vision is None or blueprint.text_only:
+            return cls(family.genai_text_type, blueprint.chosen(hico=None, text_only=True), None)
+        if family.genai is None:
+            raise ModelError(
+                f"{cannot}: none of its processors prepares pictures and marks them in a prompt as "
+                f"{family.name} needs. Add --text-only for the decoder alone, or choose another target."
+            )
+        vision = family.genai(blueprint.vision.inputs)
+        return cls(vision.type, blueprint, vision)
+
+    def add_tokens(self, tokenizer: Any) -> None:
+        if self.vision and self.vision.added_tokens:
+            tokenizer.add_special_tokens(list(self.vision.added_tokens))
+            if max(map(tokenizer.token_to_id, self.vision.added_tokens)) >= self.blueprint.decoder.vocabulary:
+                raise ModelError(
+                    "onnxruntime-genai needs tokens of its own for pictures, and the model's vocabulary has "
+                    "no unused ids for them. Add --text-only, or choose another target."
+                )
+
+    def write(
+        self,
+        folder: Path,
+        checkpoint: Checkpoint,
+        tokenizer: Any,
+        stops: Sequence[int],
+        sampling: Mapping[str, float],
+    ) -> None:
+        """`folder` already holds the graphs for the CPU."""
+        for name, build in self._builders(folder, tokenizer).items():
+            build(graph := Graph(folder / _own(name), None, AssumedTensors(), "f32", "cpu"))
+            graph.save()
+        settings = {
+            "genai_config.json": {"model": self._model(tokenizer, stops), "search": self._search(sampling)},
+            "tokenizer_config.json": self._tokenizer_settings(checkpoint),
+        }
+        if self.vision:
+            steps = [{"name": kind, "type": kind, "attrs": attrs} for kind, attrs in self.vision.steps]
+            transforms = [{"operation": step} for step in steps]
+            settings[_PROCESSOR] = {"processor": {"name": self.type, "transforms": transforms}}
+        for name, content in settings.items():
+            (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        if named := checkpoint.file("special_tokens_map.json"):
+            shutil.copyfile(named, folder / named.name)
+
+    def _builders(self, folder: Path, tokenizer: Any) -> dict[str, Callable[[Graph], None]]:
+        config, width = self.blueprint.decoder, self.blueprint.shape.feature_width
+        decoder = partial(graphs.decoder, folder=folder, config=config, from_ids=self.vision is None)
+        if self.vision is None:
+            return {manifest.DECODER: decoder}
+        visual_ids = [required_id(tokenizer, token) for token in self.vision.visual_tokens]
+        return {
+            manifest.VISION: partial(graphs.vision, folder=folder, form=self.vision, width=width),
+            manifest.EMBEDDING: partial(graphs.embedding, folder=folder, visual_ids=visual_ids, width=width),
+            manifest.DECODER: decoder,
+        }
+
+    def _model(self, tokenizer: Any, stops: Sequence[int]) -> dict[str, Any]:
+        shape = self.blueprint.shape
+        if not stops:
+            raise ModelError("onnxruntime-genai needs an eos_token_id. Add one to generation_config.json.")
+        past, present = zip(*manifest.cache_names("%d"), strict=True)
+        first = "inputs_embeds" if self.vision else "input_ids"
+        model = {
+            "type": self.type,
+            "vocab_size": shape.vocabulary,
+            "context_length": shape.context,
+            "bos_token_id": stops[0],  # required, and never added to a prompt
+            "eos_token_id": stops,
+            "pad_token_id": stops[0],
+            "decoder": {
+                "filename": _own(manifest.DECODER),
+                "session_options": {"provider_options": []},
+                "hidden_size": shape.feature_width,  # DeepStack's features ride beside each embedding
+                "head_size": shape.head_size,
+                "num_attention_heads": shape.heads,
+                "num_key_value_heads": shape.kv_heads,
+                "num_hidden_layers": shape.layers,
+                "inputs": _same(first, "attention_mask", "position_ids")
+                | {"past_key_names": past[0], "past_value_names": past[1]},
+                "outputs": _same("logits")
+                | {"present_key_names": present[0], "present_value_names": present[1]},
+            },
+        }
+        if self.vision is None:
+            return model
+        return model | {
+            # With three axes it masks a pad anywhere in a prompt, so this is an id that no text gives.
+            **({"pad_token_id": shape.vocabulary} if self.blueprint.decoder.rope.axis_count > 1 else {}),
+            **{key: required_id(tokenizer, token) for key, token in self.vision.named_tokens.items()},
+            "embedding": {
+                "filename": _own(manifest.EMBEDDING),
+                "inputs": _same("input_ids", "image_features"),
+                "outputs": _same("inputs_embeds"),
+            },
+            "vision": {
+                "filename": _own(manifest.VISION),
+                "config_filename": _PROCESSOR,
+                "outputs": _same("image_features"),
+                **self.vision.settings,
+            },
+        }
+
+    def _search(self, sampling: Mapping[str, float]) -> dict[str, Any]:
+        if sampling.get("min_p"):
+            log.warning("The checkpoint samples with min_p, which onnxruntime-genai lacks.")
+        drawn = sampling["temperature"] > 0
+        names = ("temperature", "top_k", "top_p", "repetition_penalty") if drawn else ("repetition_penalty",)
+        return {
+            "max_length": min(self.blueprint.decoder.context, _MAX_LENGTH),
+            "past_present_share_buffer": True,
+            "do_sample": drawn,
+            **{name: sampling[name] for name in names if name in sampling},
+        }
+
+    def _tokenizer_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The checkpoint's. A template here would be used in place of the folder's own."""
+        settings = {"tokenizer_class": "TokenizersBackend"} | checkpoint.json("tokenizer_config.json")
+        settings.pop("chat_template", None)
+        return settings
+
+
+def _own(graph: str) -> str:
+    return f"genai.{graph}"
+
+
+def _same(*names: str) -> dict[str, str]:
+    """It asks for the graph's name of each role."""
+    return {name: name for name in names}

@@ -1,0 +1,77 @@
+"""Foveal's graphs, each inside one with the inputs and outputs that onnxruntime-genai expects."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from foveal import manifest
+from foveal.architecture import DecoderConfig
+from foveal.families.genai import GenaiVision
+from foveal.graph.builder import Graph, Value
+from foveal.graph.integers import Integers, sizes
+from foveal.graph.nesting import inline, scan
+
+_ALL = np.iinfo(np.int64).max
+
+
+def vision(g: Graph, folder: Path, form: GenaiVision, width: int) -> None:
+    features = scan(g, folder / manifest.VISION, form.feeds(g), over="pixel_values")
+    g.output("image_features", g.reshape(features, -1, width), g.dtype, ["image_tokens", width])
+
+
+def embedding(g: Graph, folder: Path, visual_ids: Sequence[int], width: int) -> None:
+    ids = g.input("input_ids", np.int64, ["batch_size", "sequence_length"])
+    features = g.input("image_features", g.dtype, ["image_tokens", width])
+    matches = g.op("Equal", g.reshape(ids, -1, 1), g.constant(visual_ids, np.int64))
+    rows = Integers(g, g.op("NonZero", matches))[0].reshape(-1, 1)
+    # A decode step has no features, even if the model has just written a visual token.
+    stop = (sizes(g, features)[0].op("Min", 1) * _ALL).reshape(1)
+    rows = g.op("Slice", rows, g.constant([0], np.int64), stop)
+    feeds = {"input_ids": g.reshape(ids, -1), "features": features, "feature_rows": rows}
+    merged = inline(g, folder / manifest.EMBEDDING, feeds)["inputs_embeds"]
+    shape = g.op("Concat", sizes(g, ids).value, g.constant([width], np.int64), axis=0)
+    g.output(
+        "inputs_embeds", g.op("Reshape", merged, shape), g.dtype, ["batch_size", "sequence_length", width]
+    )
+
+
+def decoder(g: Graph, folder: Path, config: DecoderConfig, *, from_ids: bool) -> None:
+    """Prompts of a batch are padded on the right, and only each one's last token gets logits."""
+    step: list[int | str] = ["batch_size", "sequence_length"]
+    if from_ids:
+        feeds = {"input_ids": (first := g.input("input_ids", np.int64, step))}
+    else:
+        first = g.input("inputs_embeds", g.dtype, [*step, config.width * (1 + config.additions)])
+        names = ["inputs_embeds", *(f"addition.{layer}" for layer in range(config.additions))]
+        feeds = dict(zip(names, g.split(first, *[config.width] * len(names)), strict=True))
+    mask = g.input("attention_mask", np.int64, ["batch_size", "total_sequence_length"])
+    batch, tokens = sizes(g, first)[0], sizes(g, first)[1]
+    lengths = Integers(g, g.op("ReduceSum", mask, g.constant([1], np.int64), keepdims=0))
+    new_lengths = lengths.op("Min", tokens)
+    feeds |= {
+        "position_ids": _positions(g, config.rope.axis_count, given_axes=not from_ids),
+        "new_lengths": g.cast(new_lengths.value, np.int32),
+        "last_indices": g.cast((lengths - 1).value, np.int32),
+        "longest": g.cast(sizes(g, mask)[1].value, np.int32),
+        "wanted": (batch.range() * tokens + new_lengths - 1).value,
+    }
+
+    def cache(length: str) -> list[int | str]:
+        return ["batch_size", config.kv_heads, length, config.head_size]
+
+    caches = dict(pair for layer in range(config.layers) for pair in manifest.cache_names(layer))
+    feeds |= {past: g.input(past, g.dtype, cache("past_sequence_length")) for past in caches}
+    outputs = inline(g, folder / manifest.DECODER, feeds)
+    logits = g.reshape(outputs["logits"], -1, 1, config.vocabulary)
+    g.output("logits", logits, np.float32, ["batch_size", 1, config.vocabulary])
+    for present in caches.values():
+        g.output(present, outputs[present], g.dtype, cache("present_sequence_length"))
+
+
+def _positions(g: Graph, axes: int, *, given_axes: bool) -> Value:
+    """Text has the same position on every axis."""
+    if axes > 1 and given_axes:
+        return g.input("position_ids", np.int64, [axes, "batch_size", "sequence_length"])
+    running = g.input("position_ids", np.int64, ["batch_size", "sequence_length"])
+    return g.op("Expand", running, g.constant([axes, 1, 1], np.int64))

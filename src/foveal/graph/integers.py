@@ -1,0 +1,51 @@
+"""Arithmetic on a graph's int64 values, written as Python's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from foveal.graph.builder import Graph, Value
+
+
+@dataclass(frozen=True)
+class Integers:
+    """None of them is negative where it is divided, so ONNX's division is Python's."""
+
+    g: Graph
+    value: Value
+
+    def op(self, kind: str, *others: "Integers | int") -> "Integers":
+        values = [
+            each.value if isinstance(each, Integers) else self.g.constant(each, np.int64) for each in others
+        ]
+        return Integers(self.g, self.g.op(kind, self.value, *values))
+
+    def __add__(self, other: "Integers | int") -> "Integers":
+        return self.op("Add", other)
+
+    def __sub__(self, other: "Integers | int") -> "Integers":
+        return self.op("Sub", other)
+
+    def __mul__(self, other: "Integers | int") -> "Integers":
+        return self.op("Mul", other)
+
+    def __floordiv__(self, other: "Integers | int") -> "Integers":
+        return self.op("Div", other)
+
+    def __mod__(self, other: "Integers | int") -> "Integers":
+        return self.op("Mod", other)
+
+    def __getitem__(self, index: int) -> "Integers":
+        return self.op("Gather", index)
+
+    def range(self) -> "Integers":
+        """From 0 up to this scalar."""
+        zero, one = (self.g.constant(each, np.int64) for each in (0, 1))
+        return Integers(self.g, self.g.op("Range", zero, self.value, one))
+
+    def reshape(self, *shape: int) -> Value:
+        return self.g.reshape(self.value, *shape)
+
+
+def sizes(g: Graph, x: Value) -> Integers:
+    return Integers(g, g.op("Shape", x))
