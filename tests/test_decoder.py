@@ -10,6 +10,7 @@ from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import Tensors
 from foveal.families.registry import family_of
 from foveal.graph.builder import Graph
+from foveal.graph.data import writing_all
 from foveal.layers.decoder import decoder, logits_head, no_head
 from foveal.runtime.devices import open_on_host
 from tests.checkpoints import DECODER, text_checkpoint
@@ -26,9 +27,9 @@ def run(path, tmp_path, head, feed, axes=None, additions=0, **options):
     config = replace(blueprint.decoder, additions=additions)
     if axes:
         config = replace(config, rope=replace(config.rope, axes=axes))
-    with (tmp_path / "graph.onnx.data").open("wb") as data:
-        g = Graph(tmp_path / "graph.onnx", data.write, Tensors(checkpoint.shards()), "f32", "cpu")
-        decoder(g, config, blueprint.names, head, **options)
+    g = Graph(tmp_path / "graph.onnx", Tensors(checkpoint.shards()), "f32", "cpu")
+    decoder(g, config, blueprint.names, head, **options)
+    with writing_all(g.pending, int):
         g.save()
     session = open_on_host(tmp_path / "graph.onnx", 1)
     known = {

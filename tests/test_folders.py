@@ -1,6 +1,7 @@
 """A folder is whole or absent."""
 
 import errno
+import itertools
 import resource
 import shutil
 import signal
@@ -14,6 +15,7 @@ import pytest
 import foveal
 from foveal.compiler.staging import staged
 from foveal.graph.builder import Graph
+from foveal.graph.data import Pending, Place, writing_all
 from tests.checkpoints import copy, edit_json
 from tests.helpers import assert_refused, cli
 
@@ -114,3 +116,16 @@ def test_a_damaged_or_newer_folder(damage, message, folder, tmp_path):
 def test_a_folder_is_never_run_as_something_else(choice, folder):
     with pytest.raises(foveal.ModelError, match="was compiled for"):
         foveal.load(folder, **choice)
+
+
+def test_a_failed_write_stops_the_other_threads(tmp_path):
+    def failing():
+        raise OSError("the disk is full")
+        yield
+
+    def pending(chunks):
+        return Pending(tmp_path / "data", [Place("weight", (1,), np.dtype(np.int8), 0)], chunks)
+
+    endless = itertools.repeat([np.zeros(0, np.int8)])
+    with pytest.raises(OSError, match="is full"), writing_all([pending(failing()), pending(endless)], int):
+        pass

@@ -8,6 +8,7 @@ import foveal
 from foveal.checkpoint.tensors import Tensors, Weight
 from foveal.graph import quantize
 from foveal.graph.builder import Graph
+from foveal.graph.data import writing_all
 from foveal.layers.linear import Role, product
 from foveal.runtime.devices import open_on_host
 from tests.checkpoints import copy, edit_tensors, noise, text_checkpoint
@@ -45,10 +46,10 @@ def run_product(x, weight, bias, precision, role, tmp_path):
     def lazy(name, values):
         return Weight(name, values.shape, lambda: iter(np.array_split(values, 3)))
 
-    with (tmp_path / "graph.onnx.data").open("wb") as data:
-        g = Graph(tmp_path / "graph.onnx", data.write, Tensors([]), precision, "cpu")
-        y = product(g, g.input("x", np.float32, x.shape), lazy("w", weight), lazy("b", bias), role)
-        g.output("y", y, np.float32, [1, x.shape[1], len(weight)])
+    g = Graph(tmp_path / "graph.onnx", Tensors([]), precision, "cpu")
+    y = product(g, g.input("x", np.float32, x.shape), lazy("w", weight), lazy("b", bias), role)
+    g.output("y", y, np.float32, [1, x.shape[1], len(weight)])
+    with writing_all(g.pending, int):
         g.save()
     return open_on_host(tmp_path / "graph.onnx", 1).run(None, {"x": x})[0]
 

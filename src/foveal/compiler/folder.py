@@ -50,7 +50,7 @@ def compile_folder(
         log.info("%s the weights of %s", "Fetching" if checkpoint.repository else "Reading", checkpoint.name)
         tensors = Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter())
         log.info("Compiling to %s for %s", precision, target)
-        write_graphs(blueprint, tensors, draft, precision, DEVICES[target])
+        fingerprint = write_graphs(blueprint, tensors, draft, precision, DEVICES[target])
         if genai:
             genai.write(draft, checkpoint, tokenizer, stops, generation.sampling)
         (draft / manifest.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
@@ -71,6 +71,6 @@ def compile_folder(
             stop_token_ids=stops,
             sampling=generation.sampling,
             files={path.name: path.stat().st_size for path in files},
-            fingerprint=tensors.fingerprint(),
+            fingerprint=fingerprint,
             checksums={path.name: manifest.checksum(path) for path in files},
         ).write(draft)

@@ -8,6 +8,7 @@ from foveal import manifest
 from foveal.checkpoint.tensors import Tensors
 from foveal.families.family import Blueprint
 from foveal.graph.builder import Graph, data_file
+from foveal.graph.data import writing_all
 from foveal.layers.decoder import decoder, logits_head, no_head
 from foveal.layers.embedding import embedding
 from foveal.layers.ranking import ranking
@@ -18,32 +19,40 @@ from foveal.progress import bar
 def sketch_graphs(
     blueprint: Blueprint, tensors: Tensors, precision: Precision, device: Device
 ) -> dict[str, int]:
-    """Build every graph and account for every tensor, reading none. Gives each data file's size."""
-    sizes = {}
-    if blueprint.text_only and blueprint.vision:
-        blueprint.vision.build(Graph(Path(manifest.VISION), None, tensors, precision, device))
-        tensors.skip_taken()
-    for name, build in _builders(blueprint).items():
-        build(graph := Graph(Path(name), None, tensors, precision, device))
-        sizes[data_file(Path(name)).name] = graph.data_bytes
-    tensors.check_all_taken()
-    return sizes
+    """Each data file's size."""
+    graphs = _built(blueprint, tensors, Path(), precision, device)
+    return {data_file(Path(name)).name: graph.data_bytes for name, graph in graphs.items()}
 
 
 def write_graphs(
     blueprint: Blueprint, tensors: Tensors, folder: Path, precision: Precision, device: Device
-) -> None:
-    # The sketch finds a missing or misshapen tensor at once, where the real thing could take an hour to.
-    total = sum(sketch_graphs(blueprint, tensors, precision, device).values())
-    with bar("Compiling", total) as progress:
-        for name, build in _builders(blueprint).items():
-            with data_file(folder / name).open("wb") as file:
+) -> str:
+    """Returns the fingerprint of the weights, which is hashed meanwhile."""
+    graphs = _built(blueprint, tensors, folder, precision, device).values()
+    pending = [each for graph in graphs for each in graph.pending]
+    with (
+        bar("Compiling", sum(graph.data_bytes for graph in graphs)) as progress,
+        writing_all(pending, progress.update),
+    ):
+        fingerprint = tensors.fingerprint()
+    for graph in graphs:
+        graph.save()
+    return fingerprint
 
-                def write(data: bytes | memoryview) -> None:
-                    progress.update(file.write(data))
 
-                build(graph := Graph(folder / name, write, tensors, precision, device))
-                graph.save()
+def _built(
+    blueprint: Blueprint, tensors: Tensors, folder: Path, precision: Precision, device: Device
+) -> dict[str, Graph]:
+    """Accounts for every tensor, and reads none. So one that is missing or misshapen is found at once."""
+    graphs = {}
+    if blueprint.text_only and blueprint.vision:
+        blueprint.vision.build(Graph(folder / manifest.VISION, tensors, precision, device))
+        tensors.skip_taken()
+    for name, build in _builders(blueprint).items():
+        graphs[name] = Graph(folder / name, tensors, precision, device)
+        build(graphs[name])
+    tensors.check_all_taken()
+    return graphs
 
 
 def _builders(blueprint: Blueprint) -> dict[str, Callable[[Graph], None]]:

@@ -1,7 +1,6 @@
-"""Builds one ONNX graph. Weights go straight to its data file, so no more than a chunk is in memory."""
+"""Builds one ONNX graph. It plans where each weight goes in its data file, and reads none."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from foveal.checkpoint.tensors import Tensors
 from foveal.checkpoint.weight import Floats, Weight
 from foveal.errors import ModelError
+from foveal.graph.data import Pending, Place
 from foveal.graph.fusion import Shortcut, fuse
 from foveal.manifest import tuned
 from foveal.options import Device, Precision
@@ -26,24 +26,17 @@ _ALIGNMENT = 64  # ONNX Runtime maps the data file, and its kernels load whole c
 
 
 class Graph:
-    """`write` appends to the data file. Without it no weight is read, and the graph is only a sketch."""
+    """Until its `pending` weights are written, it is only a sketch."""
 
-    def __init__(
-        self,
-        path: Path,
-        write: Callable[[bytes | memoryview], object] | None,
-        tensors: Tensors,
-        precision: Precision,
-        device: Device,
-    ) -> None:
+    def __init__(self, path: Path, tensors: Tensors, precision: Precision, device: Device) -> None:
         self.data_bytes = 0
+        self.pending: list[Pending] = []
         self.tensors = tensors
         self.precision = precision
         self.quantised = precision in ("int8", "int4")
         self.device = device
         self.dtype = np.dtype(np.float16 if device == "cuda" else np.float32)  # of the activations
         self._path = path
-        self._write = write
         self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=path.stem)
         self._shortcuts: list[Shortcut] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
@@ -90,37 +83,29 @@ class Graph:
         return self._constants[key]
 
     def store(
-        self, name: str, shape: Sequence[int], dtype: DTypeLike, chunks: Iterable[NDArray[Any]]
-    ) -> Value:
-        """An initializer whose `chunks` are written to the data file as they come."""
-        dtype = np.dtype(dtype)
-        padding, length = -self.data_bytes % _ALIGNMENT, math.prod(shape) * dtype.itemsize
-        offset = self.data_bytes + padding
-        self.data_bytes = offset + length
-        if self._write is not None:
-            self._write(bytes(padding))
-            written = 0
-            for chunk in chunks:
-                if chunk.dtype != dtype:
-                    raise TypeError(f"{name} is {dtype}, but a chunk of it is {chunk.dtype}")
-                self._write(np.ascontiguousarray(chunk).data.cast("B"))
-                written += chunk.nbytes
-            if written != length:
-                raise ValueError(f"{name} has shape {shape}, but its chunks gave {written} bytes")
-        tensor = ir.ExternalTensor(
-            data_file(self._path).name, offset, length, _onnx_type(dtype), shape=ir.Shape(shape), name=name
-        )
-        return self._register(tensor)
+        self, chunks: Iterable[Sequence[NDArray[Any]]], *forms: tuple[str, Sequence[int], DTypeLike]
+    ) -> list[Value]:
+        """An initializer for each name, shape and type. Each of `chunks` has the next piece of every one."""
+        file, places, values = data_file(self._path), [], []
+        for name, shape, dtype in forms:
+            places.append(
+                place := Place(name, shape, np.dtype(dtype), self.data_bytes + -self.data_bytes % _ALIGNMENT)
+            )
+            self.data_bytes = place.offset + place.length
+            where = (file.name, place.offset, place.length, _onnx_type(dtype))
+            values.append(self._register(ir.ExternalTensor(*where, shape=ir.Shape(shape), name=name)))
+        self.pending.append(Pending(file, places, chunks))
+        return values
 
     def floats(self, weight: Weight, dtype: DTypeLike | None = None) -> Value:
         """A weight stored unquantised: as `dtype`, or as the activations' type."""
         kind = self.dtype if dtype is None else np.dtype(dtype)
 
-        def chunks() -> Iterator[NDArray[Any]]:
+        def chunks() -> Iterator[list[NDArray[Any]]]:
             for rows in weight.chunks():
-                yield narrow(weight.name, rows, kind)
+                yield [narrow(weight.name, rows, kind)]
 
-        return self.store(weight.name, weight.shape, kind, chunks())
+        return self.store(chunks(), (weight.name, weight.shape, kind))[0]
 
     def parameter(self, name: str, *shape: int) -> Value:
         """A tensor of the checkpoint, unquantised."""

@@ -37,15 +37,11 @@ def _look_up(g: Graph, config: DecoderConfig, names: DecoderNames, ids: Value) -
     if not g.quantised:
         stored = g.floats(table, np.float32 if g.precision == "f32" else np.float16)
         return g.cast(g.op("Gather", stored, ids), g.dtype)
-    scales: list[Floats] = []
 
-    def codes() -> Iterator[NDArray[np.int8]]:
-        for rows in table.chunks():
-            packed, row_scales = quantize.to_rows(rows)
-            scales.append(row_scales)
-            yield packed
+    def chunks() -> Iterator[tuple[NDArray[np.int8], Floats]]:
+        yield from map(quantize.to_rows, table.chunks())
 
-    packed = g.store(table.name, table.shape, np.int8, codes())
-    scale = g.store(f"{table.name}.scales", (table.shape[0], 1), np.float32, scales)
+    forms = (table.name, table.shape, np.int8), (f"{table.name}.scales", (table.shape[0], 1), np.float32)
+    packed, scale = g.store(chunks(), *forms)
     rows = g.op("Mul", g.cast(g.op("Gather", packed, ids), np.float32), g.op("Gather", scale, ids))
     return g.cast(rows, g.dtype)

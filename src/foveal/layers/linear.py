@@ -20,7 +20,7 @@ ROTATION = 64
 _TOWER_ROTATION = 32  # a tower's many rows make it costly, and 64 is barely more accurate
 _SMALLEST_ROTATION = 16
 
-Stored = tuple[Value, Value]  # codes and scales
+Stored = Sequence[Value]  # codes and scales
 
 
 class Role(Enum):
@@ -120,31 +120,31 @@ def store_blocks(g: Graph, weight: Weight, bits: int, block: int, *, flat: bool 
     """The codes, and a scale for each block of a row. Unless `flat`, a block's codes get their own axis."""
     *outer, inputs = weight.shape
     blocks, block_bytes = math.ceil(inputs / block), block * bits // 8
-    scales: list[Floats] = []
 
-    def codes() -> Iterator[NDArray[np.uint8]]:
+    def chunks() -> Iterator[tuple[NDArray[np.uint8], Floats]]:
         for rows in weight.chunks():
-            packed, row_scales = quantize.to_blocks(rows.reshape(-1, inputs), bits, block)
-            scales.append(narrow(weight.name, row_scales, g.dtype))
-            yield packed
+            codes, scales = quantize.to_blocks(rows.reshape(-1, inputs), bits, block)
+            yield codes, narrow(weight.name, scales, g.dtype)
 
     row = (blocks * block_bytes,) if flat else (blocks, block_bytes)
-    packed = g.store(weight.name, (*outer, *row), np.uint8, codes())
-    return packed, g.store(f"{weight.name}.scales", (*outer, blocks), g.dtype, scales)
+    return g.store(
+        chunks(),
+        (weight.name, (*outer, *row), np.uint8),
+        (f"{weight.name}.scales", (*outer, blocks), g.dtype),
+    )
 
 
 def _store_columns(g: Graph, weight: Weight) -> Stored:
     """Codes [inputs, outputs], and a scale for each output."""
     outputs, inputs = weight.shape
-    scales: list[Floats] = []
 
-    def codes() -> Iterator[NDArray[np.int8]]:
-        rows, row_scales = zip(*map(quantize.to_unsaturating_rows, weight.chunks()), strict=True)
-        scales.extend(row_scales)
-        yield np.concatenate(rows).T
+    def chunks() -> Iterator[tuple[NDArray[np.int8], Floats]]:
+        codes, scales = zip(*map(quantize.to_unsaturating_rows, weight.chunks()), strict=True)
+        yield np.concatenate(codes).T, np.concatenate(scales)
 
-    packed = g.store(weight.name, (inputs, outputs), np.int8, codes())
-    return packed, g.store(f"{weight.name}.scales", (outputs,), np.float32, scales)
+    return g.store(
+        chunks(), (weight.name, (inputs, outputs), np.int8), (f"{weight.name}.scales", (outputs,), np.float32)
+    )
 
 
 def _block_product(

@@ -69,7 +69,7 @@ class Genai:
     ) -> None:
         """`folder` already holds the graphs for the CPU."""
         for name, build in self._builders(folder, tokenizer).items():
-            build(graph := Graph(folder / _own(name), None, AssumedTensors(), "f32", "cpu"))
+            build(graph := Graph(folder / _own(name), AssumedTensors(), "f32", "cpu"))
             graph.save()
         settings = {
             "genai_config.json": {"model": self._model(tokenizer, stops), "search": self._search(sampling)},

@@ -1,0 +1,78 @@
+"""Writes the weights of graphs, several tensors at once. Each thread holds no more than a chunk."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
+
+_MOST_THREADS = 4  # each takes memory for its chunk
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    shape: Sequence[int]
+    dtype: np.dtype[Any]
+    offset: int
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Tensors that are computed together. Each of `chunks` has the next piece of every one."""
+
+    file: Path
+    places: Sequence[Place]
+    chunks: Iterable[Sequence[NDArray[Any]]]
+
+    def write(self, wrote: Callable[[int], object]) -> None:
+        done = [0] * len(self.places)
+        with self.file.open("r+b") as file:
+            for pieces in self.chunks:
+                for index, (place, piece) in enumerate(zip(self.places, pieces, strict=True)):
+                    if piece.dtype != place.dtype:
+                        raise TypeError(f"{place.name} is {place.dtype}, but a chunk of it is {piece.dtype}")
+                    file.seek(place.offset + done[index])
+                    done[index] += file.write(np.ascontiguousarray(piece).data.cast("B"))
+                    wrote(piece.nbytes)
+        for place, written in zip(self.places, done, strict=True):
+            if written != place.length:
+                raise ValueError(f"{place.name} has shape {place.shape}, but its chunks gave {written} bytes")
+
+
+@contextmanager
+def writing_all(pending: Sequence[Pending], wrote: Callable[[int], object]) -> Iterator[None]:
+    """They are written while the block runs, and are whole when it ends."""
+    ended = threading.Event()
+
+    def go_on(count: int) -> None:
+        if ended.is_set():
+            raise InterruptedError
+        wrote(count)
+
+    for file in {each.file for each in pending}:
+        file.touch()
+    # The largest go first, so that none is left to one thread at the end.
+    ordered = sorted(pending, key=lambda each: each.places[0].length, reverse=True)
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    with threadpool_limits(1, "blas"):  # its own threads would spin on the same cores
+        try:
+            writes = [pool.submit(each.write, go_on) for each in ordered]
+            yield
+            for each in as_completed(writes):
+                each.result()
+        finally:
+            ended.set()
+            pool.shutdown(cancel_futures=True)
