@@ -90,7 +90,7 @@ def test_qwen_video_from_tensors(kind, qwen, tmp_path):
         "video_grid_thw": np.array([[1, *grid[0, 1:]]] * grid[0, 0]) if kind == "qwen3_vl" else grid,
     }
     if kind == "qwen2_5_vl":
-        tensors["second_per_grid_ts"] = np.array(inputs["second_per_grid_ts"], np.float32)
+        tensors["second_per_grid_ts"] = inputs["second_per_grid_ts"].float().numpy()
     np.savez(path := tmp_path / "video.npz", **tensors)
     (reply,) = stock(exported(qwen(kind), tmp_path), {"ids": inputs["input_ids"].tolist(), "tensors": path})
     assert grid[0, 0] == 3
