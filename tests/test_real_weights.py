@@ -30,7 +30,7 @@ PROOFS = [
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    return foveal.load(precision="f32")
+    return foveal.load(precision="f32", threads=1)  # two would spin while another test process has a core
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def test_twelve_real_pictures_alone_in_a_batch_and_warm(oracle):
 
 @pytest.fixture(scope="module")
 def video_pair():
-    return foveal.load(VIDEO_MODEL, precision="f32"), Oracle(VIDEO_MODEL)
+    return foveal.load(VIDEO_MODEL, precision="f32", threads=1), Oracle(VIDEO_MODEL)
 
 
 def test_smolvlm2_on_a_video_is_transformers(video_pair, tmp_path):
