@@ -44,9 +44,9 @@ def real_turn(question, names):
     ]
 
 
-@pytest.mark.parametrize(("height", "tiles"), [(200, 5), pytest.param(600, 13, marks=pytest.mark.proof)])
+@pytest.mark.parametrize(("height", "tiles"), [(160, 5), pytest.param(480, 13, marks=pytest.mark.proof)])
 def test_smolvlm_is_transformers_smolvlm(height, tiles, smolvlm, oracle):
-    messages = [user_turn(DESCRIBE, [Image.open(SIGN).resize((800, height))])]
+    messages = [user_turn(DESCRIBE, [Image.open(SIGN).resize((640, height))])]
     assert prompt_ids(smolvlm, messages).count(oracle.processor.image_token_id) == 64 * tiles
     assert_same_model(smolvlm, oracle, messages, tokens=32, tolerance=1e-2)
 
