@@ -18,7 +18,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.speed import SIGN
 from foveal.manifest import DECODER
 from foveal.options import DEFAULT_MODEL
-from foveal.runtime.devices import ort
+from foveal.runtime.devices.sessions import ort
 from foveal.runtime.host import usable_cores
 
 _GROUPS = {"RowProduct": "products", "BlockProduct": "products"}
@@ -70,7 +70,7 @@ def main() -> None:
         time.sleep(1)  # its threads stop spinning
         model = profiled(given.model, Path(scratch))
         answer, manifest, graphs = model.generate(**request), model._manifest, model._engine.graphs
-        tower, decoder = list(runs(graphs._vision)), list(runs(graphs.stages[0]._session))
+        tower, decoder = list(runs(graphs.tower._session)), list(runs(graphs.stages[0]._session))
 
     steps, prompt = len(answer.token_ids) - 1, answer.prompt_tokens
     patches = model._job(DESCRIBE, [given.picture], {}).prompt.spans[0].layout.patches

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import AssumedTensors
 from foveal.compiler.graphs import sketch_graphs
+from foveal.compiler.recipe import Recipe as FolderRecipe
 from foveal.families.registry import family_of
 
 Settings = dict[str, Any]
@@ -139,7 +140,7 @@ def write_checkpoint(
     (folder / "preprocessor_config.json").write_text(json.dumps(recipe.processor))
     _write_text_files(folder, recipe)
     checkpoint, tensors = locate(folder), AssumedTensors()
-    sketch_graphs(family_of(checkpoint).read(checkpoint), tensors, "f32", "cpu")
+    sketch_graphs(family_of(checkpoint).read(checkpoint), tensors, FolderRecipe("f32"))
     shapes = {spell(name): shape for name, shape in tensors._taken.items()}
     (_write_pickles if recipe.pickled else _write_safetensors)(folder, shapes)
     return folder

@@ -68,7 +68,7 @@ def test_chat_keeps_its_history_and_does_no_work_twice(folder, model, picture, m
     work = count_work(fresh := foveal.load(folder))
     lines = f"One\n\n/image absent.png\n/usr is what?\n/clear\n/image '{picture}'\nThree\n/exit\nUnread\n"
     monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
-    monkeypatch.setattr(chat, "load", lambda: fresh)
+    monkeypatch.setattr(chat, "load", lambda **_: fresh)
     chat.run_chat([str(picture)], {}, {"max_tokens": 5})
     assert capsys.readouterr().out == f"{first.text}\n{second.text}\n{third.text}\n"
     assert "absent.png does not exist" in caplog.text

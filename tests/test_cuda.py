@@ -1,5 +1,7 @@
 """The CUDA target."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -38,7 +40,9 @@ def load_cuda(request, vlm, monkeypatch, tmp_path):
     """Without a GPU, the CPU provider can still run the f16 graphs that are written for one."""
     if request.param != "gpu":
         monkeypatch.setitem(
-            devices.BACKENDS, "cuda", type("HalfCpu", (devices.Cpu,), {"dtype": np.dtype(np.float16)})
+            devices.BACKENDS,
+            "cuda",
+            type("HalfCpu", (devices.Cpu,), {"dtype": np.dtype(np.float16), "default_precision": "f16"}),
         )
     return lambda precision="f16", checkpoint=vlm, **options: foveal.load(
         foveal.export(checkpoint, tmp_path / precision, target="cuda", precision=precision), **options
@@ -96,3 +100,62 @@ def test_batches_shared_prefixes_and_growth_change_no_logits(load_cuda):
     for _ in ("cold", "warm"):
         for together, single in zip(forced_together(model, requests), alone, strict=True):
             np.testing.assert_allclose(together, single, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("device", "tower"), [("cuda:0,cuda:0", None), ("cuda,cpu", None), ("cpu,cuda", "cuda"), ("cuda", "cpu")]
+)
+def test_stages_and_the_tower_on_devices_of_their_own(device, tower, load_cuda, qwen, film):
+    placed = foveal.load(qwen("qwen3_vl"), precision="f16", device=device, tower_device=tower)
+    assert likeness([foveal.load(qwen("qwen3_vl"), precision="f32"), placed], [noise(150, 90), film]) > 0.999
+
+
+@needs_gpu
+def test_more_stages_than_gpus_are_refused(vlm):
+    with pytest.raises(foveal.FovealError, match="There is no cuda:99"):
+        foveal.load(vlm, device="cuda:0,cuda:99")
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["f16", "int4"])
+def test_a_tower_that_overflows_goes_on_in_f32(precision, qwen, tmp_path, caplog):
+    def enlarge(tensors):
+        for name in tensors:
+            if "visual.blocks.2.mlp" in name and name.endswith("weight"):
+                tensors[name] *= 100
+
+    edit_tensors(checkpoint := copy(qwen("qwen2_5_vl"), tmp_path / "checkpoint"), enlarge)
+    exact = foveal.load(checkpoint, precision="f32").encode(noise(150, 90)).embeddings
+    ours = foveal.load(checkpoint, precision=precision, device="cuda").encode(noise(150, 90)).embeddings
+    assert caplog.text.count("it runs in f32") == 1
+    assert np.linalg.norm(ours - exact) < (0.01 if precision == "f16" else 0.1) * np.linalg.norm(exact)
+
+
+@needs_gpu
+def test_features_and_embeddings_stay_on_the_gpu(vlm):
+    import cupy
+
+    engine = (model := foveal.load(vlm, device="cuda"))._engine
+    model.generate("Why?", [noise(80, 50)], max_tokens=2)
+    assert [type(each) for each in engine.vision._cache.values()] == [cupy.ndarray]
+    assert isinstance(engine.graphs.embed([5, 6]), cupy.ndarray)
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", QWEN_VL])
+def test_recorded_steps_equal_plain_ones_among_prompts_and_threads(kind, qwen, monkeypatch):
+    """The long prompt moves the KV memory while the others decode."""
+
+    def answers(model):
+        def forced(length):
+            return np.array(model._forced(chr(97 + length % 26) * length, [], {}, range(50, 90)))
+
+        with ThreadPoolExecutor(5) as pool:
+            return np.array(list(pool.map(forced, [5, 60, 200, 31, 1500, 9, 77, 400])))
+
+    recorded = answers(model := foveal.load(qwen(kind), device="cuda"))
+    assert model._engine.graphs.stages[0]._recordings._by_size
+    monkeypatch.setattr(devices.Cuda, "replays", False)
+    plain = answers(foveal.load(qwen(kind), device="cuda"))
+    errors = np.linalg.norm(recorded - plain, axis=-1) / np.linalg.norm(plain, axis=-1)
+    assert np.median(errors, axis=1).max() < 0.01  # the median, as f16 can send a token to another expert

@@ -12,7 +12,7 @@ from foveal.families.registry import family_of
 from foveal.graph.builder import Graph
 from foveal.graph.data import writing_all
 from foveal.layers.decoder import decoder, logits_head, no_head
-from foveal.runtime.devices import open_on_host
+from foveal.runtime.devices.sessions import open_on_host
 from tests.checkpoints import DECODER, text_checkpoint
 
 TOKENS = 10

@@ -5,7 +5,7 @@ import pytest
 
 import foveal
 from foveal.manifest import read_manifest
-from foveal.runtime.devices import open_on_host
+from foveal.runtime.devices.sessions import open_on_host
 from tests.checkpoints import copy, edit_tensors, noise, text_checkpoint
 from tests.helpers import assert_refused, built, cli, count_work, forced_together
 from tests.oracle import user_turn

@@ -10,7 +10,7 @@ from foveal.graph import quantize
 from foveal.graph.builder import Graph
 from foveal.graph.data import writing_all
 from foveal.layers.linear import Role, product
-from foveal.runtime.devices import open_on_host
+from foveal.runtime.devices.sessions import open_on_host
 from tests.checkpoints import copy, edit_tensors, noise, text_checkpoint
 
 

@@ -12,6 +12,7 @@ import yaml
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import Tensors
 from foveal.compiler.graphs import sketch_graphs
+from foveal.compiler.recipe import Recipe
 from foveal.families.registry import family_of
 from tests.helpers import PUBLISHED, needs_published
 from tests.qwen_checkpoints import HYPERCLOVAX, published_name
@@ -70,7 +71,7 @@ def assert_accounted_for(folder, parameters, hico=None):
     checkpoint = locate(folder)
     blueprint = family_of(checkpoint).read(checkpoint).chosen(hico=hico)
     tensors = Tensors(checkpoint.shards(), blueprint.naming)
-    sizes = sketch_graphs(blueprint, tensors, "int4", "cpu")
+    sizes = sketch_graphs(blueprint, tensors, Recipe("int4"))
     assert tensors.parameters == parameters
     assert 0.6 < sum(sizes.values()) / parameters < 1.1
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import foveal
 from foveal.checkpoint.source import locate
 from foveal.compiler.cache import compiled
+from foveal.compiler.recipe import Recipe
 from foveal.engine.compression import evenly
 from foveal.families.videochat_flash.inputs import ClipInputs
 from foveal.media.pictures import Picture
@@ -130,7 +131,7 @@ def test_the_hico_flag(checkpoint, model, clip, vlm, tmp_path):
     off = foveal.load(compressing(checkpoint, tmp_path), precision="f32", hico=False)
     np.testing.assert_array_equal(off.logits("Who?", [clip]), model.logits("Who?", [clip]))
     source = locate(checkpoint)
-    assert compiled(source, "f32", "cpu", hico=False) == compiled(source, "f32", "cpu", hico=None)
+    assert compiled(source, Recipe("f32", hico=False)) == compiled(source, Recipe("f32"))
     assert_refused(cli("run", "Hi", "-m", checkpoint, "--hico"), "layer 18", "llm_compress_layer_list")
     with pytest.raises(foveal.ModelError, match="VideoChat-Flash alone"):
         foveal.load(vlm, hico=True)

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import os
+from bisect import bisect_right
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,22 +12,25 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from foveal.architecture import Drop
+from foveal.buckets import Buckets, GraphSettings
 from foveal.errors import ModelError, explain
-from foveal.options import DEVICES, Device, Precision, Target
+from foveal.options import Precision, Target
+from foveal.placement import Placement, usual
 
-FORMAT = 1
-EDITION = 4  # raise it when the compiler's output changes, so that cached folders are compiled again
+FORMAT = 2  # adds static shapes and stages. A folder with neither is written as format 1.
+EDITION = 5  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 VISION = "vision.onnx"
+WIDE_VISION = "vision.f32.onnx"  # for CUDA: the same weights, with f32 activations
 EMBEDDING = "embedding.onnx"
 DECODER = "decoder.onnx"
 TUNED_HEAD_STEP = 16  # a decoder has a `tuned` graph only if its head size is a multiple of this
 
 
 def stage_file(index: int) -> str:
-    """A decoder that drops visual tokens is a graph for each run of layers between the drops."""
+    """A decoder is cut where it drops visual tokens, and where it goes on to another device."""
     return f"decoder.{index}.onnx" if index else DECODER
 
 
@@ -43,6 +48,11 @@ def cache_names(layer: int | str) -> list[tuple[str, str]]:
     return [(f"past_key_values.{layer}.{part}", f"present.{layer}.{part}") for part in ("key", "value")]
 
 
+def block_type(precision: Precision) -> str:
+    """Of a static folder's keys and values."""
+    return "float32" if precision == "f32" else "float16"
+
+
 class DecoderShape(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -58,11 +68,17 @@ class DecoderShape(BaseModel):
     rope_steps: tuple[PositiveInt, ...] = ()  # a prompt longer than one takes the next rotary frequencies
     drops: tuple[Drop, ...] = ()
     has_experts: bool = False
+    splits: tuple[PositiveInt, ...] = ()  # the first layer on each device after the first
 
     @property
     def stages(self) -> list[range]:
         """The layers of each graph."""
-        return [range(*ends) for ends in pairwise([0, *(drop.layer for drop in self.drops), self.layers])]
+        cuts = sorted({0, *(drop.layer for drop in self.drops), *self.splits, self.layers})
+        return [range(*ends) for ends in pairwise(cuts)]
+
+    def place_of(self, layer: int) -> int:
+        """Which of the decoder's devices has it."""
+        return bisect_right(self.splits, layer)
 
     @property
     def token_values(self) -> int:
@@ -106,10 +122,23 @@ class Manifest(BaseModel):
     checksums: dict[str, str] = {}  # SHA-256 of each of the files
     edition: int = 0
     text_only: bool = False  # the decoder is the only graph, and takes token ids
+    placement: Placement | None = None  # None for the target's usual one
+    buckets: Buckets | None = None
+    graphs: dict[str, GraphSettings] = {}  # of a static folder, by file
+    editable: tuple[str, ...] = ()  # settings for another runtime, whose sizes and checksums may change
 
     @property
-    def device(self) -> Device:
-        return DEVICES[self.target]
+    def default_placement(self) -> Placement:
+        return self.placement or usual(self.target)
+
+    @property
+    def context(self) -> int:
+        return min([self.decoder.context, *(self.buckets.context_buckets[-1:] if self.buckets else ())])
+
+    @property
+    def most_patches(self) -> float:
+        """In one pass of the tower."""
+        return max((each.rows or 0 for each in self.graphs.values() if each.padded), default=math.inf)
 
     @property
     def sees(self) -> bool:
@@ -157,7 +186,7 @@ def read_whole_folder(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     for name, size in manifest.files.items():
         path = folder / name
-        if not path.is_file() or path.stat().st_size != size:
+        if name not in manifest.editable and (not path.is_file() or path.stat().st_size != size):
             raise ModelError(
                 f"{path} is missing or is not the {size:,} bytes that were exported. "
                 "Copy the whole folder again, or delete it and export it again."

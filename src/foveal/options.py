@@ -9,11 +9,10 @@ DEFAULT_MAX_BATCH = 8
 DEFAULT_CACHE_MB = 1024
 
 Precision = Literal["f32", "f16", "int8", "int4"]
-Target = Literal["cpu", "cuda", "genai"]
-Device = Literal["cpu", "cuda"]
+Target = Literal["cpu", "cuda", "static", "genai"]
+Device = Literal["cpu", "cuda", "qnn", "openvino"]
+Form = Literal["cpu", "cuda", "static"]  # in which one graph is written
 Detail = Literal["full", "auto", "low"]
-
-DEVICES: dict[Target, Device] = {"cpu": "cpu", "cuda": "cuda", "genai": "cpu"}  # on which its folders run
 
 
 class MediaOptions(TypedDict, total=False):

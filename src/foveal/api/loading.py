@@ -2,33 +2,31 @@
 
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
+from foveal.api.choices import check_choices, placed_folder, recipe_for, started
 from foveal.api.model import Model
-from foveal.api.settings import ExportSettings, LoadSettings, checked, usable_context
+from foveal.api.settings import ExportSettings, LoadSettings, checked, stated, usable_context
+from foveal.buckets import Buckets
 from foveal.engine.engine import Engine
-from foveal.errors import ModelError
-from foveal.manifest import Manifest, is_folder, read_whole_folder, user_path
-from foveal.options import (
-    DEFAULT_CACHE_MB,
-    DEFAULT_MAX_BATCH,
-    DEFAULT_MODEL,
-    DEVICES,
-    Device,
-    Precision,
-    Target,
-)
-from foveal.runtime.devices import BACKENDS
+from foveal.errors import ModelError, RequestError
+from foveal.manifest import is_folder, read_whole_folder, user_path
+from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MODEL, Precision, Target
+from foveal.placement import Places, Wishes
+from foveal.progress import log
 from foveal.runtime.graphs import Graphs
 
-DEFAULT_PRECISION: dict[Device, Precision] = {"cpu": "int8", "cuda": "f16"}
+Sizes = Sequence[int] | str  # a string lists them with commas
 
 
 def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
     precision: Precision | None = None,
-    device: Device | None = None,
+    device: Places | None = None,
+    tower_device: str | None = None,
+    stages: int | None = None,
     threads: int | None = None,
     max_batch: int = DEFAULT_MAX_BATCH,
     cache_mb: int = DEFAULT_CACHE_MB,
@@ -41,37 +39,41 @@ def load(
 ) -> Model:
     """Load a hub id, a checkpoint directory or a Foveal folder. A checkpoint is compiled on first use.
 
+    `stages` cuts the decoder into a pipeline, and `device` can list one for each, such as "cuda:0,cpu".
     `max_batch` requests decode together, and `cache_mb` bounds the prefix and vision caches.
     `context` lowers the most tokens that a prompt and its answer may have.
     `hico` turns VideoChat-Flash's compression of visual tokens on or off.
     `prompt_lookup` guesses ahead where an answer repeats its input. It is on wherever that is exact.
     """
-    started = time.perf_counter()
-    choices = {"precision": precision, "device": device, "threads": threads, "hico": hico}
+    start = time.perf_counter()
+    choices = {"precision": precision, "threads": threads, "hico": hico}
     choices |= {"max_batch": max_batch, "cache_mb": cache_mb, "prompt_lookup": prompt_lookup}
-    settings = checked(LoadSettings, choices)
+    settings, wishes = checked(LoadSettings, choices), Wishes.parse(device, tower_device, stages)
     folder = prepare(
-        model, precision=precision, device=device, hico=hico, revision=revision, token=token, offline=offline
+        model, wishes, precision=precision, hico=hico, revision=revision, token=token, offline=offline
     )
     manifest = read_whole_folder(folder)
-    context = usable_context(context, manifest.decoder.context)
-    backend = BACKENDS[manifest.device](settings.threads)
-    graphs = Graphs(folder, manifest, backend, slots=settings.max_batch)
+    context = usable_context(context, manifest.context)
+    if prompt_lookup and manifest.buckets:
+        raise RequestError("A static folder decodes one token at a time, so it has no prompt lookup.")
+    backends = started(placed_folder(folder, manifest, wishes), settings.threads)
+    if manifest.precision == "f32" and (narrow := [each.name for each in backends if each.in_f16]):
+        log.warning("The weights are in f32, but this device (%s) computes in f16.", narrow[0])
+    graphs = Graphs(folder, manifest, backends, settings.max_batch, context)
     engine = Engine(
         graphs,
-        chunk=backend.prefill_chunk,
         cache_bytes=settings.cache_mb << 20,
         prompt_lookup=graphs.rounds_alike if prompt_lookup is None else prompt_lookup,
     )
-    return Model(folder, manifest, engine, context, started)
+    return Model(folder, manifest, engine, context, start)
 
 
 def prepare(
     model: str | os.PathLike[str],
+    wishes: Wishes,
     *,
     precision: Precision | None,
-    device: Device | None = None,
-    hico: bool | None = None,
+    hico: bool | None,
     revision: str | None,
     token: str | None,
     offline: bool,
@@ -79,15 +81,17 @@ def prepare(
     """The folder to load: `model` itself, or its compiled form."""
     folder = user_path(model)
     if is_folder(folder):
-        check_choices(folder, read_whole_folder(folder), precision, device, hico, revision)
+        manifest = read_whole_folder(folder)
+        check_choices(folder, manifest, precision, hico, revision)
+        placed_folder(folder, manifest, wishes)
         return folder
 
     from foveal.checkpoint.source import locate  # a compiled folder needs no hub client
     from foveal.compiler.cache import compiled
 
-    target = BACKENDS[device or "cpu"](threads=1).name  # an absent device is reported before any download
-    checkpoint = locate(os.fspath(model), revision=revision, token=token, offline=offline)
-    return compiled(checkpoint, precision or DEFAULT_PRECISION[target], target, hico=hico)
+    recipe = recipe_for(wishes, None, precision, hico=hico)
+    started(recipe.placement, threads=1)  # an absent device is reported before any download
+    return compiled(locate(os.fspath(model), revision=revision, token=token, offline=offline), recipe)
 
 
 def export(
@@ -95,7 +99,14 @@ def export(
     folder: str | os.PathLike[str],
     *,
     precision: Precision | None = None,
-    target: Target = "cpu",
+    target: Target | None = None,
+    device: Places | None = None,
+    tower_device: str | None = None,
+    stages: int | None = None,
+    vision_buckets: Sizes | None = None,
+    context_buckets: Sizes | None = None,
+    batch_sizes: Sizes | None = None,
+    prefill_chunk: int | None = None,
     text_only: bool = False,
     hico: bool | None = None,
     revision: str | None = None,
@@ -104,36 +115,20 @@ def export(
 ) -> Path:
     """Compile a hub id or a checkpoint directory into `folder`, and return its path.
 
+    The `target` is by default the one that the devices need, or else "cpu". They need not be present.
+    The buckets, `batch_sizes` and `prefill_chunk` are the fixed shapes of the target "static".
     With `text_only`, the folder holds the decoder alone, and its graph takes `input_ids`.
     """
     from foveal.checkpoint.source import locate
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
 
     checked(ExportSettings, {"precision": precision, "target": target, "hico": hico, "text_only": text_only})
+    shapes = {"vision_buckets": vision_buckets, "context_buckets": context_buckets}
+    buckets = checked(Buckets, stated({**shapes, "batch_sizes": batch_sizes, "prefill_chunk": prefill_chunk}))
+    wishes = Wishes.parse(device, tower_device, stages)
+    recipe = recipe_for(wishes, target, precision, hico=hico, text_only=text_only, buckets=buckets)
     if is_folder(user_path(source)):
         raise ModelError(f"{source} is already compiled. Export from its checkpoint, or copy the folder.")
     checkpoint = locate(os.fspath(source), revision=revision, token=token, offline=offline)
-    precision = precision or DEFAULT_PRECISION[DEVICES[target]]
-    compile_folder(checkpoint, user_path(folder), precision, target, hico=hico, text_only=text_only)
+    compile_folder(checkpoint, user_path(folder), recipe)
     return user_path(folder)
-
-
-def check_choices(
-    folder: Path,
-    manifest: Manifest,
-    precision: Precision | None,
-    device: Device | None,
-    hico: bool | None,
-    revision: str | None,
-) -> None:
-    for name, asked, held in (
-        ("precision", precision, manifest.precision),
-        ("device", device, manifest.device),
-        ("hico", hico, bool(manifest.decoder.drops)),
-        ("revision", revision, manifest.revision),
-    ):
-        if asked not in (None, held):
-            raise ModelError(
-                f"{folder} was compiled for {name} {held}, not {asked}. "
-                f"Leave the {name} out, or export its checkpoint again."
-            )

@@ -21,16 +21,11 @@ from foveal.manifest import Manifest
 from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Medium
 from foveal.options import MediaOptions, Options, PromptOptions
-from foveal.progress import log
-from foveal.prompt.builder import LESS_MEDIA, PromptBuilder
-from foveal.prompt.inputs import Layout
+from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.messages import Attachment, Messages, read_medium, read_turns
 from foveal.prompt.sight import Sight
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
-from foveal.runtime.footprint import request_footprint
-
-_SHORT_ANSWER = 64
 
 
 class Model:
@@ -69,7 +64,7 @@ class Model:
         opened = read_medium(medium, video=isinstance(medium, list | tuple))
         layout = self._prompts.lay_out(Attachment(opened), checked(MediaSettings, stated(options)))
         self._prompts.check_visual(layout.tokens)
-        self._fit_in_memory(0, 0, [layout])
+        engine.room.fit(0, 0, [layout])
         return EncodedMedium._made(
             engine.encode(layout), layout.outline, layout.size, manifest.identity, manifest.source
         )
@@ -163,7 +158,7 @@ class Model:
             )
         room = self._prompts.context - len(built.token_ids) + 1  # the last token is never fed back
         layouts = [span.layout for span in built.spans]
-        max_tokens = self._fit_in_memory(len(built.token_ids), min(settings.max_tokens, room), layouts)
+        max_tokens = self._engine.room.fit(len(built.token_ids), min(settings.max_tokens, room), layouts)
         return Job(
             built,
             choose or Sampler(settings, self._prompts.penalised(built)),
@@ -173,23 +168,6 @@ class Model:
             stop_token_ids=self._manifest.stop_token_ids,
             started=started,
         )
-
-    def _fit_in_memory(self, prompt: int, answer: int, layouts: Sequence[Layout]) -> int:
-        """The most tokens of the answer that fit. A request with no room for a short one is refused."""
-        engine, manifest = self._engine, self._manifest
-        tokens = prompt + min(answer, _SHORT_ANSWER)
-        backend, token_bytes = type(engine.graphs.backend), engine.graphs.memory.token_bytes
-        need = request_footprint(manifest.decoder, manifest.tower, backend, token_bytes, tokens, layouts)
-        if need.total > (room := engine.room()):
-            raise RequestError(
-                f"This request needs about {need.total >> 20:,} MB of memory; {room >> 20:,} MB are free. "
-                f"Its {tokens:,} tokens take {need.kv_cache >> 20:,} MB. "
-                f"{LESS_MEDIA if layouts else 'Shorten it'}."
-            )
-        fits = tokens - prompt + (room - need.total) // token_bytes
-        if fits < answer:
-            log.warning("The free memory holds an answer of %d tokens, so it will end there at most.", fits)
-        return min(answer, fits)
 
 
 def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBuilder:
@@ -205,4 +183,7 @@ def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBui
     if files.CHAT_TEMPLATE in manifest.files:
         variables = manifest.special_tokens | {"token_break": tokenizer.token_break}
         template = ChatTemplate((folder / files.CHAT_TEMPLATE).read_text("utf-8"), variables)
-    return PromptBuilder(tokenizer, template, sight, context, decoder.rope_steps, bool(decoder.drops))
+    bucketed = context == manifest.context < decoder.context
+    return PromptBuilder(
+        tokenizer, template, sight, context, decoder.rope_steps, bool(decoder.drops), bucketed
+    )

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictBool, Vali
 
 from foveal.engine.sampling import Sampling
 from foveal.errors import RequestError, explain
-from foveal.options import DEFAULT_MAX_TOKENS, Device, Precision, Target
+from foveal.options import DEFAULT_MAX_TOKENS, Precision, Target
 from foveal.prompt.inputs import Framing
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -32,7 +32,6 @@ class RequestSettings(Sampling, Framing):
 
 class LoadSettings(BaseModel):
     precision: Precision | None = None
-    device: Device | None = None
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     max_batch: Annotated[int, Field(gt=0, le=1024)]
     cache_mb: Annotated[int, Field(ge=0)]
@@ -42,7 +41,7 @@ class LoadSettings(BaseModel):
 
 class ExportSettings(BaseModel):
     precision: Precision | None = None
-    target: Target
+    target: Target | None = None
     hico: StrictBool | None = None
     text_only: StrictBool = False
 

@@ -31,7 +31,7 @@ def answer_once(
     # A wrong path is reported before a model is downloaded and compiled.
     opened: list[Any] = [read_medium(path) for path in media]
     picture = draw and picture_to_draw_on(draw, media, opened)
-    with load(**loading) as model:
+    with load(**{**loading, "max_batch": min(1, loading["max_batch"])}) as model:
         sight = model._prompts.sight
         if draw and not (sight and sight.inputs.box_space(Outline((1, 1, 1)))):
             raise FovealError(

@@ -20,7 +20,7 @@ from foveal.prompt.messages import read_medium
 def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     attached = [_attach(path) for path in media]
     history: list[dict[str, Any]] = []
-    with load(**loading) as model:
+    with load(**loading, max_batch=1) as model:
         for line in _lines():
             try:
                 match line.split(maxsplit=1):

@@ -16,9 +16,19 @@ Media = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
-Precision = Annotated[options.Precision | None, typer.Option(help="Default: int8 on a CPU, f16 on CUDA.")]
+Precision = Annotated[options.Precision | None, typer.Option(help="Default: int8, or f16 on cuda and qnn.")]
 Device = Annotated[
-    options.Device | None, typer.Option(help="Default: cpu, or what a folder was compiled for.")
+    str | None,
+    typer.Option(
+        metavar="cpu|cuda|qnn|openvino",
+        help="Or a unit, as in cuda:1, or one a stage, as in cuda:0,cpu. Default: cpu, or the folder's.",
+    ),
+]
+TowerDevice = Annotated[
+    str | None, typer.Option(metavar="DEVICE", help="For the vision tower. Default: the first stage's.")
+]
+Stages = Annotated[
+    int | None, typer.Option(help="Cut the decoder into this many graphs, one for each device.")
 ]
 Threads = Annotated[int | None, typer.Option(help="Default: one for each physical core.")]
 MaxBatch = Annotated[int, typer.Option(help="How many requests decode together.")]
@@ -78,6 +88,8 @@ _LOAD = (
     "model",
     "precision",
     "device",
+    "tower_device",
+    "stages",
     "threads",
     "max_batch",
     "cache_mb",

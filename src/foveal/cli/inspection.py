@@ -1,12 +1,13 @@
 """`foveal inspect`: what a checkpoint or a folder holds, and what it will take."""
 
 import json
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from foveal.api.loading import DEFAULT_PRECISION, check_choices
+from foveal.api.choices import check_choices, recipe_for
 from foveal.api.settings import checked, stated, usable_context
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import AssumedTensors
@@ -23,7 +24,7 @@ from foveal.manifest import (
     tuned,
     user_path,
 )
-from foveal.options import DEVICES
+from foveal.placement import Wishes
 from foveal.prompt.inputs import Framing, Inputs
 from foveal.prompt.messages import read_medium
 from foveal.prompt.sight import Sight, required
@@ -46,14 +47,13 @@ def describe(
     sight = (
         Sight(inputs, decoder.feature_width, facts["source"], facts.get("fingerprint")) if inputs else None
     )
-    facts["bytes"] = sum(files.values())
     if media:
         facts["media"] = [_of_medium(path, sight, framing) for path in media]
 
-    context = usable_context(loading["context"], decoder.context)
+    context = usable_context(loading["context"], facts.get("context", decoder.context))
     tower = facts["tower"] and TowerShape.model_validate(facts["tower"])
-    layouts = largest_request(inputs, framing, context)
-    backend = BACKENDS[DEVICES[facts["target"]]]
+    layouts = largest_request(inputs, framing, context, facts.get("most_patches", math.inf))
+    backend = BACKENDS[facts["devices"][0]]
     token_bytes = decoder.token_values * (kernels.CACHE_TYPE if facts["kernels"] else backend.dtype).itemsize
     request = footprint.request_footprint(decoder, tower, backend, token_bytes, context, layouts)
     weights = footprint.weight_bytes(files, facts["precision"], backend.name, decoder)
@@ -62,7 +62,7 @@ def describe(
         "context": context,
         **{f"{name}_mb": size >> 20 for name, size in parts.items()},
         "estimated_mb": sum(parts.values()) >> 20,
-        "available_mb": available_bytes() >> 20 if backend.name == "cpu" else None,
+        "available_mb": available_bytes() >> 20 if backend.memory_name == "cpu" else None,
     }
     if measure:
         _check_measurable(facts["memory"])
@@ -73,10 +73,21 @@ def describe(
 def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[str, int]]:
     folder = user_path(loading["model"])
     manifest = read_whole_folder(folder)
-    check_choices(folder, manifest, loading["precision"], None, loading["hico"], loading["revision"])
-    facts = manifest.model_dump(mode="json", exclude={"files", "checksums", "special_tokens"})
-    facts["kernels"] = kernels.chosen() if tuned(folder / DECODER).is_file() else None
-    return {"kind": "folder", **facts}, inputs_of(folder, manifest), manifest.files
+    check_choices(folder, manifest, loading["precision"], loading["hico"], loading["revision"])
+    facts = manifest.model_dump(
+        mode="json", exclude={"files", "checksums", "special_tokens", "graphs", "editable", "placement"}
+    )
+    facts |= {
+        "devices": manifest.default_placement.devices,
+        "context": manifest.context,
+        "bytes": sum(manifest.files.values()),
+    }
+    if manifest.most_patches < math.inf:
+        facts["most_patches"] = manifest.most_patches
+    first = next((name for name, each in manifest.graphs.items() if each.context), DECODER)
+    on_kernels = facts["devices"][0] == "cpu" and tuned(folder / first).is_file()
+    facts["kernels"] = kernels.chosen() if on_kernels else None
+    return {"kind": "folder", **facts}, inputs_of(folder, manifest), footprint.loaded_files(manifest)
 
 
 def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[str, int]]:
@@ -87,8 +98,8 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
     )
     family = family_of(checkpoint)
     blueprint, tensors = family.read(checkpoint).chosen(hico=loading["hico"]), AssumedTensors()
-    precision = loading["precision"] or DEFAULT_PRECISION["cpu"]
-    files = sketch_graphs(blueprint, tensors, precision, "cpu")
+    recipe = recipe_for(Wishes(), None, loading["precision"], hico=loading["hico"])
+    precision, files = recipe.precision, sketch_graphs(blueprint, tensors, recipe)
     tunable = precision in ("int8", "int4") and blueprint.decoder.head_size % TUNED_HEAD_STEP == 0
     facts = {
         "kind": "checkpoint",
@@ -96,7 +107,9 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
         "revision": checkpoint.revision,
         "family": family.name,
         "precision": precision,
-        "target": "cpu",
+        "target": recipe.target,
+        "devices": recipe.placement.devices,
+        "bytes": sum(files.values()),
         "parameters": tensors.parameters,
         **blueprint.manifest_fields(),
         "kernels": kernels.chosen() if tunable else None,

@@ -1,5 +1,6 @@
 """The largest request that a model allows, made of dummy input."""
 
+import math
 import multiprocessing
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -14,17 +15,23 @@ from foveal.api.loading import load, prepare
 from foveal.errors import RequestError
 from foveal.media.pictures import MAX_PIXELS, Picture
 from foveal.media.videos import from_frames
+from foveal.placement import Wishes
 from foveal.progress import bar
 from foveal.prompt.inputs import Framing, Inputs, Layout, running_positions
-from foveal.runtime.devices import Cpu
 from foveal.runtime.host import peak_bytes
 
 
-def largest_request(inputs: Inputs | None, framing: Framing, context: int) -> list[Layout]:
+def largest_request(
+    inputs: Inputs | None, framing: Framing, context: int, patches: float = math.inf
+) -> list[Layout]:
     """One medium that fills the context, in passes as large as a square picture's or frame's can be."""
     if inputs is None:
         return []
-    fitting = [each for each in _dummies(inputs, framing) if each.tokens // each.passes < context]
+    fitting = [
+        each
+        for each in _dummies(inputs, framing)
+        if each.tokens // each.passes < context and each.patches <= patches
+    ]
     return [replace(max(fitting, key=lambda each: each.patches), tokens=context)] if fitting else []
 
 
@@ -42,7 +49,9 @@ def _dummies(inputs: Inputs, framing: Framing) -> Iterator[Layout]:
 def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:
     """In bytes, of a new process that loads the compiled model and reads that request."""
     folder = prepare(
-        **{name: loading[name] for name in ("model", "precision", "hico", "revision", "token", "offline")}
+        loading["model"],
+        Wishes(),
+        **{name: loading[name] for name in ("precision", "hico", "revision", "token", "offline")},
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
@@ -58,13 +67,13 @@ def _run(folder: str, context: int | None, framing: Framing) -> int:
     graphs, prompts = model._engine.graphs, model._prompts
     inputs, tokens = prompts.sight.inputs if prompts.sight and prompts.sight.sees else None, prompts.context
     features = np.empty((0, model._manifest.decoder.feature_width), np.float32)
-    for layout in largest_request(inputs, framing, tokens):
+    for layout in largest_request(inputs, framing, tokens, model._manifest.most_patches):
         seen = graphs.see(next(layout.feeds()))  # every other pass would use the same memory again
         features = np.resize(seen, (tokens, seen.shape[1]))
     positions = inputs.positions(tokens, []) if inputs else running_positions(tokens)
     with bar("Measuring", tokens) as progress:
-        for start in range(0, tokens, Cpu.prefill_chunk):
-            chunk = slice(start, min(start + Cpu.prefill_chunk, tokens))
+        for start in range(0, tokens, graphs.chunk):
+            chunk = slice(start, min(start + graphs.chunk, tokens))
             visual = [(np.arange(len(features[chunk])), features[chunk])]
             embeddings = graphs.embed([0] * (chunk.stop - start), visual)
             graphs.extend([0], embeddings[None], positions[:, None, chunk], [0], logits=chunk.stop == tokens)

@@ -58,6 +58,8 @@ def run(
     stop: flags.Stop = None,
     precision: flags.Precision = None,
     device: flags.Device = None,
+    tower_device: flags.TowerDevice = None,
+    stages: flags.Stages = None,
     threads: flags.Threads = None,
     max_batch: flags.MaxBatch = DEFAULT_MAX_BATCH,
     cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
@@ -117,6 +119,8 @@ def chat(
     stop: flags.Stop = None,
     precision: flags.Precision = None,
     device: flags.Device = None,
+    tower_device: flags.TowerDevice = None,
+    stages: flags.Stages = None,
     threads: flags.Threads = None,
     cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
     context: flags.Context = None,
@@ -140,10 +144,28 @@ def chat(
 
 @app.command()
 def export(
+    call: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a checkpoint directory.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write.")],
     precision: flags.Precision = None,
-    target: Annotated[Target, typer.Option(help="Where the folder will run.")] = "cpu",
+    target: Annotated[
+        Target | None, typer.Option(help="Where the folder will run. Default: what --device needs, or cpu.")
+    ] = None,
+    device: flags.Device = None,
+    tower_device: flags.TowerDevice = None,
+    stages: flags.Stages = None,
+    vision_buckets: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Static: patches in a picture. Default: 1024,4096.")
+    ] = None,
+    context_buckets: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Static: tokens in a request. Default: 1024,4096.")
+    ] = None,
+    batch_sizes: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Static: requests in a decode step. Default: 1,4.")
+    ] = None,
+    prefill_chunk: Annotated[
+        int | None, typer.Option(help="Static: tokens of a prompt in one step. Default: 128.")
+    ] = None,
     text_only: Annotated[
         bool, typer.Option("--text-only", help="The decoder alone, taking input_ids.")
     ] = False,
@@ -160,13 +182,7 @@ def export(
     folder = foveal.export(
         model,
         output,
-        precision=precision,
-        target=target,
-        text_only=text_only,
-        hico=hico,
-        revision=revision,
-        token=token,
-        offline=offline,
+        **{name: value for name, value in call.params.items() if name not in ("model", "output")},
     )
     emit(f"{folder}\n")
 
@@ -216,6 +232,8 @@ def verify(
     as_json: flags.Json = False,
     precision: flags.Precision = None,
     device: flags.Device = None,
+    tower_device: flags.TowerDevice = None,
+    stages: flags.Stages = None,
     threads: flags.Threads = None,
     hico: flags.Hico = None,
     revision: flags.Revision = None,

@@ -1,78 +1,64 @@
 """A model's graphs: sketched with no weights, or written with them."""
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 from foveal import manifest
+from foveal.buckets import GraphSettings
 from foveal.checkpoint.tensors import Tensors
+from foveal.compiler.parts import Part, parts
+from foveal.compiler.recipe import Recipe
+from foveal.compiler.variants import variants
 from foveal.families.family import Blueprint
 from foveal.graph.builder import Graph, data_file
 from foveal.graph.data import writing_all
-from foveal.layers.decoder import decoder, logits_head, no_head
-from foveal.layers.embedding import embedding
-from foveal.layers.ranking import ranking
-from foveal.options import Device, Precision
 from foveal.progress import bar
 
 
-def sketch_graphs(
-    blueprint: Blueprint, tensors: Tensors, precision: Precision, device: Device
-) -> dict[str, int]:
+@dataclass(frozen=True)
+class Written:
+    fingerprint: str  # of the weights
+    settings: dict[str, GraphSettings]  # of each static graph
+
+
+def sketch_graphs(blueprint: Blueprint, tensors: Tensors, recipe: Recipe) -> dict[str, int]:
     """Each data file's size."""
-    graphs = _built(blueprint, tensors, Path(), precision, device)
-    return {data_file(Path(name)).name: graph.data_bytes for name, graph in graphs.items()}
+    built = _built(blueprint, tensors, Path(), recipe)
+    return {data_file(Path(name)).name: graphs[0].data_bytes for name, graphs in built.items()}
 
 
-def write_graphs(
-    blueprint: Blueprint, tensors: Tensors, folder: Path, precision: Precision, device: Device
-) -> str:
-    """Returns the fingerprint of the weights, which is hashed meanwhile."""
-    graphs = _built(blueprint, tensors, folder, precision, device).values()
-    pending = [each for graph in graphs for each in graph.pending]
+def write_graphs(blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe) -> Written:
+    built = _built(blueprint, tensors, folder, recipe).values()
     with (
-        bar("Compiling", sum(graph.data_bytes for graph in graphs)) as progress,
-        writing_all(pending, progress.update),
+        bar("Compiling", sum(graphs[0].data_bytes for graphs in built)) as progress,
+        writing_all([each for graphs in built for each in graphs[0].pending], progress.update),
     ):
-        fingerprint = tensors.fingerprint()
-    for graph in graphs:
+        fingerprint = tensors.fingerprint()  # hashed meanwhile
+    every = [graph for graphs in built for graph in graphs]
+    for graph in every:
         graph.save()
-    return fingerprint
+    return Written(fingerprint, {g.path.name: GraphSettings(**g.settings) for g in every if g.static})
 
 
-def _built(
-    blueprint: Blueprint, tensors: Tensors, folder: Path, precision: Precision, device: Device
-) -> dict[str, Graph]:
+def _built(blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe) -> dict[str, list[Graph]]:
     """Accounts for every tensor, and reads none. So one that is missing or misshapen is found at once."""
-    graphs = {}
     if blueprint.text_only and blueprint.vision:
-        blueprint.vision.build(Graph(folder / manifest.VISION, tensors, precision, device))
+        blueprint.vision.build(Graph(folder / manifest.VISION, tensors, recipe.precision, "cpu"))
         tensors.skip_taken()
-    for name, build in _builders(blueprint).items():
-        graphs[name] = Graph(folder / name, tensors, precision, device)
-        build(graphs[name])
-    tensors.check_all_taken()
-    return graphs
-
-
-def _builders(blueprint: Blueprint) -> dict[str, Callable[[Graph], None]]:
-    config, names = blueprint.decoder, blueprint.names
-    if blueprint.text_only:
-        return {
-            manifest.DECODER: partial(decoder, config=config, names=names, head=logits_head, from_ids=True)
-        }
-    builders: dict[str, Callable[[Graph], None]] = {
-        **({} if blueprint.vision is None else {manifest.VISION: blueprint.vision.build}),
-        manifest.EMBEDDING: partial(embedding, config=config, names=names),
+    built = {
+        part.file: _of_part(part, blueprint, tensors, folder, recipe) for part in parts(blueprint, recipe)
     }
-    for index, layers in enumerate(blueprint.shape.stages):
-        head = logits_head if layers.stop == config.layers else no_head
-        builders[manifest.stage_file(index)] = partial(
-            decoder, config=config, names=names, head=head, layers=layers
-        )
-    for drop in config.drops:
-        if drop.by_attention:
-            builders[manifest.ranking_file(drop)] = partial(
-                ranking, config=config, names=names, layer=drop.layer
-            )
-    return builders
+    tensors.check_all_taken()
+    return built
+
+
+def _of_part(part: Part, blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe) -> list[Graph]:
+    """They share one file of weights."""
+    graphs = [
+        Graph(folder / name, tensors, recipe.precision, part.form, weights_of=part.file, **options)
+        for name, options in variants(part, blueprint, recipe).items()
+    ]
+    for graph in graphs:
+        part.build(graph)
+        assert [each.places for each in graph.pending] == [each.places for each in graphs[0].pending]
+    return graphs

@@ -5,6 +5,7 @@ A drop needs the whole prompt's stream. So the prompt passes one stage at a time
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +13,17 @@ from numpy.typing import NDArray
 from foveal.engine.job import Job
 from foveal.engine.sampling import Logits
 from foveal.engine.vision import check_finite
-from foveal.runtime.graphs import Array, Graphs
+from foveal.runtime.devices.backend import Array, on_host
+from foveal.runtime.graphs import Graphs
 
 
 class CompressedPrefill:
-    def __init__(self, graphs: Graphs, job: Job, chunk: int) -> None:
-        self._graphs, self._job, self._chunk = graphs, job, chunk
-        self._stream = np.empty((len(job.prompt.token_ids), graphs.shape.width), graphs.backend.dtype)
+    def __init__(self, graphs: Graphs, job: Job) -> None:
+        self._graphs, self._job, shape = graphs, job, graphs.shape
+        self._stream = np.empty((len(job.prompt.token_ids), shape.width), np.float32)
+        self._runs = [
+            range(*ends) for ends in pairwise([0, *(drop.layer for drop in shape.drops), shape.layers])
+        ]
 
     def first_stage(self, chunk: range, embeddings: Array) -> None:
         self._stream[chunk] = self._run(0, np.array(chunk), embeddings)[0]
@@ -36,21 +41,20 @@ class CompressedPrefill:
                 kept = evenly(visual, count)
             self._stream = self._stream[np.r_[:start, start + kept, start + visual : len(self._stream)]]
             visual, total = count, len(self._stream)
-            for rows in np.array_split(np.arange(total), math.ceil(total / self._chunk)):
+            for rows in np.array_split(np.arange(total), math.ceil(total / self._graphs.chunk)):
                 result = self._run(stage, rows, self._stream[rows])
                 if stage < len(drops):
                     self._stream[rows] = result[0]
                 yield result[0] if stage == len(drops) and len(result) else None
 
-    def _run(self, stage: int, rows: NDArray[np.int64], x: Array) -> Array:
-        shape = self._graphs.shape
-        self._job.depth += len(rows) / len(self._stream) * len(shape.stages[stage]) / shape.layers
-        return self._graphs.stages[stage].extend(
-            [self._job.slot],
-            {"inputs_embeds": x[None]},
-            rows[None, None],
-            logits=rows[-1] == len(self._stream) - 1,
-        )
+    def _run(self, index: int, rows: NDArray[np.int64], x: Array) -> Array:
+        """Through the layers between two drops, on however many devices they lie."""
+        layers, last, x = self._runs[index], rows[-1] == len(self._stream) - 1, x[None]
+        self._job.depth += len(rows) / len(self._stream) * len(layers) / self._graphs.shape.layers
+        for stage in self._graphs.stages:
+            if stage.layers.start in layers:
+                x = stage.extend([self._job.slot], {"inputs_embeds": x}, rows[None, None], logits=last)
+        return on_host(x)
 
 
 def evenly(total: int, count: int) -> NDArray[np.int64]:

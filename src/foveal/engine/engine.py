@@ -16,7 +16,9 @@ from foveal.engine.scheduler import Scheduler
 from foveal.engine.vision import Vision, check_finite
 from foveal.errors import FovealError
 from foveal.prompt.inputs import Layout
-from foveal.runtime.graphs import Array, Graphs
+from foveal.runtime.devices.backend import Array, on_host
+from foveal.runtime.graphs import Graphs
+from foveal.runtime.room import Room
 
 _VISION_SHARE = 4  # the vision cache gets a quarter of the budget, and the prefix cache the rest
 _STEP_TOKENS = 8  # guesses fill a decode step up to this many; past it, a step is no longer bound by memory
@@ -25,23 +27,22 @@ _STEP_TOKENS = 8  # guesses fill a decode step up to this many; past it, a step 
 class Engine:
     """It has no thread of its own. Whoever waits for a job runs steps, and each step serves every job."""
 
-    def __init__(self, graphs: Graphs, *, chunk: int, cache_bytes: int, prompt_lookup: bool = False) -> None:
+    def __init__(self, graphs: Graphs, *, cache_bytes: int, prompt_lookup: bool = False) -> None:
         vision_bytes = cache_bytes // _VISION_SHARE
         self.graphs = graphs
+        self.room = Room(graphs)
         self.vision = Vision(graphs.see, vision_bytes)
         self._scheduler = Scheduler[Job](
             graphs.memory,
             slots=len(graphs.memory.lengths),
-            chunk=chunk,
+            chunk=graphs.chunk,
             cache_tokens=(cache_bytes - vision_bytes) // graphs.memory.token_bytes,
         )
-        self._chunk = chunk
         self._prompt_lookup = prompt_lookup
         self._arrivals: deque[Job] = deque()
         self._jobs: list[Job] = []
         self._turn = threading.Condition()
         self._stepping = False
-        self._held_at_start = graphs.backend.held_bytes()
         # Of the one prompt that is being read:
         self._passes: Iterator[Array | None] | None = None
         self._features: dict[int, Array] = {}
@@ -49,11 +50,6 @@ class Engine:
 
     def submit(self, job: Job) -> None:
         self._arrivals.append(job)
-
-    def room(self) -> int:
-        """The bytes that one request could have: those that are free, and those that earlier ones took."""
-        backend = self.graphs.backend
-        return backend.free_bytes() + max(0, backend.held_bytes() - self._held_at_start)
 
     def run_until(self, done: Callable[[], object], step: Callable[[], object] | None = None) -> None:
         while not done():
@@ -63,7 +59,12 @@ class Engine:
     def encode(self, layout: Layout) -> Array:
         """A medium's features, with no prompt. Its passes take turns with other threads' steps."""
         passes, results = self.vision.passes(layout), list[Array | None]([None])
-        self.run_until(lambda: results[-1] is not None, lambda: results.append(next(passes)))
+
+        def step() -> None:
+            features = next(passes)
+            results.append(None if features is None else on_host(features))
+
+        self.run_until(lambda: results[-1] is not None, step)
         return np.asarray(results[-1])
 
     def _take_turn(self, done: Callable[[], object], step: Callable[[], object]) -> None:
@@ -76,7 +77,8 @@ class Engine:
                 return
             self._stepping = True
         try:
-            step()
+            with self.graphs.backend.active():
+                step()
         finally:
             with self._turn:
                 self._stepping = False
@@ -126,7 +128,7 @@ class Engine:
 
     def _prefill_compressed(self, job: Job, chunk: range) -> None:
         if self._compressed is None:
-            prefill = CompressedPrefill(self.graphs, job, self._chunk)
+            prefill = CompressedPrefill(self.graphs, job)
             self._compressed = prefill, prefill.later_stages()
         prefill, later_stages = self._compressed
         if chunk:

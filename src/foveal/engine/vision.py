@@ -7,7 +7,7 @@ import numpy as np
 
 from foveal.errors import RequestError
 from foveal.prompt.inputs import Feed, Layout
-from foveal.runtime.graphs import Array
+from foveal.runtime.devices.backend import Array
 
 
 class NotFiniteError(RequestError):
@@ -35,7 +35,7 @@ class Vision:
             pixels = hashlib.sha256(feed["pixel_values"].data).digest() if layout.skips_repeats else index
             part = seen[pixels] if pixels in seen else check_finite(self._see(feed), "vision tower")
             if index == 0:
-                features = np.empty((layout.tokens, part.shape[1]), part.dtype)
+                features = np.empty((layout.tokens, part.shape[1]), part.dtype, like=part)
             seen[pixels] = features.reshape(layout.passes, *part.shape)[index]
             seen[pixels][:] = part
             if index + 1 < layout.passes:

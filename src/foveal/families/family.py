@@ -21,6 +21,9 @@ class Vision:
     inputs: Inputs
     tower: TowerConfig
     build: "Callable[[Graph], None]"
+    # For fixed shapes. Either each length that the pixels' first axis has, with the visual tokens it gives,
+    sizes: Mapping[int, int] = field(default_factory=dict)
+    joined: int = 1  # or, if that axis counts any number of patches, how many of them make a token.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,14 @@ class Blueprint:
     text: TextForm = TextForm()
     hico: tuple[Drop, ...] = ()  # the drops that a user can turn on
     text_only: bool = False
+    splits: tuple[int, ...] = ()
+
+    def in_stages(self, count: int) -> "Blueprint":
+        """With the layers shared out evenly. The last stage also has the head, so it gets the fewest."""
+        layers = self.decoder.layers
+        if count > layers:
+            raise ModelError(f"This decoder has {layers} layers, too few for {count} stages. Lower --stages.")
+        return replace(self, splits=tuple(-(-layers * index // count) for index in range(1, count)))
 
     def chosen(self, *, hico: bool | None, text_only: bool = False) -> "Blueprint":
         """With the user's choices. A `hico` of None leaves that to the checkpoint."""
@@ -73,7 +84,8 @@ class Blueprint:
 
     @property
     def shape(self) -> DecoderShape:
-        return DecoderShape.model_validate(self.decoder, from_attributes=True)
+        shape = DecoderShape.model_validate(self.decoder, from_attributes=True)
+        return shape.model_copy(update={"splits": self.splits})
 
     def manifest_fields(self) -> dict[str, Any]:
         """What the manifest holds of this."""

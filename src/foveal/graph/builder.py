@@ -1,6 +1,6 @@
 """Builds one ONNX graph. It plans where each weight goes in its data file, and reads none."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from foveal.errors import ModelError
 from foveal.graph.data import Pending, Place
 from foveal.graph.fusion import Shortcut, fuse
 from foveal.manifest import tuned
-from foveal.options import Device, Precision
+from foveal.options import Form, Precision
 
 Value = ir.Value
 Shape = Sequence[int | str]
@@ -23,31 +23,54 @@ FUSED = "com.microsoft"
 _OPSETS = {"": 23, FUSED: 1}
 _IR_VERSION = 11
 _ALIGNMENT = 64  # ONNX Runtime maps the data file, and its kernels load whole cache lines
+_SETTING_OF_AXIS = {"patches": "rows", "frames": "rows", "features": "tokens", "wanted": "batch"}
 
 
 class Graph:
-    """Until its `pending` weights are written, it is only a sketch."""
+    """Until its `pending` weights are written, it is only a sketch.
 
-    def __init__(self, path: Path, tensors: Tensors, precision: Precision, device: Device) -> None:
+    A static graph has `settings`: they give its named axes their sizes, and layers add to them what the
+    host must compute. A `wide` one stores weights as its form does, and has f32 activations.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        tensors: Tensors,
+        precision: Precision,
+        form: Form,
+        *,
+        weights_of: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+        wide: bool = False,
+    ) -> None:
         self.data_bytes = 0
         self.pending: list[Pending] = []
+        self.path = path
         self.tensors = tensors
         self.precision = precision
         self.quantised = precision in ("int8", "int4")
-        self.device = device
-        self.dtype = np.dtype(np.float16 if device == "cuda" else np.float32)  # of the activations
-        self._path = path
+        self.form = form
+        self.static = form == "static"
+        self.settings = dict(settings or {})
+        self.stored = np.dtype(np.float16 if form == "cuda" else np.float32)  # of scales, gains and biases
+        self.dtype = np.dtype(np.float32) if wide else self.stored  # of the activations
+        self._data = data_file(path.with_name(weights_of or path.name))
         self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=path.stem)
         self._shortcuts: list[Shortcut] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
 
+    def size(self, axis: str) -> int:
+        """Of a static graph's axis."""
+        return int(self.settings[_SETTING_OF_AXIS.get(axis, axis)])
+
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
-        value = ir.val(name, _onnx_type(dtype), shape)
+        value = ir.val(name, _onnx_type(dtype), self._shape(shape))
         self._graph.inputs.append(value)
         return value
 
     def output(self, name: str, value: Value, dtype: DTypeLike, shape: Shape) -> None:
-        value.name, value.dtype, value.shape = name, _onnx_type(dtype), ir.Shape(shape)
+        value.name, value.dtype, value.shape = name, _onnx_type(dtype), self._shape(shape)
         self._graph.outputs.append(value)
 
     def op(self, kind: str, *inputs: Value | None, domain: str = "", **attributes: Any) -> Value:
@@ -71,6 +94,9 @@ class Graph:
     def split(self, x: Value, *widths: int) -> Sequence[Value]:
         return self.ops("Split", x, self.constant(widths, np.int64), count=len(widths), axis=-1)
 
+    def slice(self, x: Value, start: int, stop: int, *, axis: int) -> Value:
+        return self.op("Slice", x, *(self.constant([each], np.int64) for each in (start, stop, axis)))
+
     def times(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.op("Mul", x, self.constant(factor, self.dtype))
 
@@ -86,7 +112,7 @@ class Graph:
         self, chunks: Iterable[Sequence[NDArray[Any]]], *forms: tuple[str, Sequence[int], DTypeLike]
     ) -> list[Value]:
         """An initializer for each name, shape and type. Each of `chunks` has the next piece of every one."""
-        file, places, values = data_file(self._path), [], []
+        file, places, values = self._data, [], []
         for name, shape, dtype in forms:
             places.append(
                 place := Place(name, shape, np.dtype(dtype), self.data_bytes + -self.data_bytes % _ALIGNMENT)
@@ -98,14 +124,18 @@ class Graph:
         return values
 
     def floats(self, weight: Weight, dtype: DTypeLike | None = None) -> Value:
-        """A weight stored unquantised: as `dtype`, or as the activations' type."""
-        kind = self.dtype if dtype is None else np.dtype(dtype)
+        """A weight stored unquantised: as `dtype`, or else so that it fits the activations."""
+        kind = self.stored if dtype is None else np.dtype(dtype)
 
         def chunks() -> Iterator[list[NDArray[Any]]]:
             for rows in weight.chunks():
                 yield [narrow(weight.name, rows, kind)]
 
-        return self.store(chunks(), (weight.name, weight.shape, kind))[0]
+        (value,) = self.store(chunks(), (weight.name, weight.shape, kind))
+        return self.widened(value) if dtype is None else value
+
+    def widened(self, stored: Value) -> Value:
+        return stored if self.stored == self.dtype else self.cast(stored, self.dtype)
 
     def parameter(self, name: str, *shape: int) -> Value:
         """A tensor of the checkpoint, unquantised."""
@@ -128,9 +158,12 @@ class Graph:
     def save(self) -> None:
         """The portable graph, and beside it the one for Foveal's CPU kernels, if they can run it."""
         model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="foveal")
-        ir.save(model, self._path)
-        if self.device == "cpu" and self._shortcuts and fuse(model, self._shortcuts):
-            ir.save(model, tuned(self._path), format="protobuf")
+        ir.save(model, self.path)
+        if self.form != "cuda" and self._shortcuts and fuse(model, self._shortcuts):
+            ir.save(model, tuned(self.path), format="protobuf")
+
+    def _shape(self, axes: Shape) -> ir.Shape:
+        return ir.Shape([self.size(each) if self.static and isinstance(each, str) else each for each in axes])
 
     def _register(self, tensor: ir.TensorProtocol) -> Value:
         value = ir.val(tensor.name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)

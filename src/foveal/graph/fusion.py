@@ -81,7 +81,10 @@ def _take_activation(node: ir.Node) -> None:
     if node.op_type not in _PRODUCTS:
         return
     gate = _made_by(node.inputs[0], "Mul")
-    if not (activation := _made_by((gate or node).inputs[0], "QuickGelu", "FastGelu")):
+    activation = _made_by((gate or node).inputs[0], "QuickGelu", "FastGelu", "Gelu")
+    if not activation or (
+        activation.op_type == "Gelu" and _attributes(activation).get("approximate") != "tanh"
+    ):
         return
     source = activation.inputs[0]
     if gate:
@@ -109,9 +112,11 @@ def _take_residual(node: ir.Node) -> None:
 
 def _replace_attention(node: ir.Node) -> None:
     """The kernels apply the rotary angles, and read the heads from where the product left them."""
-    if node.op_type not in ("MultiHeadAttention", "GroupQueryAttention"):
+    unmasked = (node.domain, node.op_type, len(node.inputs)) == ("", "Attention", 3)
+    if not unmasked and node.op_type not in ("MultiHeadAttention", "GroupQueryAttention"):
         return
     stock = _attributes(node)
+    stock.setdefault("num_heads", stock.get("q_num_heads"))
     inputs: list[ir.Value | None] = [*node.inputs[:3], None, None, None, None]
     attributes: dict[str, Any] = {"heads": stock["num_heads"], "head_size": 0}
     for index, name in enumerate(("query", "key", "value")):
@@ -122,7 +127,7 @@ def _replace_attention(node: ir.Node) -> None:
             widths, part = _values(split.inputs[1]), list(split.outputs).index(inputs[index])  # type: ignore[arg-type]
             inputs[index], attributes[f"{name}_start"] = split.inputs[0], sum(widths[:part])
             attributes["head_size"] = widths[part] // stock.get(index and "kv_num_heads", stock["num_heads"])
-    if node.op_type == "MultiHeadAttention":
+    if node.op_type != "GroupQueryAttention":
         _replace(node, "Attention", [*inputs, *node.inputs[4:5]], attributes)
         return
     keys, values, last_indices = node.inputs[3:6]

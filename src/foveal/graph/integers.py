@@ -23,8 +23,13 @@ class Integers:
     def __add__(self, other: "Integers | int") -> "Integers":
         return self.op("Add", other)
 
+    __radd__ = __add__
+
     def __sub__(self, other: "Integers | int") -> "Integers":
         return self.op("Sub", other)
+
+    def __rfloordiv__(self, other: int) -> "Integers":
+        return Integers(self.g, self.g.constant(other, np.int64)) // self
 
     def __mul__(self, other: "Integers | int") -> "Integers":
         return self.op("Mul", other)
@@ -47,5 +52,18 @@ class Integers:
         return self.g.reshape(self.value, *shape)
 
 
+Count = Integers | int  # a plain number where the graph's shapes are fixed
+
+
 def sizes(g: Graph, x: Value) -> Integers:
     return Integers(g, g.op("Shape", x))
+
+
+def length(g: Graph, x: Value, axis: str) -> Count:
+    """Of an input's first axis, which has that name."""
+    return g.size(axis) if g.static else sizes(g, x)[0]
+
+
+def vector(g: Graph, count: Count) -> Value:
+    """Shaped [1]."""
+    return g.constant([count], np.int64) if isinstance(count, int) else count.reshape(1)

@@ -13,7 +13,7 @@ def activate(g: Graph, x: Value, kind: Activation) -> Value:
         case "gelu":
             return g.op("Gelu", x, domain=FUSED)
         case "gelu_new" | "gelu_pytorch_tanh":
-            return g.op("FastGelu", x, domain=FUSED)
+            return g.op("Gelu", x, approximate="tanh") if g.static else g.op("FastGelu", x, domain=FUSED)
         case "relu":
             return g.op("Relu", x)
 

@@ -1,4 +1,4 @@
-"""Attention: causal over a KV cache for decoders, and over a whole picture or its windows for towers."""
+"""A decoder's attention, as one fused operator over a contiguous KV cache."""
 
 import numpy as np
 
@@ -38,36 +38,3 @@ class CachedAttention:
         for (_, name), cache in zip(cache_names(layer), present, strict=True):
             g.output(name, cache, g.dtype, shape)
         return attended
-
-
-def full_attention(g: Graph, query: Value, key: Value, value: Value, heads: int) -> Value:
-    return g.op("MultiHeadAttention", query, key, value, domain=FUSED, num_heads=heads)
-
-
-class WindowAttention:
-    """Attention inside windows. Each is a row of a batch, so the cost grows with their number alone.
-
-    `window_rows` lists the patches of each window, and the first `window_lengths` of them count.
-    `window_places` says where each patch lies in that list.
-    """
-
-    def __init__(self, g: Graph, patches: int) -> None:
-        self._g = g
-        self._rows = g.input("window_rows", np.int64, ["windows", patches])
-        self._lengths = g.input("window_lengths", np.int32, ["windows"])
-        self._places = g.input("window_places", np.int64, [1, "patches"])
-
-    def __call__(self, query: Value, key: Value, value: Value, heads: int, width: int) -> Value:
-        g = self._g
-        windows = [g.op("Gather", g.reshape(x, -1, width), self._rows) for x in (query, key, value)]
-        never = (
-            -6e4 if g.dtype == np.float16 else -1e30
-        )  # the default, -10,000, is within a real score's reach
-        attended = g.op(
-            "MultiHeadAttention",
-            *(*windows, None, self._lengths),
-            domain=FUSED,
-            num_heads=heads,
-            mask_filter_value=never,
-        )
-        return g.op("Gather", g.reshape(attended, -1, width), self._places)

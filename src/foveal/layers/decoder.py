@@ -10,6 +10,7 @@ from foveal.architecture import DecoderConfig, DecoderNames
 from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph.builder import Graph, Value
 from foveal.layers.attention import CachedAttention
+from foveal.layers.block_attention import BlockAttention
 from foveal.layers.embedding import text_embedding
 from foveal.layers.experts import experts
 from foveal.layers.linear import Role, linear, normed_product, product, stacked
@@ -37,10 +38,10 @@ def decoder(
     shape: list[int | str] = ["batch", "tokens", config.width]
     x = text_embedding(g, config, names) if from_ids else g.input("inputs_embeds", g.dtype, shape)
     stream = Residual(g, x, config.width, config.norm_eps)
-    positions = g.input("position_ids", np.int64, [config.rope.axis_count, "batch", "tokens"])
-    turns = angles(g, positions, config.rope)
-    attend = CachedAttention(g, config)
-    for index in range(config.layers) if layers is None else layers:
+    turns = angles(g, "position_ids", ["batch", "tokens"], config.rope)
+    layers = range(config.layers) if layers is None else layers
+    attend = BlockAttention(g, config, layers) if g.static else CachedAttention(g, config)
+    for index in layers:
         name = names.layer(index)
         attended = _attention(g, stream, name, config, names, turns, partial(attend, index))
         stream.add(_finished(g, attended, f"{name}.post_norm1", config))

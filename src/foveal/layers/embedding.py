@@ -15,14 +15,17 @@ def embedding(g: Graph, config: DecoderConfig, names: DecoderNames) -> None:
     """Row i of `features` replaces the embedding of token `feature_rows[i]`. There may be none.
 
     The decoder's additions follow the embedding in each row. They are zero for text.
+    With fixed shapes there are as many features as tokens, and spare ones aim at rows past the last token.
     """
     tokens = _look_up(g, config, names, g.input("input_ids", np.int64, ["tokens"]))
     extra = config.width * config.additions
-    if extra:
-        tokens = g.op("Pad", tokens, g.constant([0, 0, 0, extra], np.int64))
+    scratch = g.size("tokens") if g.static else 0
+    if extra or scratch:
+        tokens = g.op("Pad", tokens, g.constant([0, 0, scratch, extra], np.int64))
     features = g.input("features", g.dtype, ["features", config.width + extra])
     rows = g.input("feature_rows", np.int64, ["features", 1])
-    merged = g.times(g.op("ScatterND", tokens, rows, features), config.multipliers.embedding)
+    merged = g.op("ScatterND", tokens, rows, features)
+    merged = g.times(g.slice(merged, 0, scratch, axis=0) if scratch else merged, config.multipliers.embedding)
     g.output("inputs_embeds", merged, g.dtype, ["tokens", config.width + extra])
 
 

@@ -1,16 +1,19 @@
-"""A mixture of experts. Each token runs only the experts that its router picks."""
+"""A mixture of experts. A token runs the experts that its router picks, or with fixed shapes all of them."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from foveal.architecture import Experts
-from foveal.checkpoint.weight import Weight
+from foveal.checkpoint.weight import Floats, Weight
 from foveal.errors import ModelError
 from foveal.graph.builder import FUSED, Graph, Value
-from foveal.layers.linear import BLOCK, ROTATION, Role, linear, store_blocks, store_floats, turn
+from foveal.layers.activations import gate
+from foveal.layers.linear import BLOCK, ROTATION, Role, linear, product, store_blocks, store_floats, turn
 
 _SIZE_STEPS = {"cpu": 16, "cuda": 64}  # the quantised kernels take only multiples of these
+_ROWS_AT_ONCE = 64
 
 
 def experts(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value:
@@ -18,6 +21,8 @@ def experts(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value
     scores = linear(g, x, f"{name}.gate", width, config.count, bias=False, role=Role.EXACT)
     scores = g.reshape(scores, -1, config.count)
     gate_up, down = _weights(g, f"{name}.experts", width, config)
+    if g.static:
+        return _masked(g, x, scores, gate_up, down, config)
     # The CPU kernel wants each gate row followed by its up row.
     order = np.arange(2 * config.width).reshape(2, -1).T.ravel()
     gate_up = gate_up.map(lambda some: some[:, order])
@@ -35,15 +40,35 @@ def experts(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value
 
     bits = 4 if g.precision == "int4" else 8
     block = math.gcd(BLOCK[bits], width, config.width)
-    if math.gcd(width, config.width) % _SIZE_STEPS[g.device]:
+    if math.gcd(width, config.width) % _SIZE_STEPS[g.form]:
         raise ModelError(
-            f"Experts of {width} by {config.width} cannot be quantised for {g.device}: both sizes must be "
-            f"multiples of {_SIZE_STEPS[g.device]}. Use f16."
+            f"Experts of {width} by {config.width} cannot be quantised for {g.form}: both sizes must be "
+            f"multiples of {_SIZE_STEPS[g.form]}. Use f16."
         )
     x, gate_up = turn(g, x, gate_up, ROTATION)
     packed = [store_blocks(g, each, bits, block, flat=True) for each in (gate_up, down)]
     form |= {"expert_weight_bits": bits, "block_size": block, "accuracy_level": 4, "weights_prepacked": 0}
     return g.op("QMoE", x, scores, *packed[0], None, *packed[1], domain=FUSED, **form)
+
+
+def _masked(g: Graph, x: Value, scores: Value, gate_up: Weight, down: Weight, config: Experts) -> Value:
+    """All the experts as one wide MLP, in which those that are not chosen are multiplied by zero."""
+    count, width, inner = down.shape
+    best, chosen = g.ops("TopK", scores, g.constant([config.chosen], np.int64), count=2)
+    marks = g.op("Equal", g.reshape(chosen, -1, config.chosen, 1), g.constant(range(count), np.int64))
+    shares = g.op("MatMul", g.reshape(g.op("Softmax", best), -1, 1, config.chosen), g.cast(marks, g.dtype))
+
+    rows = gate_up.map(lambda some: some.reshape(-1, width), (count * 2 * inner, width))
+    both = g.reshape(product(g, x, rows, None, Role.DECODER), -1, count, 2 * inner)
+    x = g.op("Mul", gate(g, both, inner, "silu"), g.reshape(shares, -1, count, 1))
+
+    def side_by_side() -> Iterator[Floats]:
+        whole = down.whole()
+        for start in range(0, width, _ROWS_AT_ONCE):
+            yield whole[:, start : start + _ROWS_AT_ONCE].swapaxes(0, 1).reshape(-1, count * inner)
+
+    x = g.reshape(x, g.size("batch"), g.size("tokens"), count * inner)
+    return product(g, x, Weight(down.name, (width, count * inner), side_by_side), None, Role.DECODER)
 
 
 def _weights(g: Graph, name: str, width: int, config: Experts) -> list[Weight]:

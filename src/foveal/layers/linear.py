@@ -73,7 +73,7 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
     offset = None if bias is None else g.floats(bias)
     if not g.quantised or role is Role.EXACT:
         return _add(g, g.op("FusedMatMul", x, store_floats(g, weight), domain=FUSED, transB=1), offset)
-    by_rows = role in (Role.TOWER, Role.TOWER_UNEVEN) and g.device == "cpu"
+    by_rows = role in (Role.TOWER, Role.TOWER_UNEVEN) and g.form == "cpu"
     largest, form = _TOWER_ROTATION if by_rows else ROTATION, {"inputs": weight.shape[-1]}
     turned, weight = turn(g, x, weight, largest)
     form["rotation"] = math.gcd(weight.shape[-1], largest)
@@ -93,7 +93,7 @@ def _add(g: Graph, x: Value, offset: Value | None) -> Value:
 
 
 def store_floats(g: Graph, weight: Weight) -> Value:
-    if g.precision == "f16" and g.dtype != np.float16:  # x86 has no f16 products; this widens at load
+    if g.precision == "f16" and g.stored != np.float16:  # x86 has no f16 products; this widens at load
         return g.cast(g.floats(weight, np.float16), g.dtype)
     return g.floats(weight)
 
@@ -104,7 +104,8 @@ def turn(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, Weigh
     A few channels are far larger than the rest, and would take up the whole range of any scale that
     they share. The rotation spreads them over their neighbours.
     """
-    if extra := -weight.shape[-1] % _SMALLEST_ROTATION:  # such as Qwen2.5-VL's 3,420
+    step = largest if g.static else _SMALLEST_ROTATION  # accelerators take only whole blocks
+    if extra := -weight.shape[-1] % step:  # such as Qwen2.5-VL's 3,420
         x = g.op("Pad", x, g.constant([0, 0, 0, 0, 0, extra], np.int64))
         padded = (weight.shape[0], weight.shape[1] + extra)
         weight = weight.map(lambda rows: np.pad(rows, ((0, 0), (0, extra))), padded)
@@ -124,14 +125,15 @@ def store_blocks(g: Graph, weight: Weight, bits: int, block: int, *, flat: bool 
     def chunks() -> Iterator[tuple[NDArray[np.uint8], Floats]]:
         for rows in weight.chunks():
             codes, scales = quantize.to_blocks(rows.reshape(-1, inputs), bits, block)
-            yield codes, narrow(weight.name, scales, g.dtype)
+            yield codes, narrow(weight.name, scales, g.stored)
 
     row = (blocks * block_bytes,) if flat else (blocks, block_bytes)
-    return g.store(
+    codes, scales = g.store(
         chunks(),
         (weight.name, (*outer, *row), np.uint8),
-        (f"{weight.name}.scales", (*outer, blocks), g.dtype),
+        (f"{weight.name}.scales", (*outer, blocks), g.stored),
     )
+    return codes, g.widened(scales)
 
 
 def _store_columns(g: Graph, weight: Weight) -> Stored:
@@ -152,9 +154,10 @@ def _block_product(
 ) -> Value:
     """Weights and activations both get a scale for each block of a row, so no row affects another."""
     outputs, inputs = weight.shape
-    rest: Sequence[Value | None] = () if offset is None else (None, None, offset)
+    inside, after = (None, offset) if g.static else (offset, None)  # QNN takes no bias in the operator
+    rest: Sequence[Value | None] = () if inside is None else (None, None, inside)
     sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": BLOCK[bits]}
-    return g.op("MatMulNBits", x, *stored, *rest, domain=FUSED, accuracy_level=4, **sizes)
+    return _add(g, g.op("MatMulNBits", x, *stored, *rest, domain=FUSED, accuracy_level=4, **sizes), after)
 
 
 def _integer_product(

@@ -27,8 +27,8 @@ class Residual:
     def rms_norm(self, name: str, times: Callable[[], Floats | float] = lambda: 1) -> Value:
         g = self._g
         weight = g.floats(g.tensors.take(f"{name}.weight", self.width).map(lambda gain: gain * times()))
-        if self._pending is None:
-            return g.op("RMSNormalization", self._x, weight, epsilon=self._eps)
+        if self._pending is None or g.static:
+            return g.op("RMSNormalization", self.total(), weight, epsilon=self._eps)
         inputs = (self._x, self._pending, weight)
         normed, mean, deviation, self._x = g.ops(
             "SkipSimplifiedLayerNormalization", *inputs, count=4, domain=FUSED, epsilon=self._eps

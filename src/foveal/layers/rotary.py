@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from foveal.architecture import Rope
-from foveal.graph.builder import Graph, Value
+from foveal.graph.builder import Graph, Shape, Value
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,14 @@ class Angles:
 
     queries: tuple[Value, ...]
     keys: tuple[Value, ...]
+    positions: Value | None = None  # [axes, batch, tokens], unless the host computes the angles
 
 
-def angles(g: Graph, positions: Value, rope: Rope) -> Angles:
-    """positions: [axes, batch, tokens]"""
+def angles(g: Graph, name: str, rows: Shape, rope: Rope) -> Angles:
+    """From a new input of positions, [axes, *rows]."""
+    if g.static:
+        return _from_host(g, rows, rope)
+    positions = g.input(name, np.int64, [rope.axis_count, *rows])
     by_token = g.op("Transpose", g.cast(positions, np.float32), perm=[1, 2, 0])
     by_pair = g.op("Gather", by_token, g.constant(rope.axes, np.int64), axis=2)
     turns = g.op("Mul", by_pair, _frequencies(g, rope))
@@ -29,12 +33,23 @@ def angles(g: Graph, positions: Value, rope: Rope) -> Angles:
 
     keys = scaled(magnitude := g.constant(rope.magnitude, np.float32))
     if rope.logn is None:
-        return Angles(keys, keys)
+        return Angles(keys, keys, positions)
     one = g.constant(1, np.float32)
     # In f32, ONNX Runtime's Log rounds a lone value differently from one among several.
     logs = g.cast(g.op("Log", g.cast(g.op("Add", by_token, one), np.float64)), np.float32)
     logn = g.op("Div", logs, g.constant(math.log(rope.logn), np.float32))
-    return Angles(scaled(g.op("Mul", g.op("Max", logn, one), magnitude)), keys)
+    return Angles(scaled(g.op("Mul", g.op("Max", logn, one), magnitude)), keys, positions)
+
+
+def _from_host(g: Graph, rows: Shape, rope: Rope) -> Angles:
+    """An accelerator computes in f16, which cannot hold a far position's angle."""
+    g.settings["rope"] = rope
+
+    def given(prefix: str) -> tuple[Value, ...]:
+        return tuple(g.input(prefix + each, g.dtype, [*rows, len(rope.axes)]) for each in ("cos", "sin"))
+
+    keys = given("")
+    return Angles(keys if rope.logn is None else given("query_"), keys)
 
 
 def _frequencies(g: Graph, rope: Rope) -> Value:

@@ -6,10 +6,11 @@ import numpy as np
 
 from foveal.architecture import TowerConfig
 from foveal.graph.builder import Graph, Value
+from foveal.graph.integers import Count
 from foveal.layers.activations import activate, gate
-from foveal.layers.attention import full_attention
 from foveal.layers.linear import Role, linear, product, stacked_linear
 from foveal.layers.residual import Residual
+from foveal.layers.tower_attention import full_attention
 
 
 def patch_embedding(
@@ -67,3 +68,31 @@ def merge_patches(g: Graph, x: Value, *, side: int, factor: int, width: int) -> 
     count = side // factor
     x = g.op("Transpose", g.reshape(x, count, factor, count, factor * width), perm=[0, 2, 1, 3])
     return g.reshape(x, 1, count * count, width * factor * factor)
+
+
+def stretched_table(g: Graph, name: str, side: int, width: int, positions: Value | None) -> Value:
+    """A square table of learned positions, stretched corner to corner over the grid: [1, patches, width]."""
+    table = g.parameter(name, side * side, width)
+    if positions is None:  # the host gives each patch's four nearest rows, and their shares
+        g.settings["table_side"] = side
+        corners = g.op("Gather", table, g.input("table_rows", np.int32, ["patches", 4]))
+        mixed = g.op("MatMul", g.input("table_shares", g.dtype, ["patches", 1, 4]), corners)
+        return g.reshape(mixed, 1, -1, width)
+    # Channels go first, because on CUDA a Resize of the two middle axes gives wrong values.
+    table = g.reshape(g.op("Transpose", table), 1, width, side, side)
+    one = g.constant([1], np.int64)
+    grid = g.op("Add", g.op("ReduceMax", g.reshape(positions, 2, -1), one, keepdims=0), one)
+    sizes = g.op("Concat", g.constant([1, width], np.int64), grid, axis=0)
+    table = g.op(
+        "Resize", table, None, None, sizes, mode="linear", coordinate_transformation_mode="align_corners"
+    )
+    table = g.op("Transpose", table, perm=[0, 2, 3, 1])
+    return g.op("GatherND", table, g.op("Transpose", positions, perm=[1, 2, 0]), batch_dims=1)
+
+
+def add_rows(g: Graph, base: Value, rows: Value, places: Value, count: Count) -> Value:
+    """`base` [count, width], with each of `rows` added at its place. `places` is [len(rows), 1]."""
+    if isinstance(count, int):  # QNN has no scatter that adds
+        marks = g.op("Equal", g.reshape(places, 1, -1), g.constant(np.arange(count)[:, None], np.int64))
+        return g.op("Add", base, g.op("MatMul", g.cast(marks, np.float32), rows))
+    return g.op("ScatterElements", base, g.op("Expand", places, g.op("Shape", rows)), rows, reduction="add")

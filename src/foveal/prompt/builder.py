@@ -30,6 +30,7 @@ class PromptBuilder:
     context: int
     rope_steps: Sequence[int] = ()
     compresses: bool = False
+    bucketed: bool = False  # the context is that of the largest bucket, and the model's own is longer
 
     def build(self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None) -> Prompt:
         self._check_characters(turns)
@@ -67,7 +68,7 @@ class PromptBuilder:
         if tokens > self.context:
             raise ContextError(
                 f"The prompt takes over {tokens:,} tokens, {tokens:,} of them for pictures and video, "
-                f"and the model's context holds {self.context:,}. {LESS_MEDIA}."
+                f"and the model's context holds {self.context:,}. {self._cure(LESS_MEDIA)}"
             )
 
     def detokenizer(self, prompt: Prompt, stop: Sequence[str]) -> Detokenizer:
@@ -148,7 +149,7 @@ class PromptBuilder:
             share = f", {visual:,} of them for pictures and video" if visual else ""
             raise ContextError(
                 f"The prompt takes {len(ids):,} tokens{share}, and the model's context holds "
-                f"{self.context:,}. {LESS_MEDIA if visual else 'Shorten it'}."
+                f"{self.context:,}. {self._cure(LESS_MEDIA if visual else 'Shorten it')}"
             )
         return ids
 
@@ -157,5 +158,12 @@ class PromptBuilder:
         if count > self.context * _MAX_CHARACTERS_PER_TOKEN:
             raise ContextError(
                 f"The prompt has {count:,} characters, far more than the model's context of "
-                f"{self.context:,} tokens holds. Shorten it."
+                f"{self.context:,} tokens holds. {self._cure('Shorten it')}"
             )
+
+    def _cure(self, less: str) -> str:
+        return (
+            f"{less}. Or export with --target static and larger --context-buckets."
+            if self.bucketed
+            else f"{less}."
+        )

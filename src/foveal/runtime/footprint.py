@@ -1,12 +1,13 @@
 """How much memory a model and a request take, from their sizes alone."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 
-from foveal.manifest import EMBEDDING, DecoderShape, TowerShape
+from foveal.manifest import EMBEDDING, VISION, DecoderShape, Manifest, TowerShape, stage_file
 from foveal.options import Device, Precision
 from foveal.prompt.inputs import Layout
-from foveal.runtime.devices import Backend
+from foveal.runtime.devices.backend import Backend
 
 PROCESS_BYTES = 200 << 20  # Python, the libraries and a large tokenizer
 # A CPU widens f16 weights, and keeps a sum beside each block of quantised ones.
@@ -52,12 +53,21 @@ def request_footprint(
 def weight_bytes(
     files: Mapping[str, int], precision: Precision, device: Device, decoder: DecoderShape
 ) -> int:
-    """Resident once the graphs have run. The embedding table stays mapped, and few of its rows are read."""
-    stored = sum(
-        size for name, size in files.items() if name.endswith(".data") and not name.startswith(EMBEDDING)
-    )
-    if device != "cpu":
-        return stored
+    """Resident once the graphs have run. In main memory the table stays mapped, and few rows are read."""
+    data = {name: size for name, size in files.items() if name.endswith(".data")}
+    if device == "cuda":
+        return sum(data.values())
+    stored = sum(size for name, size in data.items() if not name.startswith(EMBEDDING))
     if not any(name.startswith(EMBEDDING) for name in files):  # the decoder's file holds the table
         stored -= decoder.vocabulary * decoder.width * {"f32": 4, "f16": 2}.get(precision, 1)
     return int(stored * _REPACKED[precision])
+
+
+def loaded_files(manifest: Manifest) -> dict[str, int]:
+    """Their sizes. Each graph of a static folder takes its own copy of the weights that it reads."""
+    copies = Counter(
+        VISION if each.kind == "vision" else stage_file(each.stage)
+        for each in manifest.graphs.values()
+        if each.kind != "embedding"
+    )
+    return {name: size * copies.get(name.removesuffix(".data"), 1) for name, size in manifest.files.items()}

@@ -1,51 +1,70 @@
-"""A folder's graphs, called with arrays."""
+"""A folder's graphs, each on its device, called with arrays."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from foveal import manifest as files
 from foveal.architecture import Drop
 from foveal.manifest import Manifest
-from foveal.runtime.devices import Backend, open_on_host
+from foveal.runtime.devices.backend import Array, Backend, on_host
+from foveal.runtime.embedding import Embedding
 from foveal.runtime.memory import StagedMemory
 from foveal.runtime.stage import Stage
-
-Array = NDArray[Any]
+from foveal.runtime.static.embedding import StaticEmbedding
+from foveal.runtime.static.stage import StaticStage
+from foveal.runtime.static.tower import StaticTower
+from foveal.runtime.tower import Tower
 
 
 class Graphs:
-    def __init__(self, folder: Path, manifest: Manifest, backend: Backend, slots: int) -> None:
-        self.backend = backend
+    """`backends` are those of each stage, and then of the tower. Embeddings stay on the first."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, backends: Sequence[Backend], slots: int, context: int
+    ) -> None:
+        self.backend, self.tower_backend = backends[0], backends[-1]
         self.shape = shape = manifest.decoder
-        self._vision = backend.open(folder / files.VISION, busy=False) if manifest.sees else None
-        # On the host, the table is mapped, and only the rows that are looked up take memory.
-        self._embedding = None if manifest.text_only else open_on_host(folder / files.EMBEDDING, threads=1)
-        self.stages = [
-            Stage(folder / files.stage_file(index), backend, shape, layers, slots)
-            for index, layers in enumerate(shape.stages)
-        ]
+        self.manifest = manifest
+        self.tower: Tower | StaticTower | None = None
+        self._embedding: Embedding | StaticEmbedding | None = None
+        self.stages: list[Stage | StaticStage] = []
+        fixed = manifest.buckets
+        self.chunk = fixed.prefill_chunk if fixed else min(each.prefill_chunk for each in backends[:-1])
+        if manifest.sees:
+            self.tower = StaticTower(folder, manifest, backends[-1]) if fixed else Tower(folder, backends[-1])
+        if not manifest.text_only:
+            self._embedding = StaticEmbedding(folder, manifest) if fixed else Embedding(folder, self.backend)
+        for index, layers in enumerate(shape.stages):
+            backend = backends[shape.place_of(layers.start)]
+            self.stages.append(
+                StaticStage(folder, manifest, backend, index, min(slots, fixed.batch_sizes[-1]), context)
+                if fixed
+                else Stage(folder / files.stage_file(index), backend, shape, layers, slots)
+            )
         self.memory = StagedMemory([stage.memory for stage in self.stages])
         self._rankings = {
-            drop: backend.open(folder / files.ranking_file(drop), busy=False)
+            drop: (
+                backend := backends[shape.place_of(drop.layer)],
+                backend.open(folder / files.ranking_file(drop)),
+            )
             for drop in shape.drops
             if drop.by_attention
         }
-        self._no_features = np.empty((0, shape.feature_width), backend.dtype)
+        self._no_features = np.empty((0, shape.feature_width), self.backend.dtype)
 
     @property
     def rounds_alike(self) -> bool:
         """A token's logits are the same to the bit, whether it runs alone or among others."""
-        return all(stage.kernels for stage in self.stages) and not self.shape.has_experts
+        return all(stage.kernels for stage in self.stages) and not (
+            self.shape.has_experts or self.manifest.buckets
+        )
 
     def see(self, feed: Mapping[str, Array]) -> Array:
         """One pass of the vision graph: [visual tokens, feature width]."""
-        assert self._vision is not None, "the prompt builder refuses pictures for a text model"
-        features: Array = self._vision.run(None, feed)[0]
-        return features
+        assert self.tower is not None, "the prompt builder refuses pictures for a text model"
+        return self.backend.put(self.tower(feed))
 
     def embed(self, ids: Sequence[int], visual: Sequence[tuple[Array, Array]] = ()) -> Array:
         """[tokens, feature width]. Each of `visual` is indices into `ids`, and the features for them.
@@ -55,12 +74,9 @@ class Graphs:
         if self._embedding is None:
             return np.array(ids, np.int64)
         rows = np.concatenate([np.empty(0, np.int64), *(rows for rows, _ in visual)])
-        features = np.concatenate(
-            [self._no_features, *(features for _, features in visual)], dtype=self._no_features.dtype
-        )
-        feed = {"input_ids": np.array(ids, np.int64), "features": features, "feature_rows": rows[:, None]}
-        embeddings: Array = self._embedding.run(None, feed)[0]
-        return embeddings
+        parts = [self.backend.put(features) for _, features in visual if len(features)]
+        features = np.concatenate(parts) if parts else self._no_features
+        return self._embedding(np.array(ids, np.int64), rows, features)
 
     def extend(
         self,
@@ -78,28 +94,22 @@ class Graphs:
         only that many of each slot's tokens are real, and the logits are those after every real token.
         """
         shared = {"rope_choices": np.array(rope_choices, np.int64)[:, None]} if self.shape.rope_steps else {}
-        first, *later = self.stages
-        dropped = [
-            np.array([[first.memory.lengths[slot] - stage.memory.lengths[slot]] for slot in slots])
-            for stage in later
-        ]
-        x = first.extend(slots, self._first_inputs(embeddings) | shared, positions, counts, logits=logits)
-        for stage, count in zip(later, dropped, strict=True):
-            x = stage.extend(slots, {"inputs_embeds": x} | shared, positions - count, counts, logits=logits)
+        lengths = [np.array([[stage.memory.lengths[slot]] for slot in slots]) for stage in self.stages]
+        width, name = self.shape.width, "inputs_embeds" if self._embedding else "input_ids"
+        x = embeddings[..., :width] if self._embedding else embeddings
+        for stage, held in zip(self.stages, lengths, strict=True):
+            inputs = {name: x} | shared
+            for layer in range(stage.layers.start, min(stage.layers.stop, self.shape.additions)):
+                inputs[f"addition.{layer}"] = embeddings[..., (layer + 1) * width : (layer + 2) * width]
+            dropped = lengths[0] - held
+            x, name = stage.extend(slots, inputs, positions - dropped, counts, logits=logits), "inputs_embeds"
         return x
 
     def rank(self, drop: Drop, stream: Array) -> Array:
         """The attention that the last row of `stream` [tokens, width] pays to each, in the drop's layer."""
-        feed = {"hidden_states": stream[None], "position_ids": np.arange(len(stream))[None, None]}
-        attention: Array = self._rankings[drop].run(None, feed)[0]
-        return attention
-
-    def _first_inputs(self, embeddings: Array) -> dict[str, Array]:
-        if self._embedding is None:
-            return {"input_ids": embeddings}
-        names = ["inputs_embeds", *(f"addition.{layer}" for layer in range(self.shape.additions))]
-        width = self.shape.width
-        return {
-            name: embeddings[..., index * width : (index + 1) * width]
-            for index, name in enumerate(names[: 1 + self.shape.layers])
+        backend, session = self._rankings[drop]
+        feed = {
+            "hidden_states": backend.put(stream[None]),
+            "position_ids": np.arange(len(stream))[None, None],
         }
+        return on_host(backend.call(session, feed)[0])

@@ -8,7 +8,8 @@ import numpy as np
 
 from foveal.errors import RequestError
 from foveal.manifest import DecoderShape, cache_names
-from foveal.runtime.devices import Backend
+from foveal.runtime.devices.backend import Backend
+from foveal.runtime.static.blocks import BlockMemory
 
 _GROWTH = 1024  # capacity is a multiple of this
 _PAGE = 64  # Foveal's kernels store each run of this many keys transposed, so a copy takes whole ones
@@ -57,9 +58,10 @@ class SlotMemory:
     def share(self, source: int, target: int, tokens: int) -> None:
         """Start `target` with the first `tokens` of `source`."""
         self.free(target)
-        for array in self._arrays:
-            array[target, :, _pages(tokens)] = array[source, :, _pages(tokens)]
-        self._backend.wait()
+        with self._backend.active():
+            for array in self._arrays:
+                array[target, :, _pages(tokens)] = array[source, :, _pages(tokens)]
+            self._backend.wait()
         self.lengths[target] = tokens
 
     def truncate(self, slot: int, tokens: int) -> None:
@@ -72,10 +74,8 @@ class SlotMemory:
 
     def bind(self, binding: Any, slots: range) -> None:
         """Give the same memory to the graph as both its past and its present."""
-        backend = self._backend
         for (past, present), array in zip(self._names, self._arrays, strict=True):
-            view = array[slots.start : slots.stop]
-            place = (backend.name, 0, self._dtype.type, view.shape, backend.address(view))
+            place = self._backend.where(array[slots.start : slots.stop])
             binding.bind_input(past, *place)
             binding.bind_output(present, *place)
 
@@ -87,7 +87,7 @@ def _pages(tokens: int) -> slice:
 class StagedMemory:
     """The memories of a decoder's stages, as one. Only sequences that have dropped no tokens are shared."""
 
-    def __init__(self, parts: Sequence[SlotMemory]) -> None:
+    def __init__(self, parts: Sequence[SlotMemory | BlockMemory]) -> None:
         self.lengths = parts[0].lengths
         self.token_bytes = sum(part.token_bytes for part in parts)
         self._parts = parts

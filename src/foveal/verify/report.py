@@ -11,11 +11,13 @@ from typing import Any
 from foveal.api.loading import load, prepare
 from foveal.checkpoint.source import Checkpoint, locate
 from foveal.compiler.cache import compiled
+from foveal.compiler.recipe import Recipe
 from foveal.errors import FovealError
 from foveal.families.family import Blueprint
 from foveal.families.registry import family_of
 from foveal.manifest import Manifest, checksum, is_folder, read_whole_folder, user_path
 from foveal.options import Precision
+from foveal.placement import Wishes
 from foveal.progress import log
 from foveal.verify.cases import Case, cases
 from foveal.verify.stages import Stage, compare, stage
@@ -38,15 +40,17 @@ class Report:
 
 def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
     if loading["precision"] == "f32" and not is_folder(user_path(loading["model"])):
-        source = locate(
+        checkpoint = locate(
             loading["model"], **{name: loading[name] for name in ("revision", "token", "offline")}
         )
-        _lack(family_of(source).read(source), "f32")  # before a long download and compiling
-    folder = prepare(**{name: value for name, value in loading.items() if name != "threads"})
+        _lack(family_of(checkpoint).read(checkpoint), "f32")  # before a long download and compiling
+    placing: dict[str, Any] = {name: loading.get(name) for name in ("device", "tower_device", "stages")}
+    source = {name: loading[name] for name in ("precision", "hico", "revision", "token", "offline")}
+    folder = prepare(loading["model"], Wishes.parse(**placing), **source)
     manifest = read_whole_folder(folder)
     name, trace = _reference(_checkpoint(loading, reference, manifest), manifest)
     log.info("Comparing with %s", name)
-    with load(folder, threads=loading["threads"]) as model:
+    with load(folder, threads=loading["threads"], **placing) as model:
         sight = model._prompts.sight
         takes_video, one_medium = bool(sight and sight.inputs.takes_video), bool(manifest.decoder.drops)
         chosen = cases(sees=manifest.sees, takes_video=takes_video, one_medium=one_medium)
@@ -104,7 +108,7 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
         transformers = Transformers(checkpoint, blueprint.reference, blueprint.vision)
         return transformers.name, transformers.trace
     log.warning("%s, so this checks only what %s changes.", lack, manifest.precision)
-    exact = compiled(checkpoint, "f32", "cpu", hico=bool(manifest.decoder.drops))
+    exact = compiled(checkpoint, Recipe("f32", hico=bool(manifest.decoder.drops)))
     return "Foveal in f32", partial(FovealTrace, load(exact))
 
 

@@ -38,6 +38,8 @@ class Genai:
                 f"{cannot}: its rotary base depends on the prompt's length, which a graph is not told there. "
                 "Choose another target."
             )
+        if blueprint.splits:
+            raise ModelError("A folder for onnxruntime-genai has one decoder graph. Leave --stages out.")
         if blueprint.decoder.drops:
             raise ModelError(f"{cannot} with HiCo, as it has one KV length for all layers. Add --no-hico.")
         if blueprint.vision is None or blueprint.text_only:
@@ -66,8 +68,8 @@ class Genai:
         tokenizer: Any,
         stops: Sequence[int],
         sampling: Mapping[str, float],
-    ) -> None:
-        """`folder` already holds the graphs for the CPU."""
+    ) -> tuple[str, ...]:
+        """`folder` already holds the graphs for the CPU. Returns the files that users may edit."""
         for name, build in self._builders(folder, tokenizer).items():
             build(graph := Graph(folder / _own(name), AssumedTensors(), "f32", "cpu"))
             graph.save()
@@ -83,6 +85,7 @@ class Genai:
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         if named := checkpoint.file("special_tokens_map.json"):
             shutil.copyfile(named, folder / named.name)
+        return tuple(settings)
 
     def _builders(self, folder: Path, tokenizer: Any) -> dict[str, Callable[[Graph], None]]:
         config, width = self.blueprint.decoder, self.blueprint.shape.feature_width

@@ -80,7 +80,7 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     inputs = MimeInputs(
         **input_fields(checkpoint, settings.vision_config), by_url=_takes_only_urls(checkpoint)
     )
-    vision = Vision(inputs, settings.vision_config.blocks(), build)
+    vision = Vision(inputs, settings.vision_config.blocks(), build, joined=inputs.merge**2)
     return Blueprint(decoder, _NAMES, vision, _NAMING, _reference(config, inputs))
 
 

@@ -93,9 +93,9 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
         vision(g, settings)
 
     names = DecoderNames(body="model.text_model", head="lm_head")
-    return Blueprint(
-        decoder, names, Vision(_inputs(checkpoint, settings), settings.vision_config.tower(), build_vision)
-    )
+    inputs = _inputs(checkpoint, settings)
+    vision = Vision(inputs, settings.vision_config.tower(), build_vision, {1: inputs.tile_tokens})
+    return Blueprint(decoder, names, vision)
 
 
 def _inputs(checkpoint: "Checkpoint", settings: Settings) -> TiledInputs:

@@ -7,11 +7,11 @@ import numpy as np
 from foveal.families.qwen_tower.config import NORM_EPS, TowerSettings
 from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import activate
-from foveal.layers.attention import WindowAttention, full_attention
 from foveal.layers.linear import Role, linear, product
 from foveal.layers.residual import Residual, layer_norm, rms_norm
 from foveal.layers.rotary import angles, rotate
 from foveal.layers.tower import mlp
+from foveal.layers.tower_attention import full_attention, padding_mask, window_attention
 
 
 class Tower:
@@ -28,10 +28,10 @@ class Tower:
         row = kernel.as_matrix().shape[1]
         pixels = g.reshape(g.cast(g.input("pixel_values", np.float32, ["patches", row]), g.dtype), 1, -1, row)
         self.stream = Residual(g, product(g, pixels, kernel.as_matrix(), bias, Role.EXACT), width, NORM_EPS)
-        self.positions = g.input("patch_positions", np.int64, [2, 1, "patches"])  # rows, then columns
-        self._angles = angles(g, self.positions, settings.rope())
+        self.angles = angles(g, "patch_positions", [1, "patches"], settings.rope())  # rows, then columns
+        self._padding = padding_mask(g)
         self._windows = (
-            WindowAttention(g, (settings.window * settings.spatial_merge_size) ** 2)
+            window_attention(g, (settings.window * settings.spatial_merge_size) ** 2)
             if settings.window
             else None
         )
@@ -44,11 +44,11 @@ class Tower:
             g, norm(f"{name}.norm1"), f"{name}.attn.qkv", width, 3 * width, bias=True, role=Role.TOWER
         )
         query, key, value = g.split(qkv, width, width, width)
-        query, key = rotate(g, query, key, self._angles, heads, heads)
+        query, key = rotate(g, query, key, self.angles, heads, heads)
         if self._windows and settings.has_windows(index):
             x = self._windows(query, key, value, heads, width)
         else:
-            x = full_attention(g, query, key, value, heads)
+            x = full_attention(g, query, key, value, heads, self._padding)
         stream.add(linear(g, x, f"{name}.attn.proj", width, width, bias=True, role=Role.TOWER_UNEVEN))
         stream.add(
             mlp(g, norm(f"{name}.norm2"), [f"{name}.mlp.{each}" for each in settings.mlp_names], self._blocks)

@@ -83,9 +83,9 @@ class Settings(BaseModel, Generic[Text, Tower]):
             tied_head=self._tied(),
             additions=additions,
         )
-        return Blueprint(
-            decoder, NAMES, Vision(inputs, self.vision_config.blocks(), build or self._build), NAMING
-        )
+        tower = self.vision_config
+        vision = Vision(inputs, tower.blocks(), build or self._build, joined=tower.spatial_merge_size**2)
+        return Blueprint(decoder, NAMES, vision, NAMING)
 
     def _tied(self) -> bool | None:
         """Where the two levels disagree, as in every mixture that transformers saves, the tensors decide."""

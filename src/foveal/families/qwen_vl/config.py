@@ -143,7 +143,7 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     return Blueprint(
         settings.decoder(),
         _NAMES,
-        Vision(inputs, visual.tower(), build),
+        Vision(inputs, visual.tower(), build, {1: visual.tokens}),
         text=text_form(checkpoint, visual.image_start_id),
         reference=None,
     )

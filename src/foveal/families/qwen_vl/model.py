@@ -8,10 +8,10 @@ import numpy as np
 from foveal.architecture import TowerConfig
 from foveal.families.qwen_vl.config import VisualSettings
 from foveal.graph.builder import Graph, Value
-from foveal.layers.attention import full_attention
 from foveal.layers.linear import Role, linear, product
 from foveal.layers.residual import Residual, layer_norm
 from foveal.layers.tower import mlp, patch_embedding
+from foveal.layers.tower_attention import full_attention
 
 _TOWER = "transformer.visual"
 _TABLE_ROWS = 256

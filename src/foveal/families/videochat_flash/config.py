@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, PositiveInt, field_validator, model_valid
 from foveal.architecture import Drop, TowerConfig
 from foveal.families.family import Blueprint, TextForm, Vision
 from foveal.families.text_settings import TEXT_MODEL_NAMES, Qwen2Settings
-from foveal.families.videochat_flash.inputs import PLACEHOLDER, SIDE, ClipInputs
+from foveal.families.videochat_flash.inputs import CLIP, PLACEHOLDER, SIDE, TOKENS_A_SIDE, ClipInputs
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
@@ -148,7 +148,7 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     return Blueprint(
         replace(settings.decoder(), drops=stated),
         TEXT_MODEL_NAMES,
-        Vision(settings.inputs(), settings.tower(), build),
+        Vision(settings.inputs(), settings.tower(), build, dict.fromkeys((1, CLIP), TOKENS_A_SIDE**2)),
         text=TextForm(_TEMPLATE, ("<|im_end|>",)),
         reference=None,
         hico=stated or _RECOMMENDED.drops(),

@@ -5,11 +5,12 @@ import numpy as np
 from foveal.architecture import TowerConfig
 from foveal.families.videochat_flash.inputs import CLIP, PATCH, SIDE, TOKENS_A_SIDE
 from foveal.graph.builder import Graph, Value
+from foveal.graph.integers import Count, length, vector
 from foveal.layers.activations import activate
-from foveal.layers.attention import full_attention
 from foveal.layers.linear import Role, linear
 from foveal.layers.residual import Residual, rms_norm
-from foveal.layers.tower import mlp, patch_embedding
+from foveal.layers.tower import add_rows, mlp, patch_embedding
+from foveal.layers.tower_attention import full_attention
 
 _TOWER = "model.vision_tower.vision_tower"
 _PROJECTOR = "model.mm_projector.mlp"
@@ -19,14 +20,12 @@ _END = np.iinfo(np.int64).max
 
 def vision(g: Graph, tower: TowerConfig, output: int) -> None:
     pixels = g.input("pixel_values", np.float32, ["frames", 3, SIDE, SIDE])
-    is_clip = g.op("Div", g.op("Shape", pixels, end=1), g.constant([CLIP], np.int64))  # [1] or [0]
-    stream = Residual(
-        g, _embed(g, g.cast(pixels, g.dtype), is_clip, tower.width), tower.width, tower.norm_eps
-    )
+    frames = length(g, pixels, "frames")
+    stream = Residual(g, _embed(g, g.cast(pixels, g.dtype), frames, tower.width), tower.width, tower.norm_eps)
     for index in range(tower.layers):
         _block(g, stream, f"{_TOWER}.blocks.{index}", tower)
 
-    x = _merge(g, g.reshape(stream.total(), -1, tower.width), is_clip, tower)
+    x = _merge(g, g.reshape(stream.total(), -1, tower.width), frames, tower)
     x = linear(
         g,
         g.reshape(x, 1, -1, tower.width),
@@ -40,7 +39,7 @@ def vision(g: Graph, tower: TowerConfig, output: int) -> None:
     g.output("features", g.reshape(x, -1, output), g.dtype, [TOKENS_A_SIDE**2, output])
 
 
-def _embed(g: Graph, pixels: Value, is_clip: Value, width: int) -> Value:
+def _embed(g: Graph, pixels: Value, frames: Count, width: int) -> Value:
     """[1, 1 + frames * patches, width], with the class token first."""
     x = patch_embedding(
         g, pixels, f"{_TOWER}.patch_embed.proj", side=SIDE, patch=PATCH, width=width, timed=True
@@ -49,10 +48,10 @@ def _embed(g: Graph, pixels: Value, is_clip: Value, width: int) -> Value:
 
     for_views = g.parameter(f"{_TOWER}.img_pos_embed", 1, 1 + _PATCHES, width)
     for_clips = g.parameter(f"{_TOWER}.pos_embed", 1, 1 + CLIP * _PATCHES, width)
-    start = g.op("Mul", is_clip, g.constant([1 + _PATCHES], np.int64))
-    stop = g.op("Add", start, g.op("Shape", x, start=1, end=2))
+    start = frames // CLIP * (1 + _PATCHES)
+    bounds = (vector(g, each) for each in (start, start + frames * _PATCHES + 1, 1))
     tables = g.op("Concat", for_views, for_clips, axis=1)
-    return g.op("Add", x, g.op("Slice", tables, start, stop, g.constant([1], np.int64)))
+    return g.op("Add", x, g.op("Slice", tables, *bounds))
 
 
 def _block(g: Graph, stream: Residual, name: str, tower: TowerConfig) -> None:
@@ -75,42 +74,41 @@ def _scaled(g: Graph, x: Value, name: str, width: int) -> Value:
     return g.op("Mul", x, g.parameter(f"{name}.{spelling}", width))
 
 
-def _merge(g: Graph, x: Value, is_clip: Value, tower: TowerConfig) -> Value:
+def _merge(g: Graph, x: Value, frames: Count, tower: TowerConfig) -> Value:
     """Token merging (ToMe), in float32: [1 + patches, width] to [64, width].
 
     A clip is halved four times and a view twice, so for a view the first two rounds change nothing.
     """
-    one = g.constant([1], np.int64)
-    x = g.cast(_every(g, x, one, one), np.float32)  # without the class token
-    sizes = g.op("Expand", g.constant(1, np.float32), g.op("Concat", g.op("Shape", x, end=1), one, axis=0))
-    for active in (is_clip, is_clip, one, one):
-        x, sizes = _halve(g, x, sizes, active, tower)
+    x, count = g.cast(_every(g, x, 1, 1), np.float32), frames * _PATCHES  # without the class token
+    sizes = g.op(
+        "Slice", g.constant(np.ones((CLIP * _PATCHES, 1)), np.float32), vector(g, 0), vector(g, count)
+    )
+    for active in (frames // CLIP, frames // CLIP, 1, 1):
+        count = count // (active + 1)
+        x, sizes = _halve(g, x, sizes, active, count, tower)
     return g.cast(x, g.dtype)
 
 
-def _halve(g: Graph, x: Value, sizes: Value, active: Value, tower: TowerConfig) -> tuple[Value, Value]:
+def _halve(
+    g: Graph, x: Value, sizes: Value, active: Count, left: Count, tower: TowerConfig
+) -> tuple[Value, Value]:
     """Each even token joins the odd one that is most like it, in a mean weighted by their sizes so far.
 
-    If `active` is 0, every token stays, and the even ones bring no weight.
+    If `active` is 0, every token stays, and the even ones bring no weight. `left` tokens remain.
     """
-    zero, one, two = (g.constant([value], np.int64) for value in range(3))
-    step = g.op("Add", active, one)
-    metric = g.op("ReduceMean", g.reshape(x, 0, tower.heads, -1), one, keepdims=0)
-    metric = g.op("Div", metric, g.op("ReduceL2", metric, one))
-    likeness = g.op(
-        "MatMul", _every(g, metric, zero, two), g.op("Transpose", _every(g, metric, active, step))
-    )
-    best = g.op("ArgMax", likeness, axis=1)  # [even tokens, 1]
+    metric = g.op("ReduceMean", g.reshape(x, 0, tower.heads, -1), vector(g, 1), keepdims=0)
+    metric = g.op("Div", metric, g.op("ReduceL2", metric, vector(g, 1)))
+    staying = g.op("Transpose", _every(g, metric, active, active + 1))
+    best = g.op("ArgMax", g.op("MatMul", _every(g, metric, 0, 2), staying), axis=1)  # [even tokens, 1]
 
     def joined(values: Value) -> Value:
-        moved = g.op("Mul", _every(g, values, zero, two), g.cast(active, np.float32))
-        places = g.op("Expand", best, g.op("Shape", moved))
-        return g.op("ScatterElements", _every(g, values, active, step), places, moved, reduction="add")
+        moved = g.op("Mul", _every(g, values, 0, 2), g.cast(vector(g, active), np.float32))
+        return add_rows(g, _every(g, values, active, active + 1), moved, best, left)
 
     total, sizes = joined(g.op("Mul", x, sizes)), joined(sizes)
     return g.op("Div", total, sizes), sizes
 
 
-def _every(g: Graph, x: Value, start: Value, step: Value) -> Value:
+def _every(g: Graph, x: Value, start: Count, step: Count) -> Value:
     """x[start::step]"""
-    return g.op("Slice", x, start, g.constant([_END], np.int64), g.constant([0], np.int64), step)
+    return g.op("Slice", x, *(vector(g, each) for each in (start, _END, 0, step)))

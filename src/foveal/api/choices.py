@@ -1,0 +1,71 @@
+"""Reconciles what a user chose with what a target needs, or with what a folder is."""
+
+from pathlib import Path
+
+from foveal.buckets import Buckets
+from foveal.compiler.recipe import Recipe
+from foveal.errors import ModelError, RequestError
+from foveal.manifest import Manifest
+from foveal.options import Precision, Target
+from foveal.placement import Placement, Wishes, usual
+from foveal.runtime.devices import BACKENDS
+from foveal.runtime.devices.backend import Backend
+
+
+def recipe_for(
+    wishes: Wishes,
+    target: Target | None,
+    precision: Precision | None,
+    *,
+    hico: bool | None,
+    text_only: bool = False,
+    buckets: Buckets | None = None,
+) -> Recipe:
+    placement, target = wishes.settled(usual(target or "cpu")), target or wishes.target()
+    placement.check(target)
+    if target != "static" and buckets and (given := buckets.model_fields_set):
+        raise RequestError(f"--{min(given).replace('_', '-')} is for fixed shapes. Add --target static.")
+    precision = precision or BACKENDS[placement.devices[0]].default_precision
+    fixed = (buckets or Buckets()) if target == "static" else None
+    return Recipe(precision, target, placement, fixed, hico, text_only)
+
+
+def placed_folder(folder: Path, manifest: Manifest, wishes: Wishes) -> Placement:
+    held = manifest.default_placement
+    if wishes.stages not in (None, len(held.stages)):
+        raise ModelError(
+            f"{folder} was compiled with --stages {len(held.stages)}, not {wishes.stages}. "
+            "Give it that many devices, or export its checkpoint again."
+        )
+    placement = wishes.settled(held)
+    if manifest.buckets:
+        placement.check(manifest.target)
+    elif placement.devices != held.devices:
+        cure = " with --target static" if wishes.target() == "static" else ""
+        raise ModelError(
+            f"{folder} was compiled for device {held}, not {placement}. "
+            f"Leave the device out, or export its checkpoint again{cure}."
+        )
+    return placement
+
+
+def started(placement: Placement, threads: int | None) -> list[Backend]:
+    """For each stage, and then for the tower."""
+    places = [*placement.stages, placement.tower]
+    backends = {place: BACKENDS[place.device](threads, place.unit) for place in dict.fromkeys(places)}
+    return [backends[place] for place in places]
+
+
+def check_choices(
+    folder: Path, manifest: Manifest, precision: Precision | None, hico: bool | None, revision: str | None
+) -> None:
+    for name, asked, held in (
+        ("precision", precision, manifest.precision),
+        ("hico", hico, bool(manifest.decoder.drops)),
+        ("revision", revision, manifest.revision),
+    ):
+        if asked not in (None, held):
+            raise ModelError(
+                f"{folder} was compiled for {name} {held}, not {asked}. "
+                f"Leave the {name} out, or export its checkpoint again."
+            )

@@ -1,0 +1,100 @@
+"""A decoder's attention with fixed shapes, over a KV cache in blocks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from foveal.architecture import DecoderConfig
+from foveal.buckets import BLOCK
+from foveal.graph.builder import FUSED, Graph, Value
+from foveal.manifest import block_type, cache_names
+
+
+class BlockAttention:
+    """The graph only reads the cache. It gives the new keys and values as `entries`, for the host to store.
+
+    Row r's earlier tokens lie in the blocks `block_table[r]`. `past_mask` is added to their scores, and
+    `own_mask` to those among the new tokens. Heads that share a key head are further rows of its queries.
+    """
+
+    def __init__(self, g: Graph, config: DecoderConfig, layers: range) -> None:
+        self._g, self._config, self._layers = g, config, layers
+        self._batch, self._tokens = batch, tokens = g.size("batch"), g.size("tokens")
+        context, step = g.size("context"), g.size("partition")
+        table = g.input("block_table", np.int32, [batch, context // BLOCK])
+        mask = g.input("past_mask", g.dtype, [1, batch, 1, context])
+        rows = tokens * config.heads // config.kv_heads
+        self._own_mask = g.input("own_mask", g.dtype, [rows, tokens]) if tokens > 1 else None
+        self._partitions = [
+            (
+                g.slice(table, start // BLOCK, stop // BLOCK, axis=1),
+                g.slice(mask, start, stop, axis=3),
+                stop - start,
+            )
+            for start in range(0, context, step)
+            for stop in [min(start + step, context)]
+        ]
+        self._entries: list[Value] = []
+
+    def __call__(self, layer: int, query: Value, key: Value, value: Value) -> Value:
+        g, config = self._g, self._config
+        query = g.times(query, config.multipliers.attention or config.head_size**-0.5)
+        query, key, value = map(self._by_head, (query, key, value))
+        key, value = self._kept(layer, key, value)
+        shape = [config.kv_heads, g.size("blocks"), BLOCK * config.head_size]
+        keys, values = (g.input(name, block_type(g.precision), shape) for name, _ in cache_names(layer))
+
+        shares, results = [], []
+        for index, (table, mask, length) in enumerate(self._partitions):
+            scores = self._scores(query, self._read(keys, table), mask)
+            if index == 0:  # the new tokens join the first partition
+                scores = g.op("Concat", scores, self._scores(query, key, self._own_mask), axis=3)
+            weights = g.op("Softmax", scores)
+            past, *own = g.split(weights, length, self._tokens) if index == 0 else [weights]
+            result = g.op("MatMul", past, self._read(values, table))
+            results.append(g.op("Add", result, g.op("MatMul", own[0], value)) if own else result)
+            if len(self._partitions) > 1:
+                shares.append(self._log_sum(scores, weights))
+
+        x = self._mixed(results, shares) if shares else results[0]
+        x = g.op("Transpose", g.reshape(x, config.kv_heads, self._batch, self._tokens, -1), perm=[1, 2, 0, 3])
+        return g.reshape(x, self._batch, self._tokens, -1)
+
+    def _by_head(self, x: Value) -> Value:
+        """[batch, tokens, heads * size] to [key heads, batch, tokens * heads that share one, size]."""
+        g, heads = self._g, self._config.kv_heads
+        x = g.op("Transpose", g.reshape(x, self._batch, self._tokens, heads, -1), perm=[2, 0, 1, 3])
+        return g.reshape(x, heads, self._batch, -1, self._config.head_size)
+
+    def _kept(self, layer: int, *pair: Value) -> list[Value]:
+        """Rounded as the cache will hold them, so that it does not matter where a prompt is cut."""
+        g, config = self._g, self._config
+        rounded = [g.cast(g.cast(each, block_type(g.precision)), g.dtype) for each in pair]
+        self._entries += rounded
+        if layer == self._layers[-1]:
+            shape = [len(self._entries) * config.kv_heads, self._batch, self._tokens, config.head_size]
+            g.output("entries", g.op("Concat", *self._entries, axis=0), g.dtype, shape)
+        return rounded
+
+    def _read(self, blocks: Value, table: Value) -> Value:
+        g = self._g
+        x = g.cast(g.op("Gather", blocks, table, axis=1), g.dtype)
+        return g.reshape(x, self._config.kv_heads, self._batch, -1, self._config.head_size)
+
+    def _scores(self, query: Value, keys: Value, mask: Value | None) -> Value:
+        scores = self._g.op("FusedMatMul", query, keys, domain=FUSED, transB=1)
+        return scores if mask is None else self._g.op("Add", scores, mask)
+
+    def _log_sum(self, scores: Value, weights: Value) -> Value:
+        """Of the scores' exponentials. The largest weight is the largest exponential over that sum."""
+        g, last = self._g, self._g.constant([3], np.int64)
+        return g.op("Sub", g.op("ReduceMax", scores, last), g.op("Log", g.op("ReduceMax", weights, last)))
+
+    def _mixed(self, results: Sequence[Value], log_sums: Sequence[Value]) -> Value:
+        """Each partition counts by its share of the whole sum."""
+        g = self._g
+        shares = g.split(g.op("Softmax", g.op("Concat", *log_sums, axis=3)), *[1] * len(results))
+        total, *others = (g.op("Mul", *pair) for pair in zip(results, shares, strict=True))
+        for each in others:
+            total = g.op("Add", total, each)
+        return total

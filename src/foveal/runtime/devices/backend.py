@@ -1,0 +1,98 @@
+"""What the runtime asks of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.options import Device, Precision
+from foveal.runtime.host import usable_cores
+
+Array = NDArray[Any]  # NumPy's, or on a GPU CuPy's
+
+
+class Backend(ABC):
+    name: Device
+    dtype: np.dtype[Any]  # of activations
+    default_precision: Precision
+    prefill_chunk: int  # tokens of a prompt in one step, unless the folder fixes that
+    in_f16 = False  # it computes in f16, whatever the graph says
+    replays = False  # it can record a run, and repeat it on the same arrays
+    memory_name = "cpu"  # ONNX Runtime's name and number for the memory that holds its arrays
+    number = 0
+
+    def __init__(self, threads: int | None, unit: str = "") -> None:
+        self.threads = threads or usable_cores()
+
+    @property
+    def never(self) -> float:
+        """A mask adds this to a score that must not count."""
+        return -6e4 if self.in_f16 else -1e30
+
+    def kernels_for(self, graph: Path) -> str | None:
+        """The build of Foveal's own kernels that `open` gives a graph; None for stock operators."""
+        return None
+
+    def active(self) -> AbstractContextManager[object]:
+        """Its arrays are touched only inside this."""
+        return nullcontext()
+
+    def where(self, array: Array) -> tuple[Any, ...]:
+        """As a binding of ONNX Runtime wants it."""
+        return self.memory_name, self.number, array.dtype.type, array.shape, self.address(array)
+
+    def bind_inputs(self, binding: Any, feed: Mapping[str, Array]) -> None:
+        for name, array in feed.items():
+            if isinstance(array, np.ndarray):
+                binding.bind_cpu_input(name, array)
+            else:
+                binding.bind_input(name, *self.where(array))
+
+    def run(self, session: Any, binding: Any, recording: int | None = None) -> None:
+        """With a `recording`, the first run is recorded under that number, and later ones repeat it."""
+        session.run_with_iobinding(binding)
+
+    @abstractmethod
+    def open(self, graph: Path, *, busy: bool = False) -> Any:
+        """A session. A `busy` one decodes: it is called in a tight loop."""
+
+    @abstractmethod
+    def call(self, session: Any, feed: Mapping[str, Array]) -> list[Array]:
+        """Every output, on this device."""
+
+    @abstractmethod
+    def put(self, array: Array) -> Array:
+        """On this device and contiguous. Floats take the activations' type."""
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Memory that is kept for long."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
+
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def discard(self, array: Any, index: int) -> None:
+        """`array[index]` is no longer needed, so its memory may go back to the system."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Return when all writes to arrays are done."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def held_bytes(self) -> int:
+        """In use by this process. Only its changes have a meaning."""
+
+
+def on_host(array: Any) -> Array:
+    return np.asarray(array if isinstance(array, np.ndarray) else array.get())

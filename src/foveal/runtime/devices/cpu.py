@@ -1,0 +1,77 @@
+"""The CPU, and the main memory that it shares with accelerators."""
+
+import math
+import mmap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from foveal.manifest import tuned
+from foveal.options import Precision
+from foveal.runtime import kernels
+from foveal.runtime.devices.backend import Array, Backend, on_host
+from foveal.runtime.devices.sessions import open_on_host
+from foveal.runtime.host import available_bytes
+
+
+class InMainMemory(Backend):
+    dtype = np.dtype(np.float32)
+    default_precision: Precision = "int8"
+    prefill_chunk = 256
+
+    def call(self, session: Any, feed: Mapping[str, Array]) -> list[Array]:
+        return list(session.run(None, feed))
+
+    def put(self, array: Array) -> Array:
+        return np.ascontiguousarray(on_host(array), self.dtype if array.dtype.kind == "f" else None)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        # Mapped pages cost nothing until they are written. NumPy's own would be huge pages, which do.
+        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, **private)
+        if hasattr(mmap, "MADV_NOHUGEPAGE"):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+        return np.ndarray(shape, dtype, pages)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def discard(self, array: Any, index: int) -> None:
+        size = array.strides[0]
+        if hasattr(mmap, "MADV_DONTNEED") and size % mmap.PAGESIZE == 0:
+            array.base.madvise(mmap.MADV_DONTNEED, index * size, size)
+
+    def wait(self) -> None:
+        pass
+
+    def free_bytes(self) -> int:
+        return available_bytes()
+
+    def held_bytes(self) -> int:
+        memory = psutil.Process().memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))  # mapped files already count as available
+
+
+class Cpu(InMainMemory):
+    name = "cpu"
+
+    def __init__(self, threads: int | None, unit: str = "") -> None:
+        super().__init__(threads)
+        self._kernels = kernels.chosen()
+
+    def kernels_for(self, graph: Path) -> str | None:
+        if not tuned(graph).is_file():
+            return None
+        kernels.warn_if_unbuilt()
+        return self._kernels
+
+    def open(self, graph: Path, *, busy: bool = False) -> Any:
+        if build := self.kernels_for(graph):
+            return open_on_host(tuned(graph), self.threads, busy=busy, library=kernels.library(build))
+        return open_on_host(graph, self.threads, busy=busy)

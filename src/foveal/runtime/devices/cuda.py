@@ -1,0 +1,124 @@
+"""An NVIDIA GPU. ONNX Runtime runs the graphs, and CuPy holds the arrays between them."""
+
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from foveal.errors import FovealError
+from foveal.runtime.devices.backend import Array, Backend, on_host
+from foveal.runtime.devices.sessions import open_session, ort, session_options
+
+_PROVIDER = "CUDAExecutionProvider"
+_UNRECORDED = -1
+_IN_USE = threading.RLock()  # an allocation on any thread spoils a CUDA graph that is being recorded
+
+
+class Cuda(Backend):
+    name = "cuda"
+    dtype = np.dtype(np.float16)
+    default_precision = "f16"
+    prefill_chunk = 2048
+    in_f16 = True
+    replays = True
+    memory_name = "cuda"
+
+    def __init__(self, threads: int | None, unit: str = "") -> None:
+        super().__init__(threads)
+        try:
+            if _PROVIDER not in ort.get_available_providers():
+                raise ImportError("this onnxruntime has no CUDA provider")
+            import cupy
+
+            count = cupy.cuda.runtime.getDeviceCount()
+        except (ImportError, RuntimeError) as error:
+            raise FovealError(
+                f"CUDA is not available: {error}. It needs an NVIDIA GPU and the extra foveal[cuda]; "
+                "see docs/devices.md."
+            ) from error
+        self.number, self._cupy = int(unit or 0), cupy
+        if self.number >= count:
+            raise FovealError(
+                f"There is no cuda:{self.number}, as this machine has {count} GPU{'s' * (count != 1)}. "
+                "Name a device for each stage, as in --device cuda:0,cpu, or one for all, as in cuda:0."
+            )
+        ort.preload_dlls()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with _IN_USE, self._cupy.cuda.Device(self.number):
+            yield
+
+    def open(self, graph: Path, *, busy: bool = False) -> Any:
+        settings = {"device_id": self.number, "arena_extend_strategy": "kSameAsRequested"}
+        settings["enable_cuda_graph"] = int(busy)
+        with self.active():
+            session = open_session(graph, session_options(self.threads), [(_PROVIDER, settings)])
+        if _PROVIDER not in session.get_providers():
+            raise FovealError("ONNX Runtime could not load its CUDA libraries. See docs/devices.md.")
+        return session
+
+    def run(self, session: Any, binding: Any, recording: int | None = None) -> None:
+        options = ort.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(_UNRECORDED if recording is None else recording))
+        self.wait()  # the session has a stream of its own
+        session.run_with_iobinding(binding, options)
+
+    def call(self, session: Any, feed: Mapping[str, Array]) -> list[Array]:
+        with self.active():
+            binding = session.io_binding()
+            self.bind_inputs(binding, feed)
+            for each in session.get_outputs():
+                binding.bind_output(each.name, self.memory_name, self.number)
+            self.run(session, binding)
+            results = list(map(self._copied, binding.get_outputs()))
+            self.wait()
+            return results
+
+    def _copied(self, value: Any) -> Array:
+        """Out of the session's memory, which it takes back with the binding."""
+        cupy, shape = self._cupy, value.shape()
+        dtype = np.dtype(np.float16 if value.data_type() == "tensor(float16)" else np.float32)
+        memory = cupy.cuda.UnownedMemory(
+            value.data_ptr(), math.prod(shape) * dtype.itemsize, None, self.number
+        )
+        copy: Array = cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0)).copy()
+        return copy
+
+    def put(self, array: Any) -> Array:
+        here = not isinstance(array, np.ndarray) and array.device.id == self.number
+        dtype = self.dtype if array.dtype.kind == "f" else None
+        with self.active():
+            moved: Array = self._cupy.ascontiguousarray(
+                self._cupy.asarray(array if here else on_host(array)), dtype
+            )
+        return moved
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        with self._cupy.cuda.using_allocator(None):  # no pool, so that a dropped array is really freed
+            array: Array = self._cupy.zeros(shape, dtype)
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        array: Array = self._cupy.empty(shape, dtype)
+        return array
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def discard(self, array: Any, index: int) -> None:
+        pass
+
+    def wait(self) -> None:
+        self._cupy.cuda.get_current_stream().synchronize()
+
+    def free_bytes(self) -> int:
+        with self._cupy.cuda.Device(self.number):
+            return int(self._cupy.cuda.runtime.memGetInfo()[0])
+
+    def held_bytes(self) -> int:
+        return -self.free_bytes()  # CUDA does not say who holds what

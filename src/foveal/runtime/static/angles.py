@@ -1,0 +1,21 @@
+"""Rotary angles, by the same steps in f32 as a dynamic graph takes."""
+
+import math
+
+import numpy as np
+
+from foveal.architecture import Rope
+from foveal.runtime.devices.backend import Array
+
+
+def angles(rope: Rope, positions: Array, choices: Array | None = None) -> dict[str, Array]:
+    """positions: [axes, batch, tokens]. `choices` [batch, 1] picks each row's set of frequencies."""
+    by_token = positions.astype(np.float32).transpose(1, 2, 0)
+    table = np.array([rope.frequencies, *rope.longer.values()], np.float32)
+    turns = np.ascontiguousarray(by_token[..., rope.axes] * table[0 if choices is None else choices])
+    plain = {"cos": np.cos(turns), "sin": np.sin(turns)}
+    feed = {name: each * np.float32(rope.magnitude) for name, each in plain.items()}
+    if rope.logn is not None:
+        logn = np.maximum(np.log(by_token + 1) / np.float32(math.log(rope.logn)), 1)
+        feed |= {f"query_{name}": each * logn for name, each in feed.items()}
+    return feed

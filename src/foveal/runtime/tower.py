@@ -1,0 +1,28 @@
+"""The vision graph."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from foveal.manifest import VISION, WIDE_VISION
+from foveal.progress import log
+from foveal.runtime.devices.backend import Array, Backend
+
+
+class Tower:
+    """If it overflows in f16, it goes on in f32."""
+
+    def __init__(self, folder: Path, backend: Backend) -> None:
+        self._backend = backend
+        self._session = backend.open(folder / VISION)
+        self._wider = folder / WIDE_VISION if (folder / WIDE_VISION).is_file() else None
+
+    def __call__(self, feed: Mapping[str, Array]) -> Array:
+        with self._backend.active():
+            (features,) = self._backend.call(self._session, feed)
+            if self._wider is None or np.isfinite(features).all():
+                return features
+        log.warning("The vision tower overflows in f16 on this picture, so from now on it runs in f32.")
+        self._session, self._wider = self._backend.open(self._wider), None
+        return self(feed)
