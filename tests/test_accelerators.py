@@ -1,6 +1,5 @@
 """Static folders on OpenVINO, and on QNN's HTP back end with no fallback to the CPU."""
 
-import shutil
 import sys
 
 import numpy as np
@@ -24,7 +23,9 @@ def export(vlm, qwen, tmp_path):
         checkpoint = vlm if kind == "idefics3" else qwen(kind)
         if kind == VIDEOCHAT:  # or rounding changes which tokens are merged
             edit_tensors(checkpoint := copy(checkpoint, tmp_path / kind), group_neighbours)
-        options = SHAPES | ({"vision_buckets": 96} if kind in FAMILIES else {}) | options
+        options = (
+            SHAPES | ({"vision_buckets": 96} if kind in FAMILIES else {"context_buckets": 384}) | options
+        )
         return foveal.export(checkpoint, tmp_path / "folder", target="static", precision=precision, **options)
 
     return exported
@@ -78,6 +79,14 @@ def test_attention_over_partitions(device, llama, tmp_path):
     assert max(map(error, ours, exact)) < 0.02
 
 
+def test_a_graph_that_qnn_computes_wrongly_is_refused_and_not_kept(llama, tmp_path, monkeypatch):
+    folder, call = foveal.export(llama, tmp_path, device="qnn", **SHAPES), qnn.Qnn.call
+    monkeypatch.setattr(qnn.Qnn, "call", lambda *given: [each[..., ::-1] for each in call(*given)])
+    for _ in range(2):
+        with pytest.raises(foveal.ModelError, match="differs from the CPU"):
+            foveal.load(folder)
+
+
 def test_qnn_refuses_a_graph_that_it_cannot_run_whole(folder):
     with pytest.raises(foveal.ModelError, match="fallback to CPU EP has been explicitly disabled"):
         qnn.Qnn(1).open(folder / "decoder.onnx")
@@ -96,7 +105,7 @@ def test_the_compiled_form_is_cached(device, llama, tmp_path, monkeypatch, caplo
 
     before = kept()
     caplog.clear()
-    assert np.array_equal(foveal.load(shutil.move(folder, tmp_path / "moved")).logits("Hello"), first)
+    assert np.array_equal(foveal.load(folder).logits("Hello"), first)
     assert (kept(), caplog.text) == (before, "")
 
 

@@ -22,12 +22,14 @@ class BlockAttention:
         self._batch, self._tokens = batch, tokens = g.size("batch"), g.size("tokens")
         context, step = g.size("context"), g.size("partition")
         table = g.input("block_table", np.int32, [batch, context // BLOCK])
+        firsts = np.arange(config.kv_heads)[:, None, None] * g.size("blocks")  # each head has its own blocks
+        table = g.op("Add", table, g.constant(firsts, np.int32))
         mask = g.input("past_mask", g.dtype, [1, batch, 1, context])
         rows = tokens * config.heads // config.kv_heads
         self._own_mask = g.input("own_mask", g.dtype, [rows, tokens]) if tokens > 1 else None
         self._partitions = [
             (
-                g.slice(table, start // BLOCK, stop // BLOCK, axis=1),
+                g.reshape(g.slice(table, start // BLOCK, stop // BLOCK, axis=2), -1),
                 g.slice(mask, start, stop, axis=3),
                 stop - start,
             )
@@ -41,7 +43,7 @@ class BlockAttention:
         query = g.times(query, config.multipliers.attention or config.head_size**-0.5)
         query, key, value = map(self._by_head, (query, key, value))
         key, value = self._kept(layer, key, value)
-        shape = [config.kv_heads, g.size("blocks"), BLOCK * config.head_size]
+        shape = [config.kv_heads * g.size("blocks"), BLOCK, config.head_size]
         keys, values = (g.input(name, block_type(g.precision), shape) for name, _ in cache_names(layer))
 
         shares, results = [], []
@@ -78,7 +80,7 @@ class BlockAttention:
 
     def _read(self, blocks: Value, table: Value) -> Value:
         g = self._g
-        x = g.cast(g.op("Gather", blocks, table, axis=1), g.dtype)
+        x = g.cast(g.op("Gather", blocks, table), g.dtype)  # on any other axis, QNN gives wrong values
         return g.reshape(x, self._config.kv_heads, self._batch, -1, self._config.head_size)
 
     def _scores(self, query: Value, keys: Value, mask: Value | None) -> Value:

@@ -98,8 +98,12 @@ def _attention(
 
 
 def _head_norm(g: Graph, x: Value, name: str, heads: int, config: DecoderConfig) -> Value:
-    x = rms_norm(g, g.reshape(x, 0, 0, heads, config.head_size), name, config.head_size, config.norm_eps)
-    return g.reshape(x, 0, 0, heads * config.head_size)
+    size = config.head_size
+    if g.static:  # QNN gets this norm wrong for narrow heads on an axis of their own
+        x = rms_norm(g, g.reshape(x, 1, -1, size), name, size, config.norm_eps)
+        return g.reshape(x, g.size("batch"), -1, heads * size)
+    x = rms_norm(g, g.reshape(x, 0, 0, heads, size), name, size, config.norm_eps)
+    return g.reshape(x, 0, 0, heads * size)
 
 
 def _finished(g: Graph, x: Value, post_norm: str, config: DecoderConfig) -> Value:

@@ -112,7 +112,13 @@ def turn(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, Weigh
     inputs = weight.shape[-1]
     size = math.gcd(inputs, largest)
     rotation = quantize.hadamard(size)
-    x = g.op("MatMul", g.reshape(x, 0, 0, inputs // size, size), g.constant(rotation, g.dtype))
+
+    def swapped(groups: Value) -> Value:  # QNN cannot compile the product directly between two reshapes
+        return g.op("Transpose", groups, perm=[0, 2, 1, 3]) if g.static else groups
+
+    x = swapped(
+        g.op("MatMul", swapped(g.reshape(x, 0, 0, inputs // size, size)), g.constant(rotation, g.dtype))
+    )
     turned = weight.map(lambda rows: (rows.reshape(-1, size) @ rotation).reshape(rows.shape))
     return g.reshape(x, 0, 0, inputs), turned
 

@@ -32,8 +32,10 @@ def patch_embedding(
     if side % patch:  # the convolution never reaches the last few rows and columns
         bounds = ([0, 0], [count * patch] * 2, [2, 3])
         pixels = g.op("Slice", pixels, *(g.constant(each, np.int64) for each in bounds))
-    x = g.reshape(pixels, -1, 3, count, patch, count, patch)
-    x = g.reshape(g.op("Transpose", x, perm=[0, 2, 4, 1, 3, 5]), 1, -1, 3 * patch * patch)
+    # In two steps, as an accelerator takes no six axes.
+    strips = g.op("Transpose", g.reshape(pixels, -1, 3, count, patch * count * patch), perm=[0, 2, 1, 3])
+    x = g.op("Transpose", g.reshape(strips, -1, 3 * patch, count, patch), perm=[0, 2, 1, 3])
+    x = g.reshape(x, 1, -1, 3 * patch * patch)
     kernel = (1, patch, patch) if timed else (patch, patch)
     weight = g.tensors.take(f"{name}.weight", width, 3, *kernel).as_matrix()
     return product(g, x, weight, g.tensors.take(f"{name}.bias", width) if bias else None, Role.EXACT)

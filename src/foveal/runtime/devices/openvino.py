@@ -40,7 +40,10 @@ class OpenVino(InMainMemory):
 
     def open(self, graph: Path, *, busy: bool = False) -> Any:
         with compiled_forms(graph, self._compiler) as directory, loading("OpenVINO", graph):
-            settings = self._settings | {"CACHE_DIR": str(directory)}
+            settings = self._settings | {
+                "CACHE_DIR": str(directory),
+                "CACHE_BLOB_ID": "0",
+            }  # a moved folder replaces it
             return self._core.compile_model(graph.resolve(), self._unit, settings).create_infer_request()
 
     def call(self, session: Any, feed: Mapping[str, Array]) -> list[Array]:

@@ -1,7 +1,7 @@
 """Qualcomm's NPU (HTP), through onnxruntime-qnn. On x86 its back end simulates one."""
 
 import platform
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from foveal.errors import FovealError
 from foveal.runtime.devices.compiled import compiled_forms
 from foveal.runtime.devices.cpu import InMainMemory
 from foveal.runtime.devices.sessions import loading, open_session, ort, session_options
+from foveal.runtime.devices.trial import try_out
 
 _SIMULATED = {"soc_model": "69", "htp_arch": "79"}  # Snapdragon 8 Elite
 
@@ -53,5 +54,6 @@ class Qnn(InMainMemory):
             options.add_session_config_entry("ep.context_enable", "1")
             options.add_session_config_entry("ep.context_file_path", str(context))
             session = open_session(graph, options)
+            try_out(graph, self.name, self.threads, partial(self.call, session))
             whole.touch()
             return session

@@ -28,7 +28,7 @@ class BlockMemory:
         )
         self.token_bytes = self._pool.nbytes // (blocks * BLOCK)
         self.inputs = dict(
-            zip(names, self._pool.reshape(len(names), shape.kv_heads, blocks, -1), strict=True)
+            zip(names, self._pool.reshape(len(names), -1, BLOCK, shape.head_size), strict=True)
         )
         self._tables: list[list[int]] = [[] for _ in range(slots)]
         self._users = Counter[int]()
