@@ -3,6 +3,7 @@
 #include "block_product.h"
 #include "cached_attention.h"
 #include "row_product.h"
+#include "table_product.h"
 
 namespace {
 
@@ -23,7 +24,8 @@ struct OrtApiBase {
 extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* options, const OrtApiBase* base) {
   [[maybe_unused]] static void* const* table = ort::api = base->table_for(ort::VERSION);
   return ort::status_of([&] {
-    static void* domain = domain_of<RowProduct, BlockProduct, Attention, CachedAttention>();  // outlives every session
+    // It outlives every session.
+    static void* domain = domain_of<RowProduct, BlockProduct, TableProduct, Attention, CachedAttention>();
     ort::check(ort::call(ort::AddCustomOpDomain, options, domain));
   });
 }

@@ -16,8 +16,13 @@ def loaded(folder, overlay):
     return model, og.Tokenizer(model)
 
 
-def answer(folder, tokens=8, messages=None, images=None, ids=None, tensors=None, overlay=None, search=None):
-    """The prompt is `messages`, with `images` through the processor, or `ids` with `tensors`."""
+def answer(
+    folder, tokens=8, messages=None, images=None, ids=None, tensors=None, overlay=None, search=None, then=None
+):
+    """The prompt is `messages`, with `images` through the processor, or `ids` with `tensors`.
+
+    `then` are the ids of a second turn.
+    """
     model, tokenizer = loaded(folder, json.dumps(overlay or {}))
     text = messages and tokenizer.apply_chat_template(json.dumps(messages), add_generation_prompt=True)
     if images is not None:
@@ -34,6 +39,10 @@ def answer(folder, tokens=8, messages=None, images=None, ids=None, tensors=None,
     while not generator.is_done() and len(answers) < tokens:
         generator.generate_next_token()
         answers.append(generator.get_next_tokens().tolist())
+    if then:
+        generator.get_logits()  # or the answer's last token never reaches the cache
+        generator.append_tokens(np.int32([then]))
+        logits = generator.get_logits()[:, 0].tolist()
     del given
     return {
         "ids": prompts[0].tolist(),

@@ -52,12 +52,13 @@ def cases(*quick):
 
 
 @pytest.mark.parametrize(("kind", "precision"), cases(("qwen2_5_vl", "f32"), ("qwen3_vl_moe", "int8")))
-def test_openvino_follows_the_cpu_provider(kind, precision, export):
+def test_openvino_follows_the_cpu_provider(kind, precision, export, caplog):
     folder = export(kind, precision)
     ours, exact = (logits(foveal.load(folder, device=device)) for device in ("openvino", "cpu"))
     if precision == "f32":
         np.testing.assert_allclose(ours, exact, rtol=0, atol=1e-3)
     assert error(ours, exact) < (0.01 if precision == "f16" else 0.1)  # each rounds activations its own way
+    assert "differs from the CPU" not in caplog.text
 
 
 @pytest.mark.parametrize(("kind", "precision"), cases(("qwen2_5_vl", "f16"), ("qwen3_vl_moe", "int8")))
@@ -66,6 +67,7 @@ def test_qnn_follows_the_cpu_provider(kind, precision, export, caplog):
     ours, exact = (logits(foveal.load(folder, device=device)) for device in ("qnn", "cpu"))
     assert 1e-5 < error(ours, exact) < (0.02 if "f" in precision else 0.1)  # it computes in f16
     assert ("computes in f16" in caplog.text) == (precision == "f32")
+    assert "differs from the CPU" not in caplog.text
 
 
 @pytest.mark.parametrize("device", ["openvino", pytest.param("qnn", marks=proof)])
@@ -79,12 +81,16 @@ def test_attention_over_partitions(device, llama, tmp_path):
     assert max(map(error, ours, exact)) < 0.02
 
 
-def test_a_graph_that_qnn_computes_wrongly_is_refused_and_not_kept(llama, tmp_path, monkeypatch):
+def test_a_graph_that_is_computed_wrongly_gets_a_warning_at_every_load(llama, tmp_path, monkeypatch, caplog):
     folder, call = foveal.export(llama, tmp_path, device="qnn", **SHAPES), qnn.Qnn.call
-    monkeypatch.setattr(qnn.Qnn, "call", lambda *given: [each[..., ::-1] for each in call(*given)])
+
+    def with_the_wrong_blocks(self, session, feed):
+        return call(self, session, feed | {"block_table": feed["block_table"] + 2})
+
+    monkeypatch.setattr(qnn.Qnn, "call", with_the_wrong_blocks)
     for _ in range(2):
-        with pytest.raises(foveal.ModelError, match="differs from the CPU"):
-            foveal.load(folder)
+        foveal.load(folder)
+    assert caplog.text.count("differs from the CPU") == 4
 
 
 def test_qnn_refuses_a_graph_that_it_cannot_run_whole(folder):
@@ -105,7 +111,7 @@ def test_the_compiled_form_is_cached(device, llama, tmp_path, monkeypatch, caplo
 
     before = kept()
     caplog.clear()
-    assert np.array_equal(foveal.load(folder).logits("Hello"), first)
+    assert np.array_equal(foveal.load(folder.rename(tmp_path / "moved")).logits("Hello"), first)
     assert (kept(), caplog.text) == (before, "")
 
 

@@ -235,3 +235,22 @@ def test_refusal_of_a_vocabulary_with_no_room(qwen, tmp_path):
     checkpoint = copy(qwen(VIDEOCHAT), tmp_path / "full")
     edit_json(checkpoint / "config.json", vocab_size=300)
     assert_refused(cli("export", checkpoint, "-o", tmp_path / "genai", "--target", "genai"), "unused ids")
+
+
+def test_later_turns_text_batches_and_edited_settings(qwen, tmp_path):
+    folder = exported(qwen("qwen3_vl"), tmp_path)
+    settings = json.loads((folder / "genai_config.json").read_text())
+    edit_json(folder / "genai_config.json", search=settings["search"] | {"max_length": 999})
+    pad, visual = (settings["model"][name] for name in ("pad_token_id", "image_token_id"))
+    first, second = prompt_ids(foveal.load(folder), [user_turn("Hello there", [])]), [60, 61, 62]
+    turn, short, batch, unseen = stock(
+        folder,
+        {"ids": first, "then": second},
+        {"ids": first[:-4]},
+        {"ids": [first, first[:-4] + [pad] * 4]},
+        asking([noise(90, 60)], tmp_path) | {"then": [60, visual, 62]},
+    )
+    (whole,) = stock(folder, {"ids": first + turn["tokens"][0] + second})
+    np.testing.assert_allclose(turn["logits"], whole["logits"], rtol=0, atol=1e-3)
+    assert batch["tokens"] == turn["tokens"] + short["tokens"]
+    assert "needs a new generator" in unseen["error"]

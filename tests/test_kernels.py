@@ -242,3 +242,21 @@ def test_a_length_past_the_cache_is_an_error(build):
     query = np.ones((1, 641, 1, 16), np.float32)
     with pytest.raises(Exception, match="a length is out of range"):
         cached_attention(build, query, query, query, query[:, :, 0, :8], [641])
+
+
+@settings(max_examples=25)
+@given(seeds, st.integers(1, 8), st.sampled_from([16, 48, 64, 80, 128]), st.integers(1, 9), st.booleans())
+def test_products_with_the_blocks_of_a_table(build, random, rows, size, count, transposed):
+    blocks, table = normal(random, 11, 64, size).astype(np.float16), random.integers(11, size=6 * count)
+    held = blocks[table].reshape(2, 3, -1, size).astype(float)
+    held = held.swapaxes(2, 3) if transposed else held
+    inputs = {
+        "x": normal(random, 2, 3, rows, held.shape[2]),
+        "blocks": blocks,
+        "table": table.astype(np.int32),
+    }
+    result = run(build, "TableProduct", inputs, {"transposed": int(transposed)})
+    np.testing.assert_allclose(result, inputs["x"] @ held, rtol=0, atol=1e-4)
+    inputs["table"][-1] = 11
+    with pytest.raises(Exception, match="a block that is not there"):
+        run(build, "TableProduct", inputs, {"transposed": int(transposed)})

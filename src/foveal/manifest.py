@@ -27,6 +27,7 @@ WIDE_VISION = "vision.f32.onnx"  # for CUDA: the same weights, with f32 activati
 EMBEDDING = "embedding.onnx"
 DECODER = "decoder.onnx"
 TUNED_HEAD_STEP = 16  # a decoder has a `tuned` graph only if its head size is a multiple of this
+_GENAI_SETTINGS = ("genai_config.json", "processor_config.json", "tokenizer_config.json")
 
 
 def stage_file(index: int) -> str:
@@ -125,7 +126,6 @@ class Manifest(BaseModel):
     placement: Placement | None = None  # None for the target's usual one
     buckets: Buckets | None = None
     graphs: dict[str, GraphSettings] = {}  # of a static folder, by file
-    editable: tuple[str, ...] = ()  # settings for another runtime, whose sizes and checksums may change
 
     @property
     def default_placement(self) -> Placement:
@@ -139,6 +139,11 @@ class Manifest(BaseModel):
     def most_patches(self) -> float:
         """In one pass of the tower."""
         return max((each.rows or 0 for each in self.graphs.values() if each.padded), default=math.inf)
+
+    @property
+    def editable(self) -> tuple[str, ...]:
+        """Settings for another runtime, which Foveal never reads."""
+        return _GENAI_SETTINGS if self.target == "genai" else ()
 
     @property
     def sees(self) -> bool:

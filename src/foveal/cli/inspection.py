@@ -75,7 +75,7 @@ def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[s
     manifest = read_whole_folder(folder)
     check_choices(folder, manifest, loading["precision"], loading["hico"], loading["revision"])
     facts = manifest.model_dump(
-        mode="json", exclude={"files", "checksums", "special_tokens", "graphs", "editable", "placement"}
+        mode="json", exclude={"files", "checksums", "special_tokens", "graphs", "placement"}
     )
     facts |= {
         "devices": manifest.default_placement.devices,

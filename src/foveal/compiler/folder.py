@@ -53,7 +53,8 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
         tensors = Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter())
         log.info("Compiling to %s for %s", precision, target)
         written = write_graphs(blueprint, tensors, draft, recipe)
-        editable = genai.write(draft, checkpoint, tokenizer, stops, generation.sampling) if genai else ()
+        if genai:
+            genai.write(draft, checkpoint, tokenizer, stops, generation.sampling)
         (draft / manifest.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
         if template is not None:
             (draft / manifest.CHAT_TEMPLATE).write_text(template, encoding="utf-8")
@@ -73,9 +74,8 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
             sampling=generation.sampling,
             files={path.name: path.stat().st_size for path in files},
             fingerprint=written.fingerprint,
-            checksums={path.name: manifest.checksum(path) for path in files if path.name not in editable},
+            checksums={path.name: manifest.checksum(path) for path in files},
             placement=recipe.placement,
             buckets=recipe.buckets,
             graphs=written.settings,
-            editable=editable,
         ).write(draft)

@@ -31,11 +31,11 @@ class _Before(IntEnum):
 
 @dataclass(frozen=True)
 class Shortcut:
-    """One of the products, which gives `result` in place of the stock nodes that lead to it."""
+    """One of the kernels, which gives `result` in place of the stock nodes that lead to it."""
 
     result: ir.Value
     kind: str
-    inputs: Sequence[ir.Value | None]  # x, codes, scales and bias
+    inputs: Sequence[ir.Value | None]  # of a product with weights: x, codes, scales and bias
     attributes: Mapping[str, int]
 
 
@@ -47,8 +47,10 @@ def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
         return False
     graph.opset_imports[DOMAIN] = 1
     for each in reversed(shortcuts):  # one can read the result of the one before
-        attributes = {**each.attributes, "before": _Before.NOTHING.value}
-        _replace(_maker(each.result), each.kind, [*each.inputs, None, None, None], attributes)
+        inputs, attributes = each.inputs, each.attributes
+        if each.kind in _PRODUCTS:
+            inputs, attributes = [*inputs, None, None, None], {**attributes, "before": _Before.NOTHING.value}
+        _replace(_maker(each.result), each.kind, inputs, attributes)
     for rewrite in _REWRITES:
         RemoveUnusedNodesPass()(model)
         for node in list(graph):

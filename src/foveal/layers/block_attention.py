@@ -7,7 +7,8 @@ import numpy as np
 from foveal.architecture import DecoderConfig
 from foveal.buckets import BLOCK
 from foveal.graph.builder import FUSED, Graph, Value
-from foveal.manifest import block_type, cache_names
+from foveal.graph.fusion import Shortcut
+from foveal.manifest import TUNED_HEAD_STEP, block_type, cache_names
 
 
 class BlockAttention:
@@ -48,12 +49,14 @@ class BlockAttention:
 
         shares, results = [], []
         for index, (table, mask, length) in enumerate(self._partitions):
-            scores = self._scores(query, self._read(keys, table), mask)
+            scores = g.op("Add", self._times_blocks(query, keys, table, transposed=True), mask)
             if index == 0:  # the new tokens join the first partition
-                scores = g.op("Concat", scores, self._scores(query, key, self._own_mask), axis=3)
+                new = g.op("FusedMatMul", query, key, domain=FUSED, transB=1)
+                new = new if self._own_mask is None else g.op("Add", new, self._own_mask)
+                scores = g.op("Concat", scores, new, axis=3)
             weights = g.op("Softmax", scores)
             past, *own = g.split(weights, length, self._tokens) if index == 0 else [weights]
-            result = g.op("MatMul", past, self._read(values, table))
+            result = self._times_blocks(past, values, table, transposed=False)
             results.append(g.op("Add", result, g.op("MatMul", own[0], value)) if own else result)
             if len(self._partitions) > 1:
                 shares.append(self._log_sum(scores, weights))
@@ -78,14 +81,14 @@ class BlockAttention:
             g.output("entries", g.op("Concat", *self._entries, axis=0), g.dtype, shape)
         return rounded
 
-    def _read(self, blocks: Value, table: Value) -> Value:
-        g = self._g
-        x = g.cast(g.op("Gather", blocks, table), g.dtype)  # on any other axis, QNN gives wrong values
-        return g.reshape(x, self._config.kv_heads, self._batch, -1, self._config.head_size)
-
-    def _scores(self, query: Value, keys: Value, mask: Value | None) -> Value:
-        scores = self._g.op("FusedMatMul", query, keys, domain=FUSED, transB=1)
-        return scores if mask is None else self._g.op("Add", scores, mask)
+    def _times_blocks(self, x: Value, blocks: Value, table: Value, *, transposed: bool) -> Value:
+        g, size = self._g, self._config.head_size
+        held = g.cast(g.op("Gather", blocks, table), g.dtype)  # on any other axis, QNN gives wrong values
+        held = g.reshape(held, self._config.kv_heads, self._batch, -1, size)
+        y = g.op("FusedMatMul", x, held, domain=FUSED, transB=int(transposed))
+        if g.quantised and self._tokens == 1 and size % TUNED_HEAD_STEP == 0:
+            g.offer(Shortcut(y, "TableProduct", (x, blocks, table), {"transposed": int(transposed)}))
+        return y
 
     def _log_sum(self, scores: Value, weights: Value) -> Value:
         """Of the scores' exponentials. The largest weight is the largest exponential over that sum."""

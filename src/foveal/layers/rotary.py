@@ -42,11 +42,16 @@ def angles(g: Graph, name: str, rows: Shape, rope: Rope) -> Angles:
 
 
 def _from_host(g: Graph, rows: Shape, rope: Rope) -> Angles:
-    """An accelerator computes in f16, which cannot hold a far position's angle."""
+    """An accelerator computes in f16, which cannot hold a far position's angle.
+
+    The host gives a value for each channel, and the sines of a head's first half are negated.
+    """
     g.settings["rope"] = rope
 
     def given(prefix: str) -> tuple[Value, ...]:
-        return tuple(g.input(prefix + each, g.dtype, [*rows, len(rope.axes)]) for each in ("cos", "sin"))
+        return tuple(
+            g.input(prefix + each, g.dtype, [*rows, 1, 2 * len(rope.axes)]) for each in ("cos", "sin")
+        )
 
     keys = given("")
     return Angles(keys if rope.logn is None else given("query_"), keys)
@@ -61,7 +66,17 @@ def _frequencies(g: Graph, rope: Rope) -> Value:
 
 def rotate(g: Graph, query: Value, key: Value, by: Angles, heads: int, kv_heads: int) -> tuple[Value, Value]:
     """Both are [batch, tokens, heads * head size]. Channel i pairs with channel i + head size / 2."""
+    if g.static:
+        return _turned(g, query, *by.queries, heads=heads), _turned(g, key, *by.keys, heads=kv_heads)
     return (
         g.op("RotaryEmbedding", query, *by.queries, num_heads=heads),
         g.op("RotaryEmbedding", key, *by.keys, num_heads=kv_heads),
     )
+
+
+def _turned(g: Graph, x: Value, cos: Value, sin: Value, *, heads: int) -> Value:
+    """From plain operators, because OpenVINO gets RotaryEmbedding wrong once it has saved and loaded it."""
+    x = g.reshape(x, 0, 0, heads, -1)
+    first, second = g.ops("Split", x, count=2, axis=3, num_outputs=2)
+    partners = g.op("Concat", second, first, axis=3)
+    return g.reshape(g.op("Add", g.op("Mul", x, cos), g.op("Mul", partners, sin)), 0, 0, -1)

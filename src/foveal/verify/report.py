@@ -67,7 +67,8 @@ def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
 def _files(folder: Path, manifest: Manifest) -> Iterator[Stage]:
     """Damage can be smaller than the rounding of int4, or lie in an expert that no case uses."""
     if manifest.checksums:
-        changed = [name for name, digest in manifest.checksums.items() if checksum(folder / name) != digest]
+        fixed = {name: digest for name, digest in manifest.checksums.items() if name not in manifest.editable}
+        changed = [name for name, digest in fixed.items() if checksum(folder / name) != digest]
         yield stage("files", manifest.precision, {", ".join(changed) or None: len(changed)})
 
 

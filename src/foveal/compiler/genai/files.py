@@ -68,8 +68,8 @@ class Genai:
         tokenizer: Any,
         stops: Sequence[int],
         sampling: Mapping[str, float],
-    ) -> tuple[str, ...]:
-        """`folder` already holds the graphs for the CPU. Returns the files that users may edit."""
+    ) -> None:
+        """`folder` already holds the graphs for the CPU."""
         for name, build in self._builders(folder, tokenizer).items():
             build(graph := Graph(folder / _own(name), AssumedTensors(), "f32", "cpu"))
             graph.save()
@@ -85,7 +85,6 @@ class Genai:
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         if named := checkpoint.file("special_tokens_map.json"):
             shutil.copyfile(named, folder / named.name)
-        return tuple(settings)
 
     def _builders(self, folder: Path, tokenizer: Any) -> dict[str, Callable[[Graph], None]]:
         config, width = self.blueprint.decoder, self.blueprint.shape.feature_width
@@ -95,7 +94,13 @@ class Genai:
         visual_ids = [required_id(tokenizer, token) for token in self.vision.visual_tokens]
         return {
             manifest.VISION: partial(graphs.vision, folder=folder, form=self.vision, width=width),
-            manifest.EMBEDDING: partial(graphs.embedding, folder=folder, visual_ids=visual_ids, width=width),
+            manifest.EMBEDDING: partial(
+                graphs.embedding,
+                folder=folder,
+                visual_ids=visual_ids,
+                width=width,
+                vocabulary=config.vocabulary,
+            ),
             manifest.DECODER: decoder,
         }
 

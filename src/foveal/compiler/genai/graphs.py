@@ -20,15 +20,24 @@ def vision(g: Graph, folder: Path, form: GenaiVision, width: int) -> None:
     g.output("image_features", g.reshape(features, -1, width), g.dtype, ["image_tokens", width])
 
 
-def embedding(g: Graph, folder: Path, visual_ids: Sequence[int], width: int) -> None:
+def embedding(g: Graph, folder: Path, visual_ids: Sequence[int], width: int, vocabulary: int) -> None:
     ids = g.input("input_ids", np.int64, ["batch_size", "sequence_length"])
     features = g.input("image_features", g.dtype, ["image_tokens", width])
     matches = g.op("Equal", g.reshape(ids, -1, 1), g.constant(visual_ids, np.int64))
     rows = Integers(g, g.op("NonZero", matches))[0].reshape(-1, 1)
     # A decode step has no features, even if the model has just written a visual token.
-    stop = (sizes(g, features)[0].op("Min", 1) * _ALL).reshape(1)
+    stop = ((sizes(g, features)[0] + sizes(g, ids)[1] - 1).op("Min", 1) * _ALL).reshape(1)
     rows = g.op("Slice", rows, g.constant([0], np.int64), stop)
-    feeds = {"input_ids": g.reshape(ids, -1), "features": features, "feature_rows": rows}
+    # Fails unless there are as many of each. Its vision graph runs only for a generator's first prompt.
+    rows = g.op(
+        "Reshape",
+        rows,
+        g.op("Concat", sizes(g, features)[0].reshape(1), g.constant([1], np.int64), axis=0),
+        allowzero=1,
+    )
+    g.explain(rows, "Each picture needs its tokens, and a later prompt with pictures needs a new generator")
+    known = Integers(g, ids).op("Min", vocabulary - 1)  # padding lies past the table
+    feeds = {"input_ids": known.reshape(-1), "features": features, "feature_rows": rows}
     merged = inline(g, folder / manifest.EMBEDDING, feeds)["inputs_embeds"]
     shape = g.op("Concat", sizes(g, ids).value, g.constant([width], np.int64), axis=0)
     g.output(

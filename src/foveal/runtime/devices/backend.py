@@ -33,6 +33,10 @@ class Backend(ABC):
         """A mask adds this to a score that must not count."""
         return -6e4 if self.in_f16 else -1e30
 
+    def block_type(self, declared: str) -> str:
+        """In which it wants the KV memory of a static graph."""
+        return declared
+
     def kernels_for(self, graph: Path) -> str | None:
         """The build of Foveal's own kernels that `open` gives a graph; None for stock operators."""
         return None

@@ -1,17 +1,16 @@
 """Qualcomm's NPU (HTP), through onnxruntime-qnn. On x86 its back end simulates one."""
 
 import platform
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from foveal.errors import FovealError
-from foveal.runtime.devices.compiled import compiled_forms
-from foveal.runtime.devices.cpu import InMainMemory
+from foveal.runtime.devices.compiling import Compiling
 from foveal.runtime.devices.sessions import loading, open_session, ort, session_options
-from foveal.runtime.devices.trial import try_out
 
 _SIMULATED = {"soc_model": "69", "htp_arch": "79"}  # Snapdragon 8 Elite
+_CONTEXT = "context.onnx"
 
 
 @cache
@@ -26,7 +25,7 @@ def _registered() -> Any:
     return qnn
 
 
-class Qnn(InMainMemory):
+class Qnn(Compiling):
     name = "qnn"
     default_precision = "f16"
     in_f16 = True
@@ -39,21 +38,19 @@ class Qnn(InMainMemory):
             raise FovealError("The extra foveal[qnn] finds no device here. See docs/devices.md.")
         self._settings = {"backend_path": qnn.get_qnn_htp_path()}
         self._settings |= _SIMULATED if platform.machine().lower() in ("x86_64", "amd64") else {}
-        self._compiler = f"qnn-{qnn.__version__}-{platform.machine()}"
+        self.compiler = f"{qnn.__version__} {ort.__version__} {platform.machine()}"
 
-    def open(self, graph: Path, *, busy: bool = False) -> Any:
+    def compile(self, graph: Path, directory: Path) -> None:
+        options = self._options()
+        options.add_session_config_entry("ep.context_enable", "1")
+        options.add_session_config_entry("ep.context_file_path", str(directory / _CONTEXT))
+        open_session(graph, options)
+
+    def open_compiled(self, directory: Path) -> Any:
+        return open_session(directory / _CONTEXT, self._options())
+
+    def _options(self) -> Any:
         options = session_options(self.threads)
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         options.add_provider_for_devices(self._devices, self._settings)
-        with compiled_forms(graph, self._compiler) as directory:
-            context, whole = directory / "context.onnx", directory / "whole"
-            if whole.is_file():
-                return open_session(context, options)
-            for unfinished in directory.iterdir():
-                unfinished.unlink()
-            options.add_session_config_entry("ep.context_enable", "1")
-            options.add_session_config_entry("ep.context_file_path", str(context))
-            session = open_session(graph, options)
-            try_out(graph, self.name, self.threads, partial(self.call, session))
-            whole.touch()
-            return session
+        return options

@@ -13,9 +13,9 @@ def angles(rope: Rope, positions: Array, choices: Array | None = None) -> dict[s
     by_token = positions.astype(np.float32).transpose(1, 2, 0)
     table = np.array([rope.frequencies, *rope.longer.values()], np.float32)
     turns = np.ascontiguousarray(by_token[..., rope.axes] * table[0 if choices is None else choices])
-    plain = {"cos": np.cos(turns), "sin": np.sin(turns)}
-    feed = {name: each * np.float32(rope.magnitude) for name, each in plain.items()}
+    cos, sin = (kind(turns) * np.float32(rope.magnitude) for kind in (np.cos, np.sin))
+    feed = {"cos": np.concatenate([cos, cos], axis=2), "sin": np.concatenate([-sin, sin], axis=2)}
     if rope.logn is not None:
         logn = np.maximum(np.log(by_token + 1) / np.float32(math.log(rope.logn)), 1)
         feed |= {f"query_{name}": each * logn for name, each in feed.items()}
-    return feed
+    return {name: each[:, :, None] for name, each in feed.items()}

@@ -18,7 +18,7 @@ class StaticStage:
     ) -> None:
         shape, buckets = manifest.decoder, manifest.buckets or Buckets()
         self.backend, self.layers = backend, shape.stages[index]
-        dtype = block_type(manifest.precision)
+        dtype = backend.block_type(block_type(manifest.precision))
         self.memory = BlockMemory(backend, shape, self.layers, slots, buckets.blocks, dtype)
         used = used_graphs(manifest, index, slots, context)
         self.kernels = backend.kernels_for(folder / next(iter(used)))
