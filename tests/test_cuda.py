@@ -12,6 +12,7 @@ from tests.checkpoints import copy, edit_json, edit_tensors, noise
 from tests.helpers import forced_together
 from tests.qwen_checkpoints import FAMILIES, qwen_checkpoint
 from tests.remote_checkpoints import QWEN_VL, VIDEOCHAT, WRITERS, group_neighbours
+from tests.stand_in_gpu import StandIn
 from tests.test_engine import REQUESTS
 
 HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
@@ -39,11 +40,7 @@ def test_experts_that_the_kernel_cannot_take_are_refused(qwen, tmp_path):
 def load_cuda(request, vlm, monkeypatch, tmp_path):
     """Without a GPU, the CPU provider can still run the f16 graphs that are written for one."""
     if request.param != "gpu":
-        monkeypatch.setitem(
-            devices.BACKENDS,
-            "cuda",
-            type("HalfCpu", (devices.Cpu,), {"dtype": np.dtype(np.float16), "default_precision": "f16"}),
-        )
+        monkeypatch.setitem(devices.BACKENDS, "cuda", StandIn)
     return lambda precision="f16", checkpoint=vlm, **options: foveal.load(
         foveal.export(checkpoint, tmp_path / precision, target="cuda", precision=precision), **options
     )
@@ -116,9 +113,8 @@ def test_more_stages_than_gpus_are_refused(vlm):
         foveal.load(vlm, device="cuda:0,cuda:99")
 
 
-@needs_gpu
 @pytest.mark.parametrize("precision", ["f16", "int4"])
-def test_a_tower_that_overflows_goes_on_in_f32(precision, qwen, tmp_path, caplog):
+def test_a_tower_that_overflows_goes_on_in_f32(precision, load_cuda, qwen, tmp_path, caplog):
     def enlarge(tensors):
         for name in tensors:
             if "visual.blocks.2.mlp" in name and name.endswith("weight"):
@@ -126,24 +122,20 @@ def test_a_tower_that_overflows_goes_on_in_f32(precision, qwen, tmp_path, caplog
 
     edit_tensors(checkpoint := copy(qwen("qwen2_5_vl"), tmp_path / "checkpoint"), enlarge)
     exact = foveal.load(checkpoint, precision="f32").encode(noise(150, 90)).embeddings
-    ours = foveal.load(checkpoint, precision=precision, device="cuda").encode(noise(150, 90)).embeddings
+    ours = load_cuda(precision, checkpoint).encode(noise(150, 90)).embeddings
     assert caplog.text.count("it runs in f32") == 1
     assert np.linalg.norm(ours - exact) < (0.01 if precision == "f16" else 0.1) * np.linalg.norm(exact)
 
 
-@needs_gpu
-def test_features_and_embeddings_stay_on_the_gpu(vlm):
-    import cupy
-
-    engine = (model := foveal.load(vlm, device="cuda"))._engine
+def test_features_and_embeddings_stay_on_the_gpu(load_cuda):
+    engine = (model := load_cuda())._engine
     model.generate("Why?", [noise(80, 50)], max_tokens=2)
-    assert [type(each) for each in engine.vision._cache.values()] == [cupy.ndarray]
-    assert isinstance(engine.graphs.embed([5, 6]), cupy.ndarray)
+    (features,) = engine.vision._cache.values()
+    assert features.device.id == engine.graphs.embed([5, 6]).device.id == 0
 
 
-@needs_gpu
 @pytest.mark.parametrize("kind", ["qwen3_vl_moe", QWEN_VL])
-def test_recorded_steps_equal_plain_ones_among_prompts_and_threads(kind, qwen, monkeypatch):
+def test_recorded_steps_equal_plain_ones_among_prompts_and_threads(kind, load_cuda, qwen, monkeypatch):
     """The long prompt moves the KV memory while the others decode."""
 
     def answers(model):

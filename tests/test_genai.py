@@ -243,14 +243,17 @@ def test_later_turns_text_batches_and_edited_settings(qwen, tmp_path):
     edit_json(folder / "genai_config.json", search=settings["search"] | {"max_length": 999})
     pad, visual = (settings["model"][name] for name in ("pad_token_id", "image_token_id"))
     first, second = prompt_ids(foveal.load(folder), [user_turn("Hello there", [])]), [60, 61, 62]
-    turn, short, batch, unseen = stock(
+    turn, even, uneven, unseen = stock(
         folder,
         {"ids": first, "then": second},
-        {"ids": first[:-4]},
+        {"ids": [first, first[::-1]]},
         {"ids": [first, first[:-4] + [pad] * 4]},
         asking([noise(90, 60)], tmp_path) | {"then": [60, visual, 62]},
     )
-    (whole,) = stock(folder, {"ids": first + turn["tokens"][0] + second})
+    edit_json(folder / "genai_config.json", model=settings["model"] | {"eos_token_id": even["tokens"][1][2]})
+    whole, ended = stock(folder, {"ids": first + turn["tokens"][0] + second}, {"ids": [first, first[::-1]]})
     np.testing.assert_allclose(turn["logits"], whole["logits"], rtol=0, atol=1e-3)
-    assert batch["tokens"] == turn["tokens"] + short["tokens"]
+    assert even["tokens"][0] == ended["tokens"][0] == turn["tokens"][0]
+    assert ended["tokens"][1][-1] == pad
+    assert "need the same length" in uneven["error"]
     assert "needs a new generator" in unseen["error"]

@@ -64,6 +64,21 @@ def test_prompt_ids(text, smolvlm, oracle):
     assert prompt_ids(smolvlm, messages) == oracle.inputs(messages)["input_ids"][0].tolist()
 
 
+@pytest.mark.parametrize(
+    ("precision", "detail"),
+    [
+        ("int8", "low"),
+        *(pytest.param(each, "full", marks=pytest.mark.proof) for each in ("f32", "int8", "int4")),
+    ],
+)
+def test_a_static_folder_reads_the_sign_on_openvino(precision, detail, tmp_path, caplog):
+    shapes = {"context_buckets": 128 if detail == "low" else 1024, "batch_sizes": 1}
+    folder = foveal.export(DEFAULT_MODEL, tmp_path, target="static", precision=precision, **shapes)
+    model = foveal.load(folder, device="openvino", threads=1)
+    assert "7" in model.generate("When does the bakery open?", [SIGN], detail=detail, max_tokens=30).text
+    assert "differs from the CPU" not in caplog.text
+
+
 def test_smollm2_is_transformers_smollm2():
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     assert_same_model(foveal.load(TEXT_MODEL, precision="f32"), Oracle(TEXT_MODEL), messages, tokens=32)

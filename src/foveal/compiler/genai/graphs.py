@@ -36,8 +36,15 @@ def embedding(g: Graph, folder: Path, visual_ids: Sequence[int], width: int, voc
         allowzero=1,
     )
     g.explain(rows, "Each picture needs its tokens, and a later prompt with pictures needs a new generator")
-    known = Integers(g, ids).op("Min", vocabulary - 1)  # padding lies past the table
-    feeds = {"input_ids": known.reshape(-1), "features": features, "feature_rows": rows}
+    # The padding id lies past the table. An ended row may have it, but a padded prompt decodes wrongly there.
+    known = Integers(g, ids).op("Min", (sizes(g, ids)[1] - 1).op("Min", 1) + (vocabulary - 1))
+    same = g.op(
+        "Gather",
+        g.op("Range", *(g.constant(each, np.int64) for each in (0, vocabulary, 1))),
+        known.reshape(-1),
+    )
+    g.explain(same, "The prompts of a batch need the same length, unless the export is text-only")
+    feeds = {"input_ids": same, "features": features, "feature_rows": rows}
     merged = inline(g, folder / manifest.EMBEDDING, feeds)["inputs_embeds"]
     shape = g.op("Concat", sizes(g, ids).value, g.constant([width], np.int64), axis=0)
     g.output(
