@@ -63,7 +63,7 @@ class OnGpu:
 
 _CUPY = SimpleNamespace(
     asarray=lambda array: array if isinstance(array, OnGpu) else OnGpu(array.copy()),
-    ascontiguousarray=np.ascontiguousarray,
+    ascontiguousarray=lambda array, dtype: OnGpu(np.ascontiguousarray(own(array), dtype)),
     zeros=lambda *form: OnGpu(np.zeros(*form)),
     empty=lambda shape, dtype: OnGpu(np.full(shape, 77, dtype)),
     ndarray=lambda shape, dtype, memory: OnGpu(np.ndarray(shape, dtype, memory)),

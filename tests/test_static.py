@@ -11,7 +11,7 @@ import pytest
 import foveal
 from foveal.runtime import kernels
 from foveal.runtime.devices import Cpu
-from tests.checkpoints import copy, edit_json, edit_tensors, noise
+from tests.checkpoints import copy, edit_json, edit_tensors, noise, text_checkpoint
 from tests.helpers import assert_refused, cli, forced_together
 from tests.qwen_checkpoints import FAMILIES
 from tests.remote_checkpoints import QWEN_VL, VIDEOCHAT, WRITERS, group_neighbours
@@ -196,8 +196,13 @@ def test_hico_and_prompt_lookup_are_refused(qwen, static, tmp_path):
 
 def test_text_models_and_text_only(checkpoints, static, tmp_path):
     assert_equal([foveal.load(static("llama")), foveal.load(checkpoints("llama"), precision="f32")], "x" * 70)
+    qwen2 = text_checkpoint(tmp_path / "qwen2", "qwen2")
+    fixed = foveal.export(qwen2, tmp_path / "fixed", target="static", precision="f32", **SMALL)
+    assert_equal([foveal.load(fixed), foveal.load(qwen2, precision="f32")], "x" * 70)
     checkpoint = checkpoints("qwen3_vl")
-    alone = foveal.export(checkpoint, tmp_path, target="static", precision="f32", text_only=True, stages=2)
+    alone = foveal.export(
+        checkpoint, tmp_path / "alone", target="static", precision="f32", text_only=True, stages=2
+    )
     assert_equal([foveal.load(alone), foveal.load(checkpoint, precision="f32")], "x" * 200)
 
 
