@@ -78,6 +78,21 @@ _CUPY = SimpleNamespace(
 )
 
 
+class Replaying:
+    """A recording's number is tied to its first binding for good."""
+
+    def __init__(self, session):
+        self._session, self._recorded = session, {}
+
+    def __getattr__(self, name):
+        return getattr(self._session, name)
+
+    def run_with_iobinding(self, binding, options):
+        number = options.get_run_config_entry("gpu_graph_id")
+        assert number == "-1" or self._recorded.setdefault(number, binding) is binding
+        self._session.run_with_iobinding(binding)
+
+
 class StandIn(Cuda):
     memory_name = "cpu"
 
@@ -86,4 +101,4 @@ class StandIn(Cuda):
         self._cupy = _CUPY
 
     def open(self, graph, *, busy=False):
-        return open_on_host(graph, 1)
+        return Replaying(open_on_host(graph, 1))

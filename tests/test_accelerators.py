@@ -114,6 +114,11 @@ def test_the_compiled_form_is_cached(device, llama, tmp_path, monkeypatch, caplo
     assert np.array_equal(foveal.load(folder.rename(tmp_path / "moved")).logits("Hello"), first)
     assert (kept(), caplog.text) == (before, "")
 
+    largest = max(before, key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:5000].ljust(largest.stat().st_size, b"\0"))
+    assert np.array_equal(foveal.load(tmp_path / "moved").logits("Hello"), first)
+    assert caplog.text.count(f"for {device}") == 1
+
 
 def test_a_checkpoint_is_compiled_for_devices_of_three_kinds(vlm, model):
     mixed = foveal.load(
@@ -130,6 +135,11 @@ def test_an_absent_device_names_the_extra(device, module, monkeypatch):
     monkeypatch.setattr(qnn, "_registered", qnn._registered.__wrapped__)
     with pytest.raises(foveal.FovealError, match=rf"foveal\[{device}\]"):
         foveal.load("no/download-is-tried", device=device, offline=True)
+
+
+def test_a_device_that_is_named_takes_the_tower_too(vlm, tmp_path):
+    folder = foveal.export(vlm, tmp_path, tower_device="qnn", **SHAPES)
+    assert foveal.load(folder, device="cpu")._engine.graphs.tower_backend.name == "cpu"
 
 
 def test_absent_hardware_and_a_dynamic_folder_are_refused(vlm, folder):

@@ -76,6 +76,7 @@ def test_where_the_parts_go(wishes, default, placed):
         ({"device": 0}, "the devices are"),
         ({"tower_device": "tpu"}, "tower_device"),
         ({"device": "cuda,qnn"}, "does not run on cuda"),
+        ({"device": "cpu", "target": "cuda"}, "needs a part on a GPU"),
         ({"stages": 2, "target": "genai", "text_only": True}, "one decoder graph"),
     ],
 )

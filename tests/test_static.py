@@ -15,6 +15,7 @@ from tests.checkpoints import copy, edit_json, edit_tensors, noise, text_checkpo
 from tests.helpers import assert_refused, cli, forced_together
 from tests.qwen_checkpoints import FAMILIES
 from tests.remote_checkpoints import QWEN_VL, VIDEOCHAT, WRITERS, group_neighbours
+from tests.test_verify import verify
 
 KINDS = ["idefics3", *FAMILIES, *WRITERS]
 SMALL = {"context_buckets": [128, 1152], "prefill_chunk": 32, "batch_sizes": [1, 3]}
@@ -214,3 +215,20 @@ def test_the_commands_take_a_static_folder(qwen, tmp_path):
     noise(600, 600).save(tmp_path / "large.png")
     refused = cli("run", "Why?", tmp_path / "large.png", "-m", tmp_path / "out", "--max-pixels", 90_000)
     assert_refused(refused, "--vision-buckets")
+
+
+@pytest.mark.parametrize(
+    "damage", [{"graphs": {}}, {"buckets": {}}, {"placement": {"stages": [], "tower": {"device": "cpu"}}}]
+)
+def test_a_manifest_that_disagrees_with_itself_is_refused(damage, static, tmp_path):
+    edit_json(copy(static("llama"), tmp_path / "folder") / "foveal.json", **damage)
+    with pytest.raises(foveal.ModelError, match="is damaged"):
+        foveal.load(tmp_path / "folder")
+
+
+def test_verify_skips_the_cases_that_no_bucket_holds(qwen, tmp_path):
+    folder = foveal.export(
+        qwen("qwen3_vl"), tmp_path, target="static", vision_buckets=100, context_buckets=320
+    )
+    report = verify(folder, qwen("qwen3_vl"))
+    assert (bool(report.skipped), report.first_difference) == (True, None)

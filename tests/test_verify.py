@@ -19,7 +19,7 @@ STAGES = ["prompt ids", "pixels", "vision features", "logits", "greedy text", "f
 def verify(model, reference=None, precision=None):
     choices = dict.fromkeys(["device", "threads", "revision", "token"]) | {"offline": True}
     return report.verify(
-        choices | {"model": str(model), "precision": precision}, reference and str(reference)
+        choices | {"model": str(model), "hico": None, "precision": precision}, reference and str(reference)
     )
 
 

@@ -5,11 +5,11 @@ import json
 import math
 import os
 from bisect import bisect_right
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from foveal.architecture import Drop
 from foveal.buckets import Buckets, GraphSettings
@@ -126,6 +126,18 @@ class Manifest(BaseModel):
     placement: Placement | None = None  # None for the target's usual one
     buckets: Buckets | None = None
     graphs: dict[str, GraphSettings] = {}  # of a static folder, by file
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.default_placement.stages) != len(self.decoder.splits) + 1:
+            raise ValueError("its placement does not have a device for each stage")
+        if fixed := self.buckets:
+            steps = [(1, fixed.prefill_chunk), *((size, 1) for size in fixed.batch_sizes)]
+            wanted = set(product(range(len(self.decoder.stages)), steps, fixed.context_buckets))
+            held = {(g.stage, (g.batch, g.tokens), g.context) for g in self.graphs.values() if g.context}
+            if held != wanted or set(self.graphs) != {name for name in self.files if name.endswith(".onnx")}:
+                raise ValueError("its graphs are not those of its buckets")
+        return self
 
     @property
     def default_placement(self) -> Placement:

@@ -94,6 +94,8 @@ class Placement:
         return ",".join(map(str, self.stages)) + tower
 
     def check(self, target: Target) -> None:
+        if target == "cuda" and "cuda" not in self.devices:
+            raise RequestError("The cuda target needs a part on a GPU. Leave --target or --device out.")
         if unfit := [device for device in self.devices if device not in _RUNS_ON[target]]:
             needed = "cuda" if unfit[0] == "cuda" else "static"
             raise RequestError(

@@ -1,5 +1,6 @@
 """Reconciles what a user chose with what a target needs, or with what a folder is."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from foveal.buckets import Buckets
@@ -37,7 +38,8 @@ def placed_folder(folder: Path, manifest: Manifest, wishes: Wishes) -> Placement
             f"{folder} was compiled with --stages {len(held.stages)}, not {wishes.stages}. "
             "Give it that many devices, or export its checkpoint again."
         )
-    placement = wishes.settled(held)
+    movable = manifest.buckets and wishes.places  # so the tower goes along with the first stage
+    placement = wishes.settled(replace(held, tower=held.stages[0]) if movable else held)
     if manifest.buckets:
         placement.check(manifest.target)
     elif placement.devices != held.devices:

@@ -153,4 +153,6 @@ def _phrase(value: Any) -> str:
             f"{name}=({_phrase(inner)})" if isinstance(inner, dict) else f"{name}={inner}"
             for name, inner in value.items()
         )
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value))
     return f"{value:,}" if isinstance(value, int) else "none" if value is None else str(value)

@@ -21,7 +21,9 @@ def render(report: Report, *, as_json: bool) -> str:
     verdict = (
         f"The first stage that differs is: {first}." if first else "Every stage is within its threshold."
     )
-    skipped = [f"Not compared, as the reference cannot run it: {case}." for case in report.skipped]
+    skipped = [
+        f"Not compared, as the reference or the buckets cannot take it: {case}." for case in report.skipped
+    ]
     return "\n".join(
         [f"{report.precision} against {report.reference}", *map(_line, report.stages), *skipped, verdict]
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from foveal.runtime.memory import SlotMemory
 
 @dataclass(frozen=True)
 class _Recording:
+    number: int
     binding: Any
     inputs: dict[str, Any]
     output: Array
@@ -21,6 +23,7 @@ class Recordings:
     def __init__(self, backend: Backend, session: Any, memory: SlotMemory) -> None:
         self._backend, self._session, self._memory = backend, session, memory
         self._capacity = 0
+        self._numbers = count()  # none is used twice, as a provider may ignore a release
         self._by_size: dict[int, _Recording] = {}
 
     def batch(self, slots: Sequence[int]) -> range:
@@ -37,8 +40,8 @@ class Recordings:
     ) -> Array:
         """The result holds until the next run."""
         if self._capacity != self._memory.capacity:  # the KV memory has moved
-            for size in self._by_size:
-                self._session.release_captured_graph(size)
+            for stale in self._by_size.values():
+                self._session.release_captured_graph(stale.number)
             self._by_size, self._capacity = {}, self._memory.capacity
         if len(batch) not in self._by_size:
             self._by_size[len(batch)] = self._bound(batch, feed, output, self._backend.empty(shape, dtype))
@@ -48,7 +51,7 @@ class Recordings:
                 recording.inputs[name].set(values)
             else:
                 recording.inputs[name][...] = values
-        self._backend.run(self._session, recording.binding, len(batch))
+        self._backend.run(self._session, recording.binding, recording.number)
         return recording.output
 
     def _bound(self, batch: range, feed: Mapping[str, Array], name: str, output: Array) -> _Recording:
@@ -58,4 +61,4 @@ class Recordings:
         backend.bind_inputs(binding, inputs | {"longest": np.array(self._capacity, np.int32)})
         binding.bind_output(name, *backend.where(output))
         self._memory.bind(binding, batch)
-        return _Recording(binding, inputs, output)
+        return _Recording(next(self._numbers), binding, inputs, output)

@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from foveal.api.loading import load, prepare
+from foveal.api.model import Model
 from foveal.checkpoint.source import Checkpoint, locate
 from foveal.compiler.cache import compiled
 from foveal.compiler.recipe import Recipe
-from foveal.errors import FovealError
+from foveal.errors import FovealError, RequestError
 from foveal.families.family import Blueprint
 from foveal.families.registry import family_of
 from foveal.manifest import Manifest, checksum, is_folder, read_whole_folder, user_path
 from foveal.options import Precision
 from foveal.placement import Wishes
 from foveal.progress import log
-from foveal.verify.cases import Case, cases
+from foveal.verify.cases import FPS, MAX_TOKENS, Case, cases
 from foveal.verify.stages import Stage, compare, stage
 from foveal.verify.trace import FovealTrace, Trace
 
@@ -31,7 +32,7 @@ class Report:
     precision: str
     reference: str
     stages: list[Stage]
-    skipped: list[str]  # cases that the reference cannot run
+    skipped: list[str]  # cases that the reference cannot run, or that no bucket holds
 
     @property
     def first_difference(self) -> str | None:
@@ -54,14 +55,27 @@ def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
         sight = model._prompts.sight
         takes_video, one_medium = bool(sight and sight.inputs.takes_video), bool(manifest.decoder.drops)
         chosen = cases(sees=manifest.sees, takes_video=takes_video, one_medium=one_medium)
-        theirs = [(case, trace(case)) for case in chosen]
+        theirs = [(case, trace(case) if _fits(model, case) else None) for case in chosen]
         pairs = {case.name: (FovealTrace(model, case), each) for case, each in theirs if each is not None}
+        if not pairs:
+            raise FovealError("No case fits this folder's buckets. Verify an export with larger ones.")
         stages = []
         for result in chain(compare(pairs, manifest.precision), _files(folder, manifest)):
             stages.append(result)
             if not result.passed:
                 break
     return Report(manifest.precision, name, stages, [case.name for case, each in theirs if each is None])
+
+
+def _fits(model: Model, case: Case) -> bool:
+    """A static folder's buckets can be too small for a case."""
+    if model._manifest.buckets is None:
+        return True
+    try:
+        job = model._job(case.question, case.media, {"fps": FPS, "max_tokens": MAX_TOKENS})
+    except RequestError:
+        return False
+    return len(job.prompt.token_ids) + MAX_TOKENS <= model._manifest.context
 
 
 def _files(folder: Path, manifest: Manifest) -> Iterator[Stage]:

@@ -1,17 +1,21 @@
 """An accelerator compiles each graph once. What it makes is kept under FOVEAL_HOME."""
 
 import hashlib
+import json
+import shutil
 from abc import abstractmethod
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from foveal.errors import ModelError, writing
+from foveal.errors import writing
 from foveal.home import home, locked
-from foveal.manifest import MANIFEST
+from foveal.manifest import MANIFEST, checksum
 from foveal.progress import log
 from foveal.runtime.devices.cpu import InMainMemory
 from foveal.runtime.devices.trial import FAR, difference
+
+_RECORD = "trial.json"
 
 
 class Compiling(InMainMemory):
@@ -27,25 +31,34 @@ class Compiling(InMainMemory):
         content = graph.with_name(MANIFEST).read_bytes()  # it has every file's checksum
         name = f"{self.name}-{hashlib.sha256(self.compiler.encode() + content).hexdigest()[:24]}"
         directory = home() / "devices" / name / graph.stem
-        tried = directory / "difference"  # written last
         say_why = partial(log.info, "Waiting for another process to compile %s", graph.name)
         with locked(home() / "locks" / f"{name}-{graph.stem}", when_busy=say_why), writing(directory):
-            if fresh := not (tried.is_file() and tried.stat().st_size):
+            if (found := _recorded_difference(directory)) is None:
                 log.info("Compiling %s for %s", graph.name, self.name)
-                directory.mkdir(parents=True, exist_ok=True)
-                for unfinished in directory.iterdir():
-                    unfinished.unlink()
+                shutil.rmtree(directory, ignore_errors=True)
+                directory.mkdir(parents=True)
                 self.compile(graph, directory)
-            try:
-                session = self.open_compiled(directory)
-            except ModelError as error:
-                raise ModelError(f"{error} Delete {directory}, and it is compiled again.") from error
-            if fresh:
-                tried.write_text(str(difference(graph, self.threads, partial(self.call, session))))
-            if not (found := float(tried.read_text())) < FAR:
+            session = self.open_compiled(directory)
+            if found is None:
+                found = difference(graph, self.threads, partial(self.call, session))
+                (directory / _RECORD).write_text(json.dumps([found, _checksums(directory)]))
+            if not found < FAR:
                 log.warning(
                     "On %s, %s differs from the CPU by %.0f%% on a trial input, so its answers may be wrong. "
                     "Check them with foveal verify, or export with other buckets or another precision.",
                     *(self.name, graph.name, 100 * found),
                 )
         return session
+
+
+def _checksums(directory: Path) -> dict[str, str]:
+    return {path.name: checksum(path) for path in directory.iterdir() if path.name != _RECORD}
+
+
+def _recorded_difference(directory: Path) -> float | None:
+    """None unless the files are still those that were tried. The runtimes load damaged ones unawares."""
+    try:
+        found, checksums = json.loads((directory / _RECORD).read_bytes())
+        return float(found) if checksums == _checksums(directory) else None
+    except (OSError, ValueError, TypeError):
+        return None

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from foveal.runtime.devices.sessions import open_session, ort, session_options
 
 _PROVIDER = "CUDAExecutionProvider"
 _UNRECORDED = -1
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _IN_USE = threading.RLock()  # an allocation on any thread spoils a CUDA graph that is being recorded
+_RUNNER = ThreadPoolExecutor(1)  # ONNX Runtime keeps its handles and recordings for each thread
 
 
 class Cuda(Backend):
@@ -66,7 +69,7 @@ class Cuda(Backend):
         options = ort.RunOptions()
         options.add_run_config_entry("gpu_graph_id", str(_UNRECORDED if recording is None else recording))
         self.wait()  # the session has a stream of its own
-        session.run_with_iobinding(binding, options)
+        _RUNNER.submit(session.run_with_iobinding, binding, options).result()
 
     def call(self, session: Any, feed: Mapping[str, Array]) -> list[Array]:
         with self.active():
@@ -99,8 +102,13 @@ class Cuda(Backend):
         return moved
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        with self._cupy.cuda.using_allocator(None):  # no pool, so that a dropped array is really freed
-            array: Array = self._cupy.zeros(shape, dtype)
+        try:
+            with self._cupy.cuda.using_allocator(None):  # no pool, so that a dropped array is really freed
+                array: Array = self._cupy.zeros(shape, dtype)
+        except self._cupy.cuda.runtime.CUDARuntimeError as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise MemoryError(str(error)) from error
+            raise
         return array
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
