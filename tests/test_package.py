@@ -20,7 +20,7 @@ def test_the_wheel_runs_the_main_job_without_torch(tmp_path):
     run(sys.executable, "-m", "venv", "env")
     python = tmp_path / "env" / "bin" / "python"
     run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
-    run(python, "-m", "pip", "install", "--quiet", *tmp_path.glob("foveal-*.whl"))
+    run(python, "-m", "pip", "install", "--quiet", "--no-compile", *tmp_path.glob("foveal-*.whl"))
     assert not re.search(r"^(torch|transformers)\b", run(python, "-m", "pip", "freeze"), re.MULTILINE)
     builds = run(python, "-c", "from foveal.runtime import kernels; print(*kernels.runnable())")
     assert builds.split() == kernels.runnable()
