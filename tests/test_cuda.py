@@ -147,7 +147,8 @@ def test_recorded_steps_equal_plain_ones_among_prompts_and_threads(kind, load_cu
 
     recorded = answers(model := foveal.load(qwen(kind), device="cuda"))
     assert model._engine.graphs.stages[0]._recordings._by_size
-    monkeypatch.setattr(devices.Cuda, "replays", False)
-    plain = answers(foveal.load(qwen(kind), device="cuda"))
+    monkeypatch.setenv("FOVEAL_CUDA_GRAPHS", "off")
+    plain = answers(model := foveal.load(qwen(kind), device="cuda"))
+    assert model._engine.graphs.stages[0]._recordings is None
     errors = np.linalg.norm(recorded - plain, axis=-1) / np.linalg.norm(plain, axis=-1)
     assert np.median(errors, axis=1).max() < 0.01  # the median, as f16 can send a token to another expert

@@ -21,12 +21,16 @@ class Backend(ABC):
     default_precision: Precision
     prefill_chunk: int  # tokens of a prompt in one step, unless the folder fixes that
     in_f16 = False  # it computes in f16, whatever the graph says
-    replays = False  # it can record a run, and repeat it on the same arrays
     memory_name = "cpu"  # ONNX Runtime's name and number for the memory that holds its arrays
     number = 0
 
     def __init__(self, threads: int | None, unit: str = "") -> None:
         self.threads = threads or usable_cores()
+
+    @property
+    def replays(self) -> bool:
+        """It can record a run, and repeat it on the same arrays."""
+        return False
 
     @property
     def never(self) -> float:

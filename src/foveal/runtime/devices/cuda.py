@@ -1,6 +1,7 @@
 """An NVIDIA GPU. ONNX Runtime runs the graphs, and CuPy holds the arrays between them."""
 
 import math
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from foveal.runtime.devices.backend import Array, Backend, on_host
 from foveal.runtime.devices.sessions import open_session, ort, session_options
 
 _PROVIDER = "CUDAExecutionProvider"
+_SWITCH = "FOVEAL_CUDA_GRAPHS"
 _UNRECORDED = -1
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _IN_USE = threading.RLock()  # an allocation on any thread spoils a CUDA graph that is being recorded
@@ -27,7 +29,6 @@ class Cuda(Backend):
     default_precision = "f16"
     prefill_chunk = 2048
     in_f16 = True
-    replays = True
     memory_name = "cuda"
 
     def __init__(self, threads: int | None, unit: str = "") -> None:
@@ -50,6 +51,12 @@ class Cuda(Backend):
                 "Name a device for each stage, as in --device cuda:0,cpu, or one for all, as in cuda:0."
             )
         ort.preload_dlls()
+
+    @property
+    def replays(self) -> bool:
+        if (asked := os.environ.get(_SWITCH) or "on") not in ("on", "off"):
+            raise FovealError(f"{_SWITCH} is {asked!r:.40}. Set it to on or off.")
+        return asked == "on"
 
     @contextmanager
     def active(self) -> Iterator[None]:
