@@ -66,3 +66,18 @@ def film(tmp_path_factory):
     from tests.films import write_film
 
     return write_film(tmp_path_factory.mktemp("film") / "film.mp4", count=37, size=(150, 100))
+
+
+@pytest.fixture(scope="session")
+def retriever(qwen, vlm, tmp_path_factory):
+    """Gives a retriever's checkpoint on a backbone, in colpali-engine's layout or in transformers'."""
+    from tests.retriever_checkpoints import engine_layout, transformers_layout
+
+    @cache
+    def checkpoint(kind="qwen2_vl", layout="engine"):
+        write = {"engine": engine_layout, "transformers": transformers_layout}[layout]
+        return write(
+            vlm if kind == "idefics3" else qwen(kind), tmp_path_factory.mktemp("col") / f"col-{kind}"
+        )
+
+    return checkpoint

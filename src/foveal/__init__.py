@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from foveal.engine.job import Answer
     from foveal.media.encoded import EncodedMedium
     from foveal.prompt.boxes import Box
+    from foveal.retrieval.scores import maxsim
 
 __all__ = [
     "Answer",
@@ -29,6 +30,7 @@ __all__ = [
     "Stream",
     "export",
     "load",
+    "maxsim",
 ]
 
 # Imported on first use, so that `foveal --help` does not wait for NumPy and ONNX Runtime.
@@ -40,6 +42,7 @@ _HOMES = {
     "Stream": "foveal.api.stream",
     "export": "foveal.api.loading",
     "load": "foveal.api.loading",
+    "maxsim": "foveal.retrieval.scores",
 }
 
 if not TYPE_CHECKING:

@@ -17,7 +17,7 @@ from foveal.errors import ModelError, explain
 from foveal.options import Precision, Target
 from foveal.placement import Placement, usual
 
-FORMAT = 2  # adds static shapes and stages. A folder with neither is written as format 1.
+FORMAT = 3  # 2 adds static shapes and stages, and 3 retrievers. A folder takes the lowest that holds it.
 EDITION = 5  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
@@ -70,6 +70,7 @@ class DecoderShape(BaseModel):
     drops: tuple[Drop, ...] = ()
     has_experts: bool = False
     splits: tuple[PositiveInt, ...] = ()  # the first layer on each device after the first
+    vector_width: NonNegativeInt = 0  # of a retriever, which gives a vector for each token and no logits
 
     @property
     def stages(self) -> list[range]:
@@ -101,6 +102,16 @@ class TowerShape(BaseModel):
     gated: bool
 
 
+class RetrievalPrompts(BaseModel):
+    """A retriever's whole prompts. It uses no chat template."""
+
+    model_config = ConfigDict(frozen=True)
+
+    page: str  # with a picture's placeholder
+    before_query: str
+    after_query: str
+
+
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -126,13 +137,17 @@ class Manifest(BaseModel):
     placement: Placement | None = None  # None for the target's usual one
     buckets: Buckets | None = None
     graphs: dict[str, GraphSettings] = {}  # of a static folder, by file
+    retrieval: RetrievalPrompts | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len(self.default_placement.stages) != len(self.decoder.splits) + 1:
             raise ValueError("its placement does not have a device for each stage")
+        if bool(self.retrieval) != bool(self.decoder.vector_width):
+            raise ValueError("it has only some of a retriever's settings")
         if fixed := self.buckets:
-            steps = [(1, fixed.prefill_chunk), *((size, 1) for size in fixed.batch_sizes)]
+            decoded = () if self.retrieval else fixed.batch_sizes
+            steps = [(1, fixed.prefill_chunk), *((size, 1) for size in decoded)]
             wanted = set(product(range(len(self.decoder.stages)), steps, fixed.context_buckets))
             held = {(g.stage, (g.batch, g.tokens), g.context) for g in self.graphs.values() if g.context}
             if held != wanted or set(self.graphs) != {name for name in self.files if name.endswith(".onnx")}:

@@ -59,7 +59,8 @@ def load(
     backends = started(placed_folder(folder, manifest, wishes), settings.threads)
     if manifest.precision == "f32" and (narrow := [each.name for each in backends if each.in_f16]):
         log.warning("The weights are in f32, but this device (%s) computes in f16.", narrow[0])
-    graphs = Graphs(folder, manifest, backends, settings.max_batch, context)
+    slots = 1 if manifest.retrieval else settings.max_batch  # only answers run side by side
+    graphs = Graphs(folder, manifest, backends, slots, context)
     engine = Engine(
         graphs,
         cache_bytes=settings.cache_mb << 20,

@@ -5,16 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack, overload
 
 import tokenizers
 
 from foveal import manifest as files
-from foveal.api.settings import MediaSettings, RequestSettings, checked, stated
+from foveal.api.embedding import Embedder, each_page
+from foveal.api.settings import MediaSettings, RequestSettings, checked, listed, stated
 from foveal.api.stream import Stream
 from foveal.engine.engine import Engine
 from foveal.engine.job import Answer, Job
 from foveal.engine.sampling import Logits, Sampler
+from foveal.engine.vectors import Embedded, Vectors
 from foveal.errors import FovealError, ModelError, RequestError
 from foveal.families.registry import inputs_of
 from foveal.manifest import Manifest
@@ -22,10 +24,13 @@ from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Medium
 from foveal.options import MediaOptions, Options, PromptOptions
 from foveal.prompt.builder import PromptBuilder
+from foveal.prompt.inputs import Prompt
 from foveal.prompt.messages import Attachment, Messages, read_medium, read_turns
 from foveal.prompt.sight import Sight
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
+
+Page = Medium | Sequence[Medium]  # a list is a video's frames
 
 
 class Model:
@@ -101,6 +106,49 @@ class Model:
             for job in running.values():
                 job.cancelled = True
 
+    @overload
+    def embed_queries(
+        self, queries: Iterable[str], *, output_hidden_states: Literal[False] = False
+    ) -> list[Vectors]: ...
+
+    @overload
+    def embed_queries(
+        self, queries: Iterable[str], *, output_hidden_states: Literal[True]
+    ) -> list[Embedded]: ...
+
+    def embed_queries(
+        self, queries: Iterable[str], *, output_hidden_states: bool = False
+    ) -> list[Vectors] | list[Embedded]:
+        """A retriever's unit vectors for each query, shaped (tokens, width).
+
+        With `output_hidden_states`, each is a pair: the vectors, and states shaped (layers + 1, tokens,
+        decoder width). As in transformers, these are each layer's input, and then the normed output.
+        """
+        embedder = self._embedder
+        return self._embed(map(embedder.query_prompt, listed(queries, "queries")), output_hidden_states)
+
+    @overload
+    def embed_pages(
+        self,
+        pages: Iterable[Page],
+        *,
+        output_hidden_states: Literal[False] = False,
+        **options: Unpack[MediaOptions],
+    ) -> list[Vectors]: ...
+
+    @overload
+    def embed_pages(
+        self, pages: Iterable[Page], *, output_hidden_states: Literal[True], **options: Unpack[MediaOptions]
+    ) -> list[Embedded]: ...
+
+    def embed_pages(
+        self, pages: Iterable[Page], *, output_hidden_states: bool = False, **options: Unpack[MediaOptions]
+    ) -> list[Vectors] | list[Embedded]:
+        """As `embed_queries`, for pictures and videos. A PDF or a TIFF gives an item for each page."""
+        embedder, framing = self._embedder, checked(MediaSettings, stated(options))
+        opened = (page for medium in listed(pages, "pages") for page in each_page(medium))
+        return self._embed((embedder.page_prompt(page, framing) for page in opened), output_hidden_states)
+
     def close(self) -> None:
         """Free the model's memory, once no stream of it is left."""
         self._open_engine = None
@@ -116,6 +164,26 @@ class Model:
         if self._open_engine is None:
             raise FovealError("The model is closed. Load it again.")
         return self._open_engine
+
+    @property
+    def _embedder(self) -> Embedder:
+        if self._manifest.retrieval is None:
+            raise ModelError(
+                f"{self._manifest.source} writes answers, and gives no vectors. "
+                "Choose a retriever, such as vidore/colSmol-256M."
+            )
+        return Embedder(self._engine, self._prompts, self._manifest.retrieval)
+
+    def _embed(self, prompts: Iterable[Prompt], states: bool) -> list[Vectors] | list[Embedded]:
+        results = [self._embedder.run(prompt, states=states) for prompt in prompts]
+        return results if states else [each.vectors for each in results]
+
+    def _check_generates(self) -> None:
+        if self._manifest.retrieval:
+            raise ModelError(
+                f"{self._manifest.source} is a retriever, and writes no answers. "
+                "Use it with foveal index, or embed_pages and embed_queries."
+            )
 
     def _batch_job(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Job:
         if not isinstance(request, Mapping) or "prompt" not in request:
@@ -148,6 +216,7 @@ class Model:
         options: Mapping[str, Any],
         choose: Callable[[Logits], int] | None = None,
     ) -> Job:
+        self._check_generates()
         started = time.perf_counter()
         settings = checked(RequestSettings, self._manifest.sampling | stated(options))
         built = self._prompts.build(read_turns(prompt, media), settings, settings.thinking)

@@ -1,6 +1,6 @@
 """Checks the values that callers pass."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictBool, ValidationError, field_validator
@@ -11,6 +11,7 @@ from foveal.options import DEFAULT_MAX_TOKENS, Precision, Target
 from foveal.prompt.inputs import Framing
 
 Settings = TypeVar("Settings", bound=BaseModel)
+Item = TypeVar("Item")
 
 
 class MediaSettings(Framing):
@@ -51,6 +52,12 @@ def checked(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
         return kind.model_validate(values)
     except ValidationError as error:
         raise RequestError(f"Wrong option: {explain(error)}.") from error
+
+
+def listed(items: Iterable[Item], name: str) -> Iterable[Item]:
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise RequestError(f"{name} is a list, not {type(items).__name__}. Put a single one in a list.")
+    return items
 
 
 def usable_context(asked: int | None, longest: int) -> int:

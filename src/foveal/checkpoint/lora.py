@@ -18,6 +18,7 @@ from foveal.errors import ModelError
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRAINED_BESIDE = "non_lora_trainables.bin"  # whole tensors, as VideoChat-Flash's trainer saves them
+PEFT_PREFIX = "base_model.model."
 
 Number = TypeVar("Number", int, float)
 
@@ -139,7 +140,7 @@ class Adapter:
         """By the tensor that each is for. A tensor with no known ending replaces the one of its name."""
         changes: dict[str, Change] = {}
         for tensor in list_tensors(self.files):
-            name = tensor.name.removeprefix("base_model.model.")
+            name = tensor.name.removeprefix(PEFT_PREFIX)
             ending = next(filter(name.endswith, _ENDINGS), "")
             module = name.removesuffix(ending)
             target, part = (

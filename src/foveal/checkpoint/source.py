@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -13,7 +14,15 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from foveal.checkpoint.hub import Repository
-from foveal.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINED_BESIDE, Adapter, LoraSettings
+from foveal.checkpoint.lora import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PEFT_PREFIX,
+    TRAINED_BESIDE,
+    Adapter,
+    LoraSettings,
+)
+from foveal.checkpoint.shards import list_tensors
 from foveal.errors import ModelError, explain
 from foveal.manifest import user_path
 from foveal.progress import log
@@ -48,6 +57,7 @@ class Checkpoint:
     root: Path
     repository: Repository | None = None
     base: "Checkpoint | None" = None  # of an adapter; it has the weights, and any file that the adapter lacks
+    config_section: str | None = None  # the part of config.json that stands for all of it
 
     def layers(self) -> list["Checkpoint"]:
         """The adapter's own files, then its base's: for a setting that any of several files can hold."""
@@ -78,7 +88,7 @@ class Checkpoint:
             raise ModelError(f"{self.file(name)} is not valid JSON: {error}.") from error
         if not isinstance(data, dict):
             raise ModelError(f"{self.file(name)} must hold a JSON object.")
-        return data
+        return dict(data[self.config_section]) if self.config_section and name == "config.json" else data
 
     def parse(self, kind: type[Settings], data: Mapping[str, Any], where: str) -> Settings:
         try:
@@ -133,6 +143,16 @@ class Checkpoint:
             raise ModelError(f"{first} has no weight_map. Fetch it again.")
         names = sorted(set(map(str, weight_map.values())))
         return [self._required([name], f"{first.name} lists it; fetch it again") for name in names]
+
+    def tensors_at_hand(self) -> dict[str, tuple[int, ...]]:
+        """The shapes in those files of weights that need no download, with an adapter's whole tensors."""
+        patterns = ("model*.safetensors", "pytorch_model*.bin", *ADAPTER_WEIGHTS)
+        files = [path for layer in self.layers() for each in patterns for path in layer.root.glob(each)]
+        shapes: dict[str, tuple[int, ...]] = {}
+        for path in sorted(files):
+            with suppress(ModelError):  # if the model needs a damaged file, compiling says so
+                shapes |= {each.name.removeprefix(PEFT_PREFIX): each.shape for each in list_tensors([path])}
+        return shapes
 
     def _has(self, name: str) -> bool:
         if name in _SMALL_FILES:

@@ -44,6 +44,8 @@ class Tensors:
     def take(self, name: str, *shape: int, tied_to: str | None = None) -> Weight:
         """Claim a tensor, which must have this shape. One that is tied has the stored values of another."""
         source = tied_to or name
+        if source not in self._stored and source in self._changes and "whole" in self._changes[source].parts:
+            self._stored[source] = self._changes[source].parts["whole"]  # a layer that the adapter brings
         weight = self._read(source, shape)
         self._taken[source] = shape
         if name not in self._changes and self._adapter and self._adapter.settings.ensure_weight_tying:

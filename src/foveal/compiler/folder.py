@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from foveal import manifest
+from foveal.buckets import Buckets
 from foveal.checkpoint import text
 from foveal.checkpoint.source import Checkpoint
 from foveal.checkpoint.tensors import Tensors
@@ -12,6 +13,7 @@ from foveal.compiler.graphs import write_graphs
 from foveal.compiler.recipe import Recipe
 from foveal.compiler.staging import staged
 from foveal.errors import FovealError, ModelError
+from foveal.families.family import Blueprint, Family
 from foveal.families.registry import family_of
 from foveal.progress import log
 from foveal.prompt.tokenizer import required_id
@@ -27,20 +29,12 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
         raise ModelError(
             f"{checkpoint.name} is already quantised. Give the checkpoint that it was made from."
         )
-    blueprint = family.read(checkpoint).chosen(hico=recipe.hico, text_only=recipe.text_only)
-    blueprint = blueprint.in_stages(len(recipe.placement.stages))
-    if recipe.buckets:
-        recipe = replace(recipe, buckets=recipe.buckets.within(blueprint.decoder.context))
-        if blueprint.decoder.drops:
-            raise ModelError(
-                "HiCo keeps a share of each prompt's visual tokens, so its shapes are not fixed. "
-                "Add --no-hico, or choose another target."
-            )
+    blueprint = _blueprint(family, checkpoint, recipe)
     genai = Genai.of(family, blueprint) if target == "genai" else None
     blueprint = genai.blueprint if genai else blueprint
     generation = text.read_generation(checkpoint)
     template = blueprint.text.template or text.read_chat_template(checkpoint)
-    if template is None:
+    if template is None and not blueprint.retrieval:
         log.warning("%s has no chat template, so it will continue a prompt as plain text.", checkpoint.name)
     tokenizer = blueprint.text.tokenizer() if blueprint.text.tokenizer else text.read_tokenizer(checkpoint)
     own_stops = (required_id(tokenizer, token) for token in blueprint.text.stops)
@@ -50,17 +44,22 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
 
     with staged(folder) as draft:
         log.info("%s the weights of %s", "Fetching" if checkpoint.repository else "Reading", checkpoint.name)
-        tensors = Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter())
+        shards, adapter = checkpoint.shards(), checkpoint.adapter()
+        if family.retriever and not genai:  # only the weights tell for sure whether it is one, and how wide
+            blueprint = _blueprint(family, checkpoint, recipe)
+        if recipe.buckets:
+            recipe = replace(recipe, buckets=_buckets(recipe.buckets, blueprint))
+        tensors = Tensors(shards, blueprint.naming, adapter)
         log.info("Compiling to %s for %s", precision, target)
         written = write_graphs(blueprint, tensors, draft, recipe)
         if genai:
             genai.write(draft, checkpoint, tokenizer, stops, generation.sampling)
         (draft / manifest.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
-        if template is not None:
+        if template is not None and not blueprint.retrieval:
             (draft / manifest.CHAT_TEMPLATE).write_text(template, encoding="utf-8")
         files = sorted(draft.iterdir())
         manifest.Manifest(
-            format=1 if recipe.plain and not recipe.buckets else manifest.FORMAT,
+            format=3 if blueprint.retrieval else 1 if recipe.plain and not recipe.buckets else 2,
             edition=manifest.EDITION,
             source=checkpoint.name,
             revision=checkpoint.revision,
@@ -79,3 +78,22 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
             buckets=recipe.buckets,
             graphs=written.settings,
         ).write(draft)
+
+
+def _blueprint(family: Family, checkpoint: Checkpoint, recipe: Recipe) -> Blueprint:
+    blueprint = family.read(checkpoint).chosen(hico=recipe.hico, text_only=recipe.text_only)
+    if recipe.buckets and blueprint.decoder.drops:
+        raise ModelError(
+            "HiCo keeps a share of each prompt's visual tokens, so its shapes are not fixed. "
+            "Add --no-hico, or choose another target."
+        )
+    if blueprint.retrieval and recipe.target == "genai":
+        raise ModelError("onnxruntime-genai generates text, and this is a retriever. Choose another target.")
+    if blueprint.retrieval and recipe.buckets and "batch_sizes" in recipe.buckets.model_fields_set:
+        raise ModelError("A retriever has no decode steps. Leave --batch-sizes out.")
+    return blueprint.in_stages(len(recipe.placement.stages))
+
+
+def _buckets(asked: Buckets, blueprint: Blueprint) -> Buckets:
+    buckets = asked.within(blueprint.decoder.context)
+    return buckets.model_copy(update={"batch_sizes": (1,)}) if blueprint.retrieval else buckets

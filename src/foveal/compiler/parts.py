@@ -8,7 +8,7 @@ from foveal import manifest
 from foveal.compiler.recipe import Recipe
 from foveal.families.family import Blueprint
 from foveal.graph.builder import Graph
-from foveal.layers.decoder import decoder, logits_head, no_head
+from foveal.layers.decoder import decoder, logits_head, no_head, vectors_head
 from foveal.layers.embedding import embedding
 from foveal.layers.ranking import ranking
 from foveal.options import Form
@@ -28,10 +28,12 @@ def parts(blueprint: Blueprint, recipe: Recipe) -> Iterator[Part]:
         if blueprint.vision:
             yield Part(manifest.VISION, forms[-1], blueprint.vision.build)
         yield Part(manifest.EMBEDDING, forms[0], partial(embedding, config=config, names=names))
+    last = partial(vectors_head, width=shape.vector_width) if shape.vector_width else logits_head
+    whole = partial(decoder, config=config, names=names, with_states=bool(shape.vector_width))
     for index, layers in enumerate(shape.stages):
-        head = logits_head if layers.stop == config.layers else no_head
+        head = last if layers.stop == config.layers else no_head
         from_ids = blueprint.text_only and index == 0
-        build = partial(decoder, config=config, names=names, head=head, layers=layers, from_ids=from_ids)
+        build = partial(whole, head=head, layers=layers, from_ids=from_ids)
         yield Part(manifest.stage_file(index), forms[shape.place_of(layers.start)], build, index)
     for drop in config.drops:
         if drop.by_attention:

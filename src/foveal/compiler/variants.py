@@ -24,7 +24,7 @@ def variants(part: Part, blueprint: Blueprint, recipe: Recipe) -> dict[str, Sett
         counts = {recipe.buckets.prefill_chunk, recipe.buckets.batch_sizes[-1]}
         named = {str(count): {"kind": "embedding", "tokens": count} for count in sorted(counts)}
     else:
-        named = _of_stage(part.stage, recipe.buckets)
+        named = _of_stage(part.stage, recipe.buckets, decodes=not blueprint.retrieval)
     stem = part.file.removesuffix(".onnx")
     return {f"{stem}.{name}.onnx": {"settings": settings} for name, settings in named.items()}
 
@@ -42,11 +42,10 @@ def _of_tower(vision: Vision, buckets: Buckets) -> dict[str, Settings]:
     return {str(rows): {"kind": "vision", "rows": rows, "tokens": tokens} for rows, tokens in sizes.items()}
 
 
-def _of_stage(stage: int, buckets: Buckets) -> dict[str, Settings]:
+def _of_stage(stage: int, buckets: Buckets, *, decodes: bool) -> dict[str, Settings]:
     steps = {"prefill": {"kind": "prefill", "batch": 1, "tokens": buckets.prefill_chunk}}
-    steps |= {
-        f"decode.{size}": {"kind": "decode", "batch": size, "tokens": 1} for size in buckets.batch_sizes
-    }
+    for size in buckets.batch_sizes if decodes else ():
+        steps[f"decode.{size}"] = {"kind": "decode", "batch": size, "tokens": 1}
     return {
         f"{name}.{context}": step
         | {"stage": stage, "context": context, "partition": partition_of(context), "blocks": buckets.blocks}

@@ -10,9 +10,10 @@ import numpy as np
 
 from foveal.engine.compression import CompressedPrefill
 from foveal.engine.interrupts import deferred_interrupt
-from foveal.engine.job import FinishReason, Job
+from foveal.engine.job import FinishReason, Job, Reading
 from foveal.engine.sampling import Logits
 from foveal.engine.scheduler import Scheduler
+from foveal.engine.vectors import VectorJob
 from foveal.engine.vision import Vision, check_finite
 from foveal.errors import FovealError
 from foveal.prompt.inputs import Layout
@@ -32,15 +33,15 @@ class Engine:
         self.graphs = graphs
         self.room = Room(graphs)
         self.vision = Vision(graphs.see, vision_bytes)
-        self._scheduler = Scheduler[Job](
+        self._scheduler = Scheduler[Reading](
             graphs.memory,
             slots=len(graphs.memory.lengths),
             chunk=graphs.chunk,
             cache_tokens=(cache_bytes - vision_bytes) // graphs.memory.token_bytes,
         )
         self._prompt_lookup = prompt_lookup
-        self._arrivals: deque[Job] = deque()
-        self._jobs: list[Job] = []
+        self._arrivals: deque[Reading] = deque()
+        self._jobs: list[Reading] = []
         self._turn = threading.Condition()
         self._stepping = False
         # Of the one prompt that is being read:
@@ -48,7 +49,7 @@ class Engine:
         self._features: dict[int, Array] = {}
         self._compressed: tuple[CompressedPrefill, Iterator[Logits | None]] | None = None
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Reading) -> None:
         self._arrivals.append(job)
 
     def run_until(self, done: Callable[[], object], step: Callable[[], object] | None = None) -> None:
@@ -95,15 +96,19 @@ class Engine:
         plan = self._scheduler.plan()
         if plan.decode:
             with self._ending_on_error(plan.decode):
-                self._decode(plan.decode)
+                self._decode([job for job in plan.decode if isinstance(job, Job)])
         if plan.encode:
             with self._ending_on_error([plan.encode]):
                 self._encode(plan.encode)
         if plan.prefill:
-            with self._ending_on_error([plan.prefill[0]]):
-                self._prefill(*plan.prefill)
+            job, chunk = plan.prefill
+            with self._ending_on_error([job]):
+                if isinstance(job, Job):
+                    self._prefill(job, chunk)
+                elif isinstance(job, VectorJob):
+                    self._project(job, chunk)
 
-    def _encode(self, job: Job) -> None:
+    def _encode(self, job: Reading) -> None:
         if self._passes is None:
             self._passes = self.vision.passes(job.prompt.spans[job.next_medium].layout)
         features = next(self._passes)
@@ -126,6 +131,14 @@ class Engine:
         if last:
             self._choose(job, logits[0])
 
+    def _project(self, job: VectorJob, chunk: range) -> None:
+        positions = job.prompt.positions[:, None, chunk.start : chunk.stop]
+        vectors, *states = self.graphs.project(job.slot, self._embed(job, chunk), positions, job.keeps_states)
+        job.add(vectors, states)
+        self._scheduler.computed(job, len(chunk))
+        if chunk.stop == len(job.prompt.token_ids):
+            self._end(job, "stop")
+
     def _prefill_compressed(self, job: Job, chunk: range) -> None:
         if self._compressed is None:
             prefill = CompressedPrefill(self.graphs, job)
@@ -138,7 +151,7 @@ class Engine:
             self._compressed = None
             self._choose(job, logits)
 
-    def _embed(self, job: Job, chunk: range) -> Array:
+    def _embed(self, job: Reading, chunk: range) -> Array:
         visual = []
         for medium, features in list(self._features.items()):
             rows = job.prompt.spans[medium].rows
@@ -176,7 +189,7 @@ class Engine:
             self._scheduler.generated(job, job.token_ids[-1])
 
     @contextmanager
-    def _ending_on_error(self, jobs: Sequence[Job]) -> Iterator[None]:
+    def _ending_on_error(self, jobs: Sequence[Reading]) -> Iterator[None]:
         """A failure ends the jobs that it touched, and their callers hear of it. The rest go on."""
         try:
             yield
@@ -190,7 +203,7 @@ class Engine:
                 if job.outcome is None:
                     self._end(job, outcome)
 
-    def _end(self, job: Job, outcome: FinishReason | FovealError) -> None:
+    def _end(self, job: Reading, outcome: FinishReason | FovealError) -> None:
         if job.slot >= 0 and not job.token_ids:  # it was being read
             self._passes = self._compressed = None
             self._features.clear()

@@ -36,7 +36,19 @@ class Answer:
     boxes: tuple[Box, ...] = ()
 
 
-class Job(Work):
+class Reading(Work):
+    """A prompt that the engine reads."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        super().__init__(prompt.keys(), [range(span.rows[0], span.rows[-1] + 1) for span in prompt.spans])
+        self.prompt = prompt
+        self.token_ids: list[int] = []  # of the answer
+        self.passes = 0  # of the vision graph, so far
+        self.cancelled = False  # anyone may set this; the engine sees it at its next step
+        self.outcome: FinishReason | FovealError | None = None
+
+
+class Job(Reading):
     def __init__(
         self,
         prompt: Prompt,
@@ -48,14 +60,9 @@ class Job(Work):
         stop_token_ids: Collection[int],
         started: float,
     ) -> None:
-        super().__init__(prompt.keys(), [range(span.rows[0], span.rows[-1] + 1) for span in prompt.spans])
-        self.prompt = prompt
-        self.token_ids: list[int] = []
+        super().__init__(prompt)
         self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
-        self.passes = 0  # of the vision graph, so far
         self.depth = 0.0  # of a compressed prompt: the share of the decoder's layers that it has passed
-        self.cancelled = False  # anyone may set this; the engine sees it at its next step
-        self.outcome: FinishReason | FovealError | None = None
         self._choose = choose
         self._lookup = Lookup(prompt.token_ids)
         self._detokenizer = detokenizer

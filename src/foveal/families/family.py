@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from foveal.architecture import DecoderConfig, DecoderNames, Drop, Naming, TowerConfig
 from foveal.errors import ModelError
-from foveal.manifest import DecoderShape, TowerShape
+from foveal.manifest import DecoderShape, RetrievalPrompts, TowerShape
 from foveal.options import Target
 from foveal.prompt.inputs import Inputs
 
@@ -44,6 +44,17 @@ class TextForm:
     tokenizer: Callable[[], Any] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class RetrieverForm:
+    """How colpali-engine trained its retrievers on a family."""
+
+    projection: str  # the layer's name
+    page: str  # the prompt
+    pad: str  # the token that is repeated after a query
+    query_end: str = ""
+    in_transformers: bool = False  # its own class for retrievers takes this backbone too
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """One checkpoint's model, read from its settings alone."""
@@ -57,6 +68,8 @@ class Blueprint:
     hico: tuple[Drop, ...] = ()  # the drops that a user can turn on
     text_only: bool = False
     splits: tuple[int, ...] = ()
+    vector_width: int = 0  # of a retriever, whose `names.head` is its projection
+    retrieval: RetrievalPrompts | None = None
 
     def in_stages(self, count: int) -> "Blueprint":
         """With the layers shared out evenly. The last stage also has the head, so it gets the fewest."""
@@ -68,6 +81,8 @@ class Blueprint:
     def chosen(self, *, hico: bool | None, text_only: bool = False) -> "Blueprint":
         """With the user's choices. A `hico` of None leaves that to the checkpoint."""
         decoder = self.decoder
+        if text_only and self.retrieval:
+            raise ModelError("A retriever is for pages, so it has no text-only form. Leave --text-only out.")
         if hico and text_only:
             raise ModelError("A text-only model has no visual tokens to compress. Leave --hico out.")
         if hico and not self.hico:
@@ -85,7 +100,7 @@ class Blueprint:
     @property
     def shape(self) -> DecoderShape:
         shape = DecoderShape.model_validate(self.decoder, from_attributes=True)
-        return shape.model_copy(update={"splits": self.splits})
+        return shape.model_copy(update={"splits": self.splits, "vector_width": self.vector_width})
 
     def manifest_fields(self) -> dict[str, Any]:
         """What the manifest holds of this."""
@@ -95,6 +110,7 @@ class Blueprint:
             "tower": tower and TowerShape.model_validate(tower, from_attributes=True).model_dump(),
             "inputs": vision and vision.inputs.model_dump(mode="json"),
             "text_only": self.text_only,
+            "retrieval": self.retrieval and self.retrieval.model_dump(),
         }
 
 
@@ -108,3 +124,4 @@ class Family:
     mended: Mapping[Target, int] = field(default_factory=dict)
     genai: "Callable[[Any], GenaiVision] | None" = None  # from its inputs; None if no processor there fits
     genai_text_type: str = "qwen2"
+    retriever: RetrieverForm | None = None

@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 from foveal.families.family import Blueprint, Family
 from foveal.families.qwen_tower.config import WindowedTowerSettings, input_fields
 from foveal.families.qwen_tower.inputs import ThreeAxisInputs
-from foveal.families.qwen_tower.qwen_config import Qwen2VlTextSettings, Settings
+from foveal.families.qwen_tower.qwen_config import COLQWEN, Qwen2VlTextSettings, Settings
 from foveal.media.outline import Outline, Size
 
 if TYPE_CHECKING:
@@ -48,4 +48,4 @@ def genai(inputs: TimedInputs) -> "GenaiVision":
     return vision(inputs, "qwen2_5_vl", inputs.tokens_per_second)
 
 
-FAMILY = Family("qwen2_5_vl", ("qwen2_5_vl",), read, TimedInputs, genai=genai)
+FAMILY = Family("qwen2_5_vl", ("qwen2_5_vl",), read, TimedInputs, genai=genai, retriever=COLQWEN)

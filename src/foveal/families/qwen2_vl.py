@@ -8,7 +8,7 @@ from foveal.architecture import Activation
 from foveal.families.family import Blueprint, Family
 from foveal.families.qwen_tower.config import TowerSettings, input_fields
 from foveal.families.qwen_tower.inputs import ThreeAxisInputs
-from foveal.families.qwen_tower.qwen_config import Qwen2VlTextSettings, Settings
+from foveal.families.qwen_tower.qwen_config import COLQWEN, Qwen2VlTextSettings, Settings
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
@@ -40,4 +40,4 @@ def genai(inputs: ThreeAxisInputs) -> "GenaiVision":
     return vision(inputs, "qwen2_5_vl", tokens_per_second=1)  # it refuses the type qwen2_vl
 
 
-FAMILY = Family("qwen2_vl", ("qwen2_vl",), read, ThreeAxisInputs, genai=genai)
+FAMILY = Family("qwen2_vl", ("qwen2_vl",), read, ThreeAxisInputs, genai=genai, retriever=COLQWEN)

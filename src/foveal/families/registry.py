@@ -1,5 +1,6 @@
 """The known families."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from foveal.families import (
     qwen2_vl,
     qwen3_vl,
     qwen_vl,
+    retrievers,
     videochat_flash,
 )
 from foveal.families.family import Family
@@ -30,14 +32,28 @@ FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _
 
 
 def family_of(checkpoint: "Checkpoint") -> Family:
+    """For a retriever, that of its backbone."""
     config = checkpoint.json("config.json")
+    if config.get("model_type") == retrievers.WRAPPER:
+        return _wrapped_family(checkpoint, config.get(retrievers.BACKBONE_CONFIG))
     for family in FAMILIES.values():
         if config.get("model_type") in family.model_types:
-            return family
-    known = sorted(name for family in FAMILIES.values() for name in family.model_types)
+            return retrievers.with_retrievers(family)
+    known = sorted([retrievers.WRAPPER, *(name for each in FAMILIES.values() for name in each.model_types)])
     raise ModelError(
         f"{checkpoint.name} has model_type {config.get('model_type')!r}, an architecture that Foveal "
         f"does not know. The known ones are: {', '.join(known)}."
+    )
+
+
+def _wrapped_family(checkpoint: "Checkpoint", backbone: object) -> Family:
+    kind = backbone.get("model_type", "qwen2_vl") if isinstance(backbone, dict) else None
+    for family in FAMILIES.values():
+        if kind in family.model_types and family.retriever and family.retriever.in_transformers:
+            return replace(family, read=retrievers.wrapped(family, family.retriever))
+    raise ModelError(
+        f"Cannot compile {checkpoint.name}: in config.json, {retrievers.BACKBONE_CONFIG} has model_type "
+        f"{kind!r}. Foveal runs ColQwen2 and ColQwen2.5."
     )
 
 

@@ -1,6 +1,6 @@
 """The decoder that every family shares."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from foveal.layers.residual import Residual, rms_norm
 from foveal.layers.rotary import Angles, angles, rotate
 from foveal.progress import log
 
-Head = Callable[[Graph, Residual, DecoderConfig, DecoderNames], None]
+Head = Callable[[Graph, Residual, DecoderConfig, DecoderNames], Value | None]  # may give the normed stream
 
 
 def decoder(
@@ -30,6 +30,7 @@ def decoder(
     *,
     layers: range | None = None,
     from_ids: bool = False,
+    with_states: bool = False,
 ) -> None:
     """Some or all of the layers, then `head`.
 
@@ -41,9 +42,11 @@ def decoder(
     turns = angles(g, "position_ids", ["batch", "tokens"], config.rope)
     layers = range(config.layers) if layers is None else layers
     attend = BlockAttention(g, config, layers) if g.static else CachedAttention(g, config)
+    states = []
     for index in layers:
         name = names.layer(index)
         attended = _attention(g, stream, name, config, names, turns, partial(attend, index))
+        states.append(stream.total())  # the layer's input, which its norm has just added up
         stream.add(_finished(g, attended, f"{name}.post_norm1", config))
         if config.experts and index in config.experts.layers:
             normed = stream.rms_norm(f"{name}.{names.mlp_norm}")
@@ -53,7 +56,9 @@ def decoder(
         stream.add(_finished(g, mixed, f"{name}.post_norm2", config))
         if index < config.additions:
             stream.add(g.input(f"addition.{index}", g.dtype, shape))
-    head(g, stream, config, names)
+    ending = head(g, stream, config, names)
+    if with_states:
+        _output_states(g, states if ending is None else [*states, ending], config.width)
 
 
 def logits_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNames) -> None:
@@ -65,9 +70,26 @@ def logits_head(g: Graph, stream: Residual, config: DecoderConfig, names: Decode
     g.output("logits", g.cast(logits, np.float32), np.float32, [1, "wanted", config.vocabulary])
 
 
+def vectors_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNames, width: int) -> Value:
+    """Every token, projected. The host brings each to length 1, in f32 whatever the device."""
+    normed = stream.rms_norm(f"{names.body}.{names.norm}")
+    projected = linear(g, normed, names.head, config.width, width, bias=True, role=Role.EXACT)
+    g.output("vectors", projected, g.dtype, ["batch", "tokens", width])
+    return normed
+
+
 def no_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNames) -> None:
     """The stream as it is, for a graph of later layers to take."""
     g.output("hidden_states", stream.total(), g.dtype, ["batch", "tokens", config.width])
+
+
+def _output_states(g: Graph, states: Sequence[Value], width: int) -> None:
+    """Side by side, for the tokens in `state_rows`, which is most often empty. A static graph gives all."""
+    if not g.static:
+        rows = g.input("state_rows", np.int64, ["state_rows"])
+        states = [g.op("Gather", each, rows, axis=1) for each in states]
+    shape: list[int | str] = ["batch", "tokens" if g.static else "state_rows", len(states) * width]
+    g.output("states", g.cast(g.op("Concat", *states, axis=2), np.float32), np.float32, shape)
 
 
 def _attention(

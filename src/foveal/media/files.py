@@ -1,10 +1,11 @@
 """Reading the files that users name."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 from foveal.errors import MediaError
 
@@ -12,7 +13,7 @@ MAX_FILE_BYTES = 1 << 30  # of a file that is held in memory
 
 
 @contextmanager
-def open_file(path: Path) -> Iterator[BinaryIO]:
+def open_file(path: Path) -> Iterator[BufferedReader]:
     try:
         file = path.expanduser().open("rb")
     except FileNotFoundError as error:
@@ -24,6 +25,11 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
             yield file
         except OSError as error:
             raise _unreadable(path, error) from error
+
+
+def digest_of(path: Path) -> str:
+    with open_file(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_file(path: Path, limit: int | None = MAX_FILE_BYTES) -> bytes:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from foveal.errors import MediaError
 from foveal.media import pictures
+from foveal.media.documents import Document, from_pdf, from_picture_file, is_pdf
 from foveal.media.encoded import EncodedMedium, is_safetensors
 from foveal.media.files import open_file, read_file
 from foveal.media.pictures import Picture
@@ -25,12 +26,8 @@ def open_medium(medium: object, *, video: bool = False) -> Opened:
     match medium:
         case Picture() | Video() | EncodedMedium():
             return medium
-        case bytes():
-            return _from_file(medium, "The medium given as bytes", video)
-        case str() | os.PathLike():
-            path = Path(medium)
-            regular = os.path.isfile(os.path.expanduser(path))  # noqa: PTH111, PTH113  (see user_path)
-            return _from_file(path if regular else read_file(path), os.fspath(medium), video)
+        case bytes() | str() | os.PathLike():
+            return _from_file(*_source(medium), video)
         case list() | tuple() if video:
             return from_frames([_frame(each) for each in medium])
         case np.ndarray(ndim=4):
@@ -43,6 +40,28 @@ def open_medium(medium: object, *, video: bool = False) -> Opened:
         f"A medium is a path, bytes, a Pillow image, an array or an EncodedMedium, "
         f"not {type(medium).__name__}."
     )
+
+
+def open_pages(medium: object) -> Opened | Document:
+    """As `open_medium`, but a PDF or a picture file is a document."""
+    if not isinstance(medium, bytes | str | os.PathLike):
+        return open_medium(medium)
+    source, name = _source(medium)
+    with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as file:
+        if pictures.format_of(file, name):
+            return from_picture_file(source if isinstance(source, bytes) else read_file(source), name)
+        if is_pdf(file):
+            return from_pdf(source, name)
+    return _from_file(source, name, video=False)
+
+
+def _source(medium: bytes | str | os.PathLike[str]) -> tuple[Path | bytes, str]:
+    """What can be read more than once, and its name."""
+    if isinstance(medium, bytes):
+        return medium, "The medium given as bytes"
+    path = Path(medium)
+    regular = os.path.isfile(os.path.expanduser(path))  # noqa: PTH111, PTH113  (see user_path)
+    return path if regular else read_file(path), os.fspath(medium)
 
 
 def _frame(medium: object) -> Picture:

@@ -51,10 +51,17 @@ def format_of(file: BinaryIO, name: str) -> str | None:
             return None
 
 
-def from_file(data: bytes, name: str) -> Picture:
+def page_count(data: bytes, name: str) -> int:
+    with _decoding(name), Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        return int(getattr(image, "n_frames", 1)) if image.format == "TIFF" else 1
+
+
+def from_file(data: bytes, name: str, page: int | None = None) -> Picture:
     @contextmanager
     def opened() -> Iterator[Image.Image]:
         with _decoding(name), Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            if page:
+                image.seek(page)
             yield image
 
     def decode() -> Image.Image:
@@ -68,13 +75,14 @@ def from_file(data: bytes, name: str) -> Picture:
         untagged = image.format == "PNG" and not any(key in data for key in _PNG_METADATA)
         if image.format != "TIFF" and not untagged and _orientation(image) in (5, 6, 7, 8):
             width, height = height, width
-        if image.format != "MPO" and getattr(image, "is_animated", False):  # an MPO is a phone's JPEG
+        several = image.format != "MPO" and getattr(image, "is_animated", False)  # an MPO is a phone's JPEG
+        if several and page is None:
             log.warning(
                 "%s has several pages or frames. The model sees one: the first, or the main one.%s",
                 name,
                 " To show them all, give it in a video part." if image.format == "GIF" else "",
             )
-    return Picture((width, height), hashlib.sha256(b"file" + data).digest(), decode)
+    return Picture((width, height), hashlib.sha256(b"file%d " % (page or 0) + data).digest(), decode)
 
 
 def from_image(image: Image.Image) -> Picture:

@@ -33,10 +33,15 @@ class PromptBuilder:
     bucketed: bool = False  # the context is that of the largest bucket, and the model's own is longer
 
     def build(self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None) -> Prompt:
-        self._check_characters(turns)
+        self.check_characters(
+            sum(len(each) for turn in turns for each in turn.parts if isinstance(each, str))
+        )
         attachments = [part for turn in turns for part in turn.parts if isinstance(part, Attachment)]
         layouts = [self.lay_out(each, framing) for each in attachments]
-        text = self._render(turns, thinking)
+        return self.of_text(self._render(turns, thinking), layouts)
+
+    def of_text(self, text: str, layouts: Sequence[Layout]) -> Prompt:
+        """`text` has a slot for each medium, and what a user typed in it is protected."""
         if self.sight is None:
             ids = self._encode(text, visual=0)
             return Prompt(ids, running_positions(len(ids)), (), bisect_left(self.rope_steps, len(ids)))
@@ -153,8 +158,7 @@ class PromptBuilder:
             )
         return ids
 
-    def _check_characters(self, turns: Sequence[Turn]) -> None:
-        count = sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str))
+    def check_characters(self, count: int) -> None:
         if count > self.context * _MAX_CHARACTERS_PER_TOKEN:
             raise ContextError(
                 f"The prompt has {count:,} characters, far more than the model's context of "

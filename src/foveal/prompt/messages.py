@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from foveal.errors import MediaError, RequestError
+from foveal.media.documents import Document
 from foveal.media.encoded import EncodedMedium
-from foveal.media.opening import Medium, Opened, open_medium
+from foveal.media.opening import Medium, Opened, open_medium, open_pages
 from foveal.media.outline import Kind
 from foveal.media.videos import Video
 from foveal.options import Detail
@@ -73,7 +74,7 @@ def _turn(message: object) -> Turn:
 def _part(part: object) -> str | Attachment:
     match part, _medium_in(part):
         case {"type": "text", "text": str(text)}, _:
-            return _checked(text)
+            return checked_text(text)
         case {"type": str(kind), **beside}, (holder, key):
             inside = holder.keys() - {"url", "detail"} if key == "url" else set()
             if kind.startswith("video") and (stray := beside.keys() - {kind} | inside):
@@ -118,7 +119,7 @@ def change_paths(messages: object, change: Callable[[str], str]) -> None:
                             holder[key] = [change(each) if isinstance(each, str) else each for each in frames]
 
 
-def _checked(text: str) -> str:
+def checked_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -130,6 +131,14 @@ def _checked(text: str) -> str:
 
 def read_medium(medium: Any, *, video: bool = False) -> Opened:
     """A medium as `open_medium` takes it, or a data URL."""
+    return open_medium(_from_url(medium), video=video)
+
+
+def read_pages(medium: Any) -> Opened | Document:
+    return open_pages(_from_url(medium))
+
+
+def _from_url(medium: Any) -> Any:
     if isinstance(medium, str) and medium.startswith("data:"):
         try:
             medium = base64.b64decode(medium.split(";base64,", 1)[1])
@@ -137,4 +146,4 @@ def read_medium(medium: Any, *, video: bool = False) -> Opened:
             raise MediaError("A data URL must have the form data:image/png;base64,...") from error
     elif isinstance(medium, str) and medium.startswith(("http://", "https://")):
         raise MediaError(f"Foveal fetches no URLs. Download {medium:.200} and give its path.")
-    return open_medium(medium, video=video)
+    return medium

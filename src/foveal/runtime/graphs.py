@@ -87,11 +87,15 @@ class Graphs:
         counts: Sequence[int] | None = None,
         *,
         logits: bool,
+        states: list[Array] | None = None,
     ) -> Array:
         """Append what `embed` gave, [len(slots), tokens, ...], at positions [axes, len(slots), tokens].
 
         Returns the logits after each slot's last token, or no rows if `logits` is false. With `counts`,
         only that many of each slot's tokens are real, and the logits are those after every real token.
+
+        A retriever returns its vectors, [len(slots), tokens, width], and each of its stages appends to
+        `states` those of its layers, side by side.
         """
         shared = {"rope_choices": np.array(rope_choices, np.int64)[:, None]} if self.shape.rope_steps else {}
         lengths = [np.array([[stage.memory.lengths[slot]] for slot in slots]) for stage in self.stages]
@@ -102,8 +106,17 @@ class Graphs:
             for layer in range(stage.layers.start, min(stage.layers.stop, self.shape.additions)):
                 inputs[f"addition.{layer}"] = embeddings[..., (layer + 1) * width : (layer + 2) * width]
             dropped = lengths[0] - held
-            x, name = stage.extend(slots, inputs, positions - dropped, counts, logits=logits), "inputs_embeds"
+            x = stage.extend(slots, inputs, positions - dropped, counts, logits=logits, states=states)
+            name = "inputs_embeds"
         return x
+
+    def project(self, slot: int, embeddings: Array, positions: Array, keep_states: bool) -> list[Array]:
+        """A retriever's vectors for [tokens, ...], then any stages' states, [tokens, layers, width]."""
+        states: list[Array] | None = [] if keep_states else None
+        vectors = self.extend([slot], embeddings[None], positions, [0], logits=False, states=states)
+        with self.stages[-1].backend.active():
+            vectors = on_host(vectors)[0]
+        return [vectors, *(each.reshape(len(vectors), -1, self.shape.width) for each in states or ())]
 
     def rank(self, drop: Drop, stream: Array) -> Array:
         """The attention that the last row of `stream` [tokens, width] pays to each, in the drop's layer."""

@@ -20,13 +20,17 @@ class Stage:
         cache_type = CACHE_TYPE if self.kernels else backend.dtype
         self.memory = SlotMemory(backend, shape, layers, slots, cache_type)
         # Each session has its own threads, and those of one stage must not spin while another runs.
-        self._session = backend.open(graph, busy=backend.replays or len(shape.stages) == 1)
+        busy = (backend.replays or len(shape.stages) == 1) and not shape.vector_width
+        self._session = backend.open(graph, busy=busy)
         self._recordings = Recordings(backend, self._session, self.memory) if backend.replays else None
-        self._last = layers.stop == shape.layers
-        self._output = "logits" if self._last else "hidden_states"
-        self._width = shape.vocabulary if self._last else shape.width
-        self._dtype = np.dtype(np.float32) if self._last else backend.dtype
-        self._bound: tuple[range, int] | None = None
+        self._output, self._width = "hidden_states", shape.width
+        if ends := layers.stop == shape.layers:
+            self._output = "vectors" if shape.vector_width else "logits"
+            self._width = shape.vector_width or shape.vocabulary
+        self._gives_logits = self._output == "logits"
+        self._state_width = (len(layers) + ends) * shape.width if shape.vector_width else 0
+        self._dtype = np.dtype(np.float32) if self._gives_logits else backend.dtype
+        self._bound: tuple[range, int, bool] | None = None
         self._binding: Any = None
 
     def extend(
@@ -37,11 +41,12 @@ class Stage:
         counts: Sequence[int] | None = None,
         *,
         logits: bool,
+        states: list[Array] | None = None,
     ) -> Array:
         """Append tokens at positions [axes, len(slots), tokens]. Each of `inputs` has a row for each slot.
 
-        The last stage returns logits, as `Graphs.extend` describes.
-        The others return the stream, [len(slots), tokens, width], on their own device.
+        The last stage of a generating model returns logits, as `Graphs.extend` describes.
+        Any other returns its stream or its vectors, [len(slots), tokens, width], on its own device.
         """
         tokens = positions.shape[2]
         recordings = self._recordings if tokens == 1 and logits else None
@@ -59,11 +64,14 @@ class Stage:
             "last_indices": np.array([max(length - 1, 0) for length in after], np.int32),
         }
         shape = (len(batch), tokens, self._width)
-        if self._last:
+        if self._gives_logits:
             first = 0 if counts else tokens - 1
             wanted = [row * tokens + at for row in rows for at in range(first, fresh[row])] if logits else []
             feed["wanted"] = np.array(batch if recordings else wanted, np.int64)
             shape = (1, len(feed["wanted"]), self._width)
+        kept = None if states is None else np.empty((len(batch), tokens, self._state_width), np.float32)
+        if self._state_width:
+            feed["state_rows"] = np.arange(0 if kept is None else tokens, dtype=np.int64)
 
         with self.backend.active():
             self.memory.allocate(max(*before, 1) + tokens)
@@ -71,28 +79,36 @@ class Stage:
                 feed[name] = placed(self.backend.put(values), rows, len(batch), axis=0)
             if recordings:
                 result = recordings.run(batch, feed, self._output, shape, self._dtype)
-                result = on_host(result[0, rows]) if self._last else result[rows]
+                result = on_host(result[0, rows]) if self._gives_logits else result[rows]
             else:
-                result = self._run(batch, feed | {"longest": np.array(max(after), np.int32)}, shape)
-                result = result[0] if self._last else result[rows]
+                result = self._run(batch, feed | {"longest": np.array(max(after), np.int32)}, shape, kept)
+                result = result[0] if self._gives_logits else result[rows]
         self.memory.lengths[batch.start : batch.stop] = after
-        return np.asarray(result) if self._last else result
+        if states is not None and kept is not None:
+            states.append(kept[rows])
+        return np.asarray(result) if self._gives_logits else result
 
-    def _run(self, batch: range, feed: Mapping[str, Array], shape: tuple[int, ...]) -> Array:
-        backend = self.backend
-        if self._bound != (batch, self.memory.capacity):
+    def _run(
+        self, batch: range, feed: Mapping[str, Array], shape: tuple[int, ...], states: Array | None
+    ) -> Array:
+        backend, wanted = self.backend, (batch, self.memory.capacity, states is None)
+        if self._bound != wanted:
             binding = self._session.io_binding()
             self.memory.bind(binding, batch)
-            self._binding, self._bound = binding, (batch, self.memory.capacity)
+            self._binding, self._bound = binding, wanted
         backend.bind_inputs(self._binding, feed)
-        if self._last:
-            result = np.empty(shape, self._dtype)
-            self._binding.bind_output(self._output, "cpu", 0, result.dtype.type, shape, result.ctypes.data)
+        if states is not None:
+            self._bind_on_host("states", states)
+        if self._gives_logits:
+            self._bind_on_host(self._output, result := np.empty(shape, self._dtype))
         else:
             result = backend.empty(shape, self._dtype)
             self._binding.bind_output(self._output, *backend.where(result))
         backend.run(self._session, self._binding)
         return result
+
+    def _bind_on_host(self, output: str, array: Array) -> None:
+        self._binding.bind_output(output, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 
 
 def placed(values: Array, rows: list[int], count: int, axis: int) -> Array:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import DecoderNames, Naming
-from foveal.families.family import Blueprint, Vision
+from foveal.families.family import Blueprint, RetrieverForm, Vision
 from foveal.families.qwen_tower.config import TowerSettings
 from foveal.families.qwen_tower.inputs import PatchInputs
 from foveal.families.text_settings import Qwen2Settings, TextSettings
@@ -18,6 +18,15 @@ if TYPE_CHECKING:
 TOWER = "model.visual"
 NAMES = DecoderNames(body="model.language_model", head="lm_head")
 NAMING = Naming({"visual.": f"{TOWER}.", "model.": f"{NAMES.body}.", "language_model.": f"{NAMES.body}."})
+COLQWEN = RetrieverForm(
+    projection="custom_text_proj",
+    page=(
+        "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>"
+        "Describe the image.<|im_end|><|endoftext|>"
+    ),
+    pad="<|endoftext|>",
+    in_transformers=True,
+)
 
 
 class ThreeAxisSettings(TextSettings):

@@ -24,7 +24,7 @@ class StaticStage:
         self.kernels = backend.kernels_for(folder / next(iter(used)))
         self._graphs = [(settings, backend.open(folder / name)) for name, settings in used.items()]
         self._chunk = buckets.prefill_chunk
-        self._last = self.layers.stop == shape.layers
+        self._gives_logits = self.layers.stop == shape.layers and not shape.vector_width
         causal = np.where(np.tri(self._chunk, dtype=bool), np.float32(0), np.float32(backend.never))
         self._own_mask = causal.repeat(shape.heads // shape.kv_heads, axis=0)
 
@@ -36,6 +36,7 @@ class StaticStage:
         counts: Sequence[int] | None = None,
         *,
         logits: bool,
+        states: list[Array] | None = None,
     ) -> Array:
         """As `Stage.extend`, for one token in each of several slots, or for several tokens in one."""
         inputs = dict(inputs)
@@ -44,13 +45,20 @@ class StaticStage:
             piece = slice(start, start + self._chunk)
             some = {name: values[:, piece] for name, values in inputs.items()}
             results.append(self._run(slots, some, positions[..., piece], choices))
-        if self._last:
-            return np.asarray(results[-1][0, : len(slots) if logits else 0])
-        return np.concatenate(results, axis=1)[: len(slots), : positions.shape[2]]
+        if self._gives_logits:
+            return np.asarray(results[-1][0][0, : len(slots) if logits else 0])
+
+        def joined(output: int) -> Array:
+            whole = np.concatenate([each[output] for each in results], axis=1)
+            return whole[: len(slots), : positions.shape[2]]
+
+        if states is not None:
+            states.append(joined(1))
+        return joined(0)
 
     def _run(
         self, slots: Sequence[int], inputs: Mapping[str, Array], positions: Array, choices: Array | None
-    ) -> Array:
+    ) -> list[Array]:
         memory, tokens = self.memory, positions.shape[2]
         lengths = [memory.lengths[slot] for slot in slots]
         settings, session = next(
@@ -69,18 +77,18 @@ class StaticStage:
             feed["past_mask"][0, row, 0, :length] = 0
         if settings.tokens > 1:
             feed["own_mask"] = self._own_mask
-        if self._last:
+        if self._gives_logits:
             feed["wanted"] = np.arange(settings.batch, dtype=np.int64) * settings.tokens + tokens - 1
-        entries, result = self.backend.call(session, feed | memory.inputs)
+        entries, *results = self.backend.call(session, feed | memory.inputs)
         for row, slot in enumerate(slots):
             memory.append(slot, entries[:, row, :tokens])
-        return result
+        return results
 
 
 def used_graphs(manifest: Manifest, stage: int, slots: int, context: int) -> dict[str, GraphSettings]:
     """Those that so many sequences of that length can reach, the smallest first."""
     own = {name: each for name, each in manifest.graphs.items() if each.context and each.stage == stage}
-    batch = min(each.batch for each in own.values() if each.batch >= slots and each.kind == "decode")
+    batch = min(each.batch for each in own.values() if each.batch >= slots)
     longest = min(_context(each) for each in own.values() if _context(each) >= context)
     reached = [name for name, each in own.items() if each.batch <= batch and _context(each) <= longest]
     reached.sort(key=lambda name: (own[name].tokens, own[name].batch, own[name].context))

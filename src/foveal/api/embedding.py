@@ -1,0 +1,52 @@
+"""What a retriever does with queries and pages."""
+
+from collections.abc import Iterator
+
+from foveal.engine.engine import Engine
+from foveal.engine.vectors import Embedded, VectorJob
+from foveal.errors import RequestError
+from foveal.manifest import RetrievalPrompts
+from foveal.media.documents import Document
+from foveal.media.opening import Opened
+from foveal.prompt.builder import PromptBuilder
+from foveal.prompt.inputs import Framing, Prompt
+from foveal.prompt.messages import Attachment, checked_text, read_medium, read_pages
+from foveal.prompt.sight import required
+
+
+class Embedder:
+    """Each prompt is read alone, so its vectors cannot depend on another's."""
+
+    def __init__(self, engine: Engine, builder: PromptBuilder, prompts: RetrievalPrompts) -> None:
+        self._engine, self._builder, self._prompts = engine, builder, prompts
+
+    def query_prompt(self, query: object) -> Prompt:
+        if not isinstance(query, str) or not query.strip():
+            raise RequestError(f"A query is a string with some text in it, not {query!r:.40}.")
+        self._builder.check_characters(len(query))
+        typed = self._builder.tokenizer.protect(checked_text(query))
+        return self._builder.of_text(self._prompts.before_query + typed + self._prompts.after_query, [])
+
+    def page_prompt(self, page: Opened, framing: Framing) -> Prompt:
+        attachment, inputs = Attachment(page), required(self._builder.sight).inputs
+        text = self._prompts.page.replace(inputs.placeholder("image"), inputs.placeholder(attachment.kind))
+        return self._builder.of_text(text, [self._builder.lay_out(attachment, framing)])
+
+    def job(self, prompt: Prompt, *, states: bool = False) -> VectorJob:
+        self._engine.room.fit(len(prompt.token_ids), 0, [span.layout for span in prompt.spans])
+        return VectorJob(prompt, keeps_states=states)
+
+    def run(self, prompt: Prompt, *, states: bool = False) -> Embedded:
+        job = self.job(prompt, states=states)
+        self._engine.submit(job)
+        try:
+            self._engine.run_until(lambda: job.outcome)
+        finally:
+            job.cancelled = True
+        return job.result()
+
+
+def each_page(medium: object) -> Iterator[Opened]:
+    """A list is a video's frames."""
+    opened = read_medium(medium, video=True) if isinstance(medium, list | tuple) else read_pages(medium)
+    return iter(opened if isinstance(opened, Document) else [opened])

@@ -1,0 +1,102 @@
+"""A family's backbone with a projection in place of its vocabulary head, as ColPali's authors train them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, PositiveInt
+
+from foveal.architecture import Naming
+from foveal.errors import ModelError
+from foveal.families.family import Blueprint, Family, RetrieverForm
+from foveal.manifest import RetrievalPrompts
+
+if TYPE_CHECKING:
+    from foveal.checkpoint.source import Checkpoint
+
+WRAPPER = "colqwen2"  # transformers' model_type, whichever backbone is inside
+BACKBONE_CONFIG = "vlm_config"
+_WRAPPED_PREFIX = "vlm."
+_WRAPPED_PROJECTION = "embedding_proj_layer"
+_USUAL_WIDTH = 128
+_QUERY_PREFIX = "Query: "
+_QUERY_PADS = 10
+
+
+class _WrapperSettings(BaseModel):
+    embedding_dim: PositiveInt = _USUAL_WIDTH
+
+
+class _ProcessorSettings(BaseModel):
+    visual_prompt_prefix: str | None = None
+    query_prefix: str | None = None
+
+
+def with_retrievers(family: Family) -> Family:
+    """One whose `read` also knows colpali-engine's layout, which is the backbone's with two more tensors."""
+    if (form := family.retriever) is None:
+        return family
+
+    def read(checkpoint: "Checkpoint") -> Blueprint:
+        blueprint, shapes = family.read(checkpoint), checkpoint.tensors_at_hand()
+        weight = f"{form.projection}.weight"
+        classes = checkpoint.json("config.json").get("architectures") or ()
+        if weight not in shapes and not any(str(each).startswith("Col") for each in classes):
+            return blueprint
+        own = _processor(checkpoint)
+        prefix = _QUERY_PREFIX if own.query_prefix is None else own.query_prefix
+        prompts = _prompts(form, own, prefix, form.pad * _QUERY_PADS + form.query_end)
+        width = (shapes.get(weight) or [_USUAL_WIDTH])[0]
+        return _projected(checkpoint, blueprint, form.projection, width, prompts, blueprint.naming)
+
+    return replace(family, read=read)
+
+
+def wrapped(family: Family, form: RetrieverForm) -> Callable[["Checkpoint"], Blueprint]:
+    """How to read transformers' layout."""
+
+    def read(checkpoint: "Checkpoint") -> Blueprint:
+        from foveal.checkpoint.text import read_special_tokens  # needed only to compile
+
+        blueprint = family.read(replace(checkpoint, config_section=BACKBONE_CONFIG))
+        settings = checkpoint.parse(_WrapperSettings, checkpoint.json("config.json"), "config.json")
+        own, pad = _processor(checkpoint), read_special_tokens(checkpoint).get("pad_token", form.pad)
+        prompts = _prompts(form, own, own.query_prefix or _QUERY_PREFIX, pad * _QUERY_PADS + "\n")
+        inner = dict(blueprint.naming.prefixes) | {each: each for each in blueprint.naming.prefixes.values()}
+        naming = Naming({_WRAPPED_PREFIX + theirs: ours for theirs, ours in inner.items()})
+        return _projected(checkpoint, blueprint, _WRAPPED_PROJECTION, settings.embedding_dim, prompts, naming)
+
+    return read
+
+
+def _processor(checkpoint: "Checkpoint") -> _ProcessorSettings:
+    name = "processor_config.json"
+    return checkpoint.parse(_ProcessorSettings, checkpoint.json(name), name)
+
+
+def _prompts(form: RetrieverForm, own: _ProcessorSettings, before: str, after: str) -> RetrievalPrompts:
+    page = own.visual_prompt_prefix or form.page
+    return RetrievalPrompts(page=page, before_query=before, after_query=after)
+
+
+def _projected(
+    checkpoint: "Checkpoint",
+    blueprint: Blueprint,
+    projection: str,
+    width: int,
+    prompts: RetrievalPrompts,
+    naming: Naming,
+) -> Blueprint:
+    assert blueprint.vision is not None
+    if prompts.page.count(slot := blueprint.vision.inputs.placeholder("image")) != 1:
+        raise ModelError(
+            f"Cannot compile {checkpoint.name}: in processor_config.json, visual_prompt_prefix must hold "
+            f"{slot} once."
+        )
+    return replace(
+        blueprint,
+        names=replace(blueprint.names, head=projection),
+        naming=replace(naming, skipped=(*naming.skipped, f"{blueprint.names.head}.")),
+        vector_width=width,
+        retrieval=prompts,
+    )

@@ -1,0 +1,116 @@
+"""The pages of a PDF or of a picture file. Each is rendered only when its pixels are needed."""
+
+import hashlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from PIL import Image
+
+from foveal.errors import MediaError
+from foveal.media import pictures
+from foveal.media.files import digest_of, open_file, read_file
+from foveal.media.outline import Size
+from foveal.media.pictures import Picture
+
+DPI = 200
+LONG_SIDES = (1024, 4096)  # in pixels; a smaller or larger page is rendered at another resolution
+MAX_PAGES = 100_000
+_POINTS_AN_INCH = 72
+_HEADER_BYTES = 1024  # readers allow this much before the signature
+_PDFIUM = threading.Lock()  # it is not safe on two threads, even for different documents
+
+
+@dataclass(frozen=True)
+class Document:
+    count: int
+    page: Callable[[int], Picture]  # by its index, from 0
+
+    def __iter__(self) -> Iterator[Picture]:
+        return map(self.page, range(self.count))
+
+
+def is_pdf(file: BinaryIO) -> bool:
+    """Of a file that is no picture, as a picture's metadata can quote the signature."""
+    file.seek(0)
+    return b"%PDF-" in file.read(_HEADER_BYTES)
+
+
+def is_document(path: Path) -> bool:
+    with open_file(path) as file:
+        return bool(pictures.format_of(file, str(path))) or is_pdf(file)
+
+
+def open_document(path: Path, name: str) -> Document:
+    with open_file(path) as file:
+        picture_format = pictures.format_of(file, name)
+        if not picture_format and not is_pdf(file):
+            raise MediaError(f"{name} is not a PDF or a picture that Foveal can read, or it is cut short.")
+    return from_picture_file(read_file(path), name) if picture_format else from_pdf(path, name)
+
+
+def from_picture_file(data: bytes, name: str) -> Document:
+    """Only a TIFF has several pages. Of an animation, this is the first frame."""
+    count = _checked(pictures.page_count(data, name), name)
+    return Document(count, lambda index: pictures.from_file(data, name, page=index if count > 1 else None))
+
+
+def from_pdf(source: Path | bytes, name: str) -> Document:
+    digest = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else digest_of(source)
+
+    def page(index: int) -> Picture:
+        with _page(source, name, index) as shown:
+            size, scale = _rendered_size(shown.get_size())
+
+        def decode() -> Image.Image:
+            with _page(source, name, index) as shown, closing(shown.render(scale)) as bitmap:
+                image: Image.Image = bitmap.to_pil().convert("RGB")  # a copy
+            return image
+
+        return Picture(size, hashlib.sha256(f"page {index} of {digest}".encode()).digest(), decode)
+
+    with _opened(source, name) as pdf:
+        return Document(_checked(len(pdf), name), page)
+
+
+def _rendered_size(points: tuple[float, float]) -> tuple[Size, float]:
+    least, most = LONG_SIDES
+    scale = min(max(DPI / _POINTS_AN_INCH, least / max(points)), most / max(points))
+    return (math.ceil(points[0] * scale), math.ceil(points[1] * scale)), scale
+
+
+def _checked(count: int, name: str) -> int:
+    if not 0 < count <= MAX_PAGES:
+        raise MediaError(f"{name} has {count:,} pages, and a document has from 1 to {MAX_PAGES:,}.")
+    return count
+
+
+@contextmanager
+def _page(source: Path | bytes, name: str, index: int) -> Iterator[Any]:
+    with _opened(source, name) as pdf:
+        pdf.init_forms()  # before any page is loaded, or the values of its fields are not drawn
+        with closing(pdf[index]) as page:
+            yield page
+
+
+@contextmanager
+def _opened(source: Path | bytes, name: str) -> Iterator[Any]:
+    """For one page at a time, since an open document keeps every font and picture that it has drawn."""
+    import pypdfium2 as pdfium
+
+    with _PDFIUM:
+        try:
+            with closing(
+                pdfium.PdfDocument(source if isinstance(source, bytes) else source.expanduser())
+            ) as pdf:
+                yield pdf
+        except pdfium.PdfiumError as error:
+            if error.err_code == pdfium.raw.FPDF_ERR_PASSWORD:
+                raise MediaError(f"{name} needs a password. Save a copy without one.") from error
+            raise MediaError(f"{name} is a damaged PDF: {error} Save or copy it again.") from error
+        except OSError as error:
+            raise MediaError(f"Cannot read {name}: {error}.") from error

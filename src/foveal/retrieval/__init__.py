@@ -1,0 +1,1 @@
+"""The page index, and MaxSim search over it."""

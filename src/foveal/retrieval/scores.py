@@ -1,0 +1,32 @@
+"""MaxSim: each of a query's vectors takes its best match in a page, and those products add up."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from foveal.errors import RequestError
+
+
+def maxsim(queries: Iterable[ArrayLike], pages: Iterable[ArrayLike]) -> NDArray[np.float32]:
+    """The score of each query for each page, shaped (queries, pages). Each item is (tokens, width)."""
+    asked = [_matrix(each, "query") for each in queries]
+    if not asked:
+        return np.empty((0, sum(1 for _ in pages)), np.float32)
+    stacked = np.concatenate([_matrix(each, "query", asked[0].shape[1]) for each in asked]).T
+    starts = np.cumsum([0, *map(len, asked[:-1])])
+    best = ((_matrix(page, "page", len(stacked)) @ stacked).max(axis=0) for page in pages)
+    return np.array([np.add.reduceat(each, starts) for each in best], np.float32).reshape(-1, len(asked)).T
+
+
+def _matrix(item: ArrayLike, name: str, width: int | None = None) -> NDArray[np.float32]:
+    try:
+        vectors = np.asarray(item, np.float32)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"A {name} is an array of vectors: {error}.") from error
+    if vectors.ndim != 2 or not vectors.size or width not in (None, vectors.shape[1]):
+        raise RequestError(
+            f"A {name} is shaped (tokens, {width or 'width'}), not {vectors.shape}. "
+            "Give lists, as embed_queries and embed_pages of one model return them."
+        )
+    return vectors
