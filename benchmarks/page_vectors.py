@@ -53,7 +53,9 @@ def draw_page(seed: int) -> tuple[Image.Image, str]:
             for column, row in np.ndindex(4, 6) if kind == "table" else ():
                 x, y = left + column * width // 4, top + row * 40
                 draw.rectangle((x, y, x + width // 4, y + 40), outline="grey")
-                draw.text((x + 6, y + 6), str(random.integers(9999)) if column else take(1)[:8], "black", font)
+                draw.text(
+                    (x + 6, y + 6), str(random.integers(9999)) if column else take(1)[:8], "black", font
+                )
             for bar in range(6) if kind == "chart" else ():
                 x, colour = left + bar * width // 6, tuple(random.integers(200, size=3).tolist())
                 draw.rectangle((x, top + random.integers(180), x + width // 8, top + 210), colour)
@@ -96,7 +98,7 @@ class Corpus:
         return cls(sources, texts)
 
     def page(self, number: int) -> Floats:
-        """Its top, middle and bottom are those of three sources. Each is shifted, and each vector jittered."""
+        """Its top, middle and bottom come from three sources. Each is shifted, and each vector jittered."""
         random = np.random.default_rng([1, number])
         parts = self.sources.reshape(len(self.sources), PARTS, -1, WIDTH)
         chosen = parts[random.integers(len(parts), size=PARTS), range(PARTS)]

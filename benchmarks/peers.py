@@ -1,4 +1,4 @@
-"""Installs llama.cpp and OpenVINO, each in an environment of its own. That takes about 15 minutes, once."""
+"""Installs each peer in an environment of its own. That takes about 15 minutes, once."""
 
 import os
 import shutil
@@ -13,6 +13,7 @@ from foveal.runtime.host import usable_cores
 ROOT = Path(__file__).parent.parent
 LLAMA_CPP = "llama-cpp-python==0.3.38"  # its source package holds all of llama.cpp, with the converter
 OPENVINO = ("optimum-intel==2.2.0", "openvino-genai==2026.4.1.0", "nncf")
+FAST_PLAID = "fast-plaid==1.7.0.2110"
 # Both convert through torch, and optimum-intel exports SmolVLM with no later transformers.
 _CONVERSION = ("torch==2.13.0", "transformers==4.57.6", "pillow")
 _CMAKE = (
@@ -46,6 +47,11 @@ def openvino() -> Path:
         _pip(home, "uninstall", "--yes", "torchvision")  # pip's choice does not load beside a CPU-only torch
 
     return _environment("openvino", (*_CONVERSION, *OPENVINO, "num2words"), mend)
+
+
+def fast_plaid() -> Path:
+    """Its home, with bin/python. Each of its releases is built for one torch."""
+    return _environment("fast-plaid", (FAST_PLAID,), lambda home: None)
 
 
 def _environment(name: str, needs: Sequence[str], finish: Callable[[Path], None], *more: str) -> Path:

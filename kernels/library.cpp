@@ -1,7 +1,10 @@
-// Foveal's custom operators for ONNX Runtime. hatch_build.py compiles this once for each instruction set.
+// Foveal's custom operators for ONNX Runtime, and its scans of an index.
+// hatch_build.py compiles this once for each instruction set.
 #include "attention.h"
 #include "block_product.h"
 #include "cached_attention.h"
+#include "coded_scores.h"
+#include "exact_scores.h"
 #include "row_product.h"
 #include "table_product.h"
 
@@ -17,11 +20,28 @@ void* domain_of() {
 
 }  // namespace
 
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// Each page lies between two of the offsets in `data`.
+EXPORT void score_codes(Size pages, Size count, Size width, const int8_t* bytes, const float* scales, const float* sum,
+                        const uint8_t* data, const int64_t* offsets, float* scores) {
+  CodedScores scorer({count, width, bytes, scales, sum});
+  for (Size at = 0; at < pages; ++at) scores[at] = scorer.of(data + offsets[at], offsets[at + 1] - offsets[at]);
+}
+
+EXPORT void score_vectors(Size pages, Size columns, Size width, const float* query, const uint8_t* data,
+                          const int64_t* offsets, float* scores) {
+  for (Size at = 0; at < pages; ++at) {
+    const Size rows = (offsets[at + 1] - offsets[at]) / (2 * width);
+    scores[at] = exact_score(query, columns, width, reinterpret_cast<const Half*>(data + offsets[at]), rows);
+  }
+}
+
 struct OrtApiBase {
   void* const* (*table_for)(uint32_t version);
 };
 
-extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* options, const OrtApiBase* base) {
+EXPORT void* RegisterCustomOps(void* options, const OrtApiBase* base) {
   [[maybe_unused]] static void* const* table = ort::api = base->table_for(ort::VERSION);
   return ort::status_of([&] {
     // It outlives every session.

@@ -76,6 +76,10 @@ INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
   return sum;
 }
 
+// As dot_bytes, for products so small that all of them fit in 16 bits. settle_small gives the sum.
+INLINE Ints dot_small(Ints sum, Ints codes, Ints bytes) { return dot_bytes(sum, codes, bytes); }
+INLINE Ints settle_small(Ints sum) { return sum; }
+
 // Any unsigned codes, as `as_stored` left them, times signed bytes of at most 127 in size.
 INLINE Ints dot_codes(Ints sum, Ints codes, Ints bytes) { return dot_bytes(sum, codes, bytes); }
 
@@ -107,6 +111,13 @@ INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
 INLINE Ints dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
   return dot_shorts(sum, Ints(_mm256_maddubs_epi16(Bits(unsigned_bytes), Bits(signed_bytes))), splat(0x10001));
 }
+
+INLINE Ints dot_small(Ints sum, Ints codes, Ints bytes) {
+  sum = Ints(_mm256_add_epi16(Bits(sum), _mm256_maddubs_epi16(Bits(codes), Bits(bytes))));
+  asm("" : "+x"(sum));
+  return sum;
+}
+INLINE Ints settle_small(Ints sum) { return dot_shorts(Ints{}, sum, splat(0x10001)); }
 
 // The codes are stored signed. Their signs move to the bytes, and two products of 128 and 127 fit in 16 bits.
 INLINE Ints dot_codes(Ints sum, Ints codes, Ints bytes) {

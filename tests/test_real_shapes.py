@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -9,11 +10,15 @@ import torch
 import transformers as hf
 import yaml
 
+from foveal.checkpoint.shards import list_tensors
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import Tensors
 from foveal.compiler.graphs import sketch_graphs
 from foveal.compiler.recipe import Recipe
 from foveal.families.registry import family_of
+from foveal.media.pictures import Picture
+from foveal.prompt.inputs import Framing
+from tests.checkpoints import edit_json
 from tests.helpers import PUBLISHED, needs_published
 from tests.qwen_checkpoints import HYPERCLOVAX, published_name
 from tests.remote_checkpoints import VIDEOCHAT_CONFIG, qwen_vl_shapes, videochat_shapes
@@ -70,10 +75,11 @@ def write_hollow(folder, shapes):
 def assert_accounted_for(folder, parameters, hico=None):
     checkpoint = locate(folder)
     blueprint = family_of(checkpoint).read(checkpoint).chosen(hico=hico)
-    tensors = Tensors(checkpoint.shards(), blueprint.naming)
+    tensors = Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter())
     sizes = sketch_graphs(blueprint, tensors, Recipe("int4"))
     assert tensors.parameters == parameters
     assert 0.6 < sum(sizes.values()) / parameters < 1.1
+    return blueprint
 
 
 @needs_published
@@ -125,3 +131,37 @@ def test_videochat_flash_7b(hico, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     shapes = videochat_shapes(config)
     assert_accounted_for(tmp_path, write_hollow(tmp_path, shapes), hico)
+
+
+@needs_published
+def test_colqwen2s_adapter(tmp_path):
+    (base := tmp_path / "base").mkdir()
+    sizes = {
+        "hidden_size": 1536,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "intermediate_size": 8960,
+    }
+    config = SEVEN_B | sizes | {"model_type": "qwen2_vl", "vision_config": {"hidden_size": 1536}}
+    config |= {"vocab_size": 151936, "tie_word_embeddings": True}
+    hollow(base, config, {"min_pixels": 3136, "max_pixels": 12845056})
+    shapes = {each.name: each.shape for each in list_tensors([base / "model.safetensors"])}
+    shapes |= {"custom_text_proj.weight": (128, 1536), "custom_text_proj.bias": (128,)}
+    parameters = write_hollow(base, shapes)
+
+    adapter = shutil.copytree(
+        PUBLISHED / "colqwen2-v1.0", tmp_path / "adapter", copy_function=shutil.copyfile
+    )
+    adapter.chmod(0o755)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    pattern, factors = json.loads((adapter / "adapter_config.json").read_text())["target_modules"], {}
+    for name, shape in shapes.items():
+        if name.endswith(".weight") and re.fullmatch(pattern, module := name.removesuffix(".weight")):
+            factors[f"base_model.model.{module}.lora_A.weight"] = (32, shape[1])
+            factors[f"base_model.model.{module}.lora_B.weight"] = (shape[0], 32)
+    assert len(factors) == 394
+    write_hollow(adapter, factors)
+    (adapter / "model.safetensors").rename(adapter / "adapter_model.safetensors")
+    blueprint = assert_accounted_for(adapter, parameters)
+    a4 = Picture((1240, 1754), b"", None)
+    assert blueprint.vision.inputs.lay_out_picture(a4, Framing()).tokens == 736

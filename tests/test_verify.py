@@ -11,6 +11,7 @@ from foveal.verify import report
 from tests.checkpoints import CONTROLS, copy, edit_json, text_checkpoint
 from tests.helpers import assert_refused, cli
 from tests.qwen_checkpoints import FAMILIES
+from tests.retriever_checkpoints import engine_adapter
 from tests.test_lora import ADAPTERS, train
 
 STAGES = ["prompt ids", "pixels", "vision features", "logits", "greedy text", "files"]
@@ -152,3 +153,20 @@ def test_the_command(qwen, llama, tmp_path):
     for reference, words in ((llama, "is a llama model"), (folder, "must be a checkpoint")):
         with pytest.raises(foveal.FovealError, match=words):
             verify(folder, reference)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"), [("qwen2_vl", "adapter"), ("qwen2_5_vl", "transformers"), ("idefics3", "engine")]
+)
+def test_a_retriever_passes_until_its_projection_is_spoilt(kind, layout, retriever, tmp_path):
+    checkpoint = retriever(kind, "engine" if layout == "adapter" else layout)
+    if layout == "adapter":
+        checkpoint, _ = engine_adapter(checkpoint, tmp_path / "adapter")
+    folder = foveal.export(checkpoint, tmp_path / "folder", precision="f32")
+    assert_passes(verify(folder, checkpoint), [*STAGES[:3], "vectors", "files"])
+    corrupt(
+        folder,
+        "decoder.onnx",
+        "linear" if kind == "idefics3" else "_proj_layer" if layout == "transformers" else "custom_text",
+    )
+    assert verify(folder, checkpoint).first_difference == "vectors"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from foveal.errors import ContextError, FovealError, MediaError, ModelError, RequestError
 
 if TYPE_CHECKING:
+    from foveal.api.index import Index
     from foveal.api.loading import export, load
     from foveal.api.model import Model
     from foveal.api.stream import Stream
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from foveal.media.encoded import EncodedMedium
     from foveal.prompt.boxes import Box
     from foveal.retrieval.scores import maxsim
+    from foveal.retrieval.search import Hit
+    from foveal.retrieval.update import IndexReport
 
 __all__ = [
     "Answer",
@@ -23,6 +26,9 @@ __all__ = [
     "ContextError",
     "EncodedMedium",
     "FovealError",
+    "Hit",
+    "Index",
+    "IndexReport",
     "MediaError",
     "Model",
     "ModelError",
@@ -38,6 +44,9 @@ _HOMES = {
     "Answer": "foveal.engine.job",
     "Box": "foveal.prompt.boxes",
     "EncodedMedium": "foveal.media.encoded",
+    "Hit": "foveal.retrieval.search",
+    "Index": "foveal.api.index",
+    "IndexReport": "foveal.retrieval.update",
     "Model": "foveal.api.model",
     "Stream": "foveal.api.stream",
     "export": "foveal.api.loading",

@@ -43,6 +43,15 @@ def writing(place: Path | str) -> Iterator[None]:
         raise FovealError(f"Cannot write {place}: {cure}") from error
 
 
+@contextmanager
+def extra(name: str, use: str) -> Iterator[None]:
+    """Turn a failed import into a message."""
+    try:
+        yield
+    except ImportError as error:
+        raise FovealError(f"{use} needs the extra foveal[{name}] ({error}). Install it.") from error
+
+
 def explain(error: "ValidationError") -> str:
     """The first fault that pydantic found, as a phrase."""
     fault = error.errors()[0]

@@ -17,10 +17,10 @@ def home() -> Path:
 
 
 @contextmanager
-def locked(path: Path, when_busy: Callable[[], object]) -> Iterator[None]:
-    """Hold a lock file under the home. If another process has it, call `when_busy`, then wait."""
+def locked(path: Path, when_busy: Callable[[], object], place: Path | None = None) -> Iterator[None]:
+    """Hold a lock file, under the home or in `place`. If it is taken, call `when_busy`, then wait."""
     lock = FileLock(path)
-    with writing(f"{home()} (set by FOVEAL_HOME)"):
+    with writing(place or f"{home()} (set by FOVEAL_HOME)"):
         try:
             lock.acquire(timeout=0)
         except Timeout:

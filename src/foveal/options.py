@@ -7,12 +7,26 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_MAX_TOKENS = 1024
 DEFAULT_MAX_BATCH = 8
 DEFAULT_CACHE_MB = 1024
+DEFAULT_HITS = 5
 
 Precision = Literal["f32", "f16", "int8", "int4"]
 Target = Literal["cpu", "cuda", "static", "genai"]
 Device = Literal["cpu", "cuda", "qnn", "openvino"]
 Form = Literal["cpu", "cuda", "static"]  # in which one graph is written
 Detail = Literal["full", "auto", "low"]
+
+
+class LoadOptions(TypedDict, total=False):
+    """Those arguments of `load` that bear on a retriever."""
+
+    precision: Precision | None
+    device: str | Sequence[str] | None
+    tower_device: str | None
+    stages: int | None
+    threads: int | None
+    revision: str | None
+    token: str | None
+    offline: bool
 
 
 class MediaOptions(TypedDict, total=False):

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from foveal.engine.engine import Engine
+from foveal.engine.scheduler import common_prefix
 from foveal.engine.vectors import Embedded, VectorJob
-from foveal.errors import RequestError
-from foveal.manifest import RetrievalPrompts
+from foveal.errors import ModelError, RequestError
+from foveal.manifest import Manifest, RetrievalPrompts
 from foveal.media.documents import Document
 from foveal.media.opening import Opened
 from foveal.prompt.builder import PromptBuilder
@@ -18,18 +19,26 @@ class Embedder:
     """Each prompt is read alone, so its vectors cannot depend on another's."""
 
     def __init__(self, engine: Engine, builder: PromptBuilder, prompts: RetrievalPrompts) -> None:
-        self._engine, self._builder, self._prompts = engine, builder, prompts
+        self._engine, self._builder, self.prompts = engine, builder, prompts
+        self.inputs = required(builder.sight).inputs
 
     def query_prompt(self, query: object) -> Prompt:
         if not isinstance(query, str) or not query.strip():
             raise RequestError(f"A query is a string with some text in it, not {query!r:.40}.")
         self._builder.check_characters(len(query))
         typed = self._builder.tokenizer.protect(checked_text(query))
-        return self._builder.of_text(self._prompts.before_query + typed + self._prompts.after_query, [])
+        return self._builder.of_text(self.prompts.before_query + typed + self.prompts.after_query, [])
+
+    def typed_part(self, query: Prompt) -> slice:
+        """Its tokens, without those that every query has."""
+        ids, encode = query.token_ids, self._builder.tokenizer.encode
+        start = common_prefix(ids, encode(self.prompts.before_query, framed=True))
+        end = common_prefix(ids[::-1], encode(self.prompts.after_query)[::-1])
+        return slice(start, len(ids) - end) if start + end < len(ids) else slice(None)
 
     def page_prompt(self, page: Opened, framing: Framing) -> Prompt:
-        attachment, inputs = Attachment(page), required(self._builder.sight).inputs
-        text = self._prompts.page.replace(inputs.placeholder("image"), inputs.placeholder(attachment.kind))
+        attachment, inputs = Attachment(page), self.inputs
+        text = self.prompts.page.replace(inputs.placeholder("image"), inputs.placeholder(attachment.kind))
         return self._builder.of_text(text, [self._builder.lay_out(attachment, framing)])
 
     def job(self, prompt: Prompt, *, states: bool = False) -> VectorJob:
@@ -44,6 +53,15 @@ class Embedder:
         finally:
             job.cancelled = True
         return job.result()
+
+
+def retrieval_prompts(manifest: Manifest) -> RetrievalPrompts:
+    if manifest.retrieval is None:
+        raise ModelError(
+            f"{manifest.source} writes answers, and gives no vectors. "
+            "Choose a retriever, such as vidore/colSmol-256M."
+        )
+    return manifest.retrieval
 
 
 def each_page(medium: object) -> Iterator[Opened]:

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from foveal.api.choices import check_choices, placed_folder, recipe_for, started
 from foveal.api.model import Model
@@ -66,7 +67,21 @@ def load(
         cache_bytes=settings.cache_mb << 20,
         prompt_lookup=graphs.rounds_alike if prompt_lookup is None else prompt_lookup,
     )
-    return Model(folder, manifest, engine, context, start)
+    return Model(folder, manifest, engine, context, start, full_name(model))
+
+
+def full_name(model: str | os.PathLike[str]) -> str:
+    """By which another process finds it."""
+    path = user_path(model)
+    return str(path.resolve()) if os.path.isdir(path) else os.fspath(model)  # noqa: PTH112  (see user_path)
+
+
+def prepared(loading: Mapping[str, Any]) -> Path:
+    """`prepare`, from the arguments of `load`."""
+    wishes = Wishes.parse(*map(loading.get, ("device", "tower_device", "stages")))
+    choices: dict[str, Any] = {name: loading.get(name) for name in ("precision", "hico", "revision", "token")}
+    checked(ExportSettings, {"precision": choices["precision"]})
+    return prepare(loading["model"], wishes, **choices, offline=loading.get("offline", False))
 
 
 def prepare(

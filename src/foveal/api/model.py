@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, Unpack, overload
 import tokenizers
 
 from foveal import manifest as files
-from foveal.api.embedding import Embedder, each_page
+from foveal.api.embedding import Embedder, each_page, retrieval_prompts
 from foveal.api.settings import MediaSettings, RequestSettings, checked, listed, stated
 from foveal.api.stream import Stream
 from foveal.engine.engine import Engine
@@ -37,8 +37,9 @@ class Model:
     """Made by `foveal.load`. Threads can share one, and their requests are batched."""
 
     def __init__(
-        self, folder: Path, manifest: Manifest, engine: Engine, context: int, started: float
+        self, folder: Path, manifest: Manifest, engine: Engine, context: int, started: float, given: str
     ) -> None:
+        self._given = given
         self._manifest = manifest
         self._prompts = _prompt_builder(folder, manifest, context)
         self._open_engine: Engine | None = engine
@@ -167,12 +168,7 @@ class Model:
 
     @property
     def _embedder(self) -> Embedder:
-        if self._manifest.retrieval is None:
-            raise ModelError(
-                f"{self._manifest.source} writes answers, and gives no vectors. "
-                "Choose a retriever, such as vidore/colSmol-256M."
-            )
-        return Embedder(self._engine, self._prompts, self._manifest.retrieval)
+        return Embedder(self._engine, self._prompts, retrieval_prompts(self._manifest))
 
     def _embed(self, prompts: Iterable[Prompt], states: bool) -> list[Vectors] | list[Embedded]:
         results = [self._embedder.run(prompt, states=states) for prompt in prompts]

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictBool, Vali
 
 from foveal.engine.sampling import Sampling
 from foveal.errors import RequestError, explain
-from foveal.options import DEFAULT_MAX_TOKENS, Precision, Target
+from foveal.options import DEFAULT_MAX_TOKENS, Detail, Precision, Target
 from foveal.prompt.inputs import Framing
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -38,6 +38,12 @@ class LoadSettings(BaseModel):
     cache_mb: Annotated[int, Field(ge=0)]
     prompt_lookup: StrictBool | None = None
     hico: StrictBool | None = None
+
+
+class IndexSettings(BaseModel):
+    compact: StrictBool | None
+    detail: Detail | None
+    max_pixels: PositiveInt | None
 
 
 class ExportSettings(BaseModel):

@@ -4,12 +4,15 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from foveal.api.cluster import connected
 from foveal.api.loading import load
+from foveal.api.model import Model
 from foveal.api.settings import stated
 from foveal.cli.answers import answer_fields
 from foveal.cli.results import Id, Question, open_results
@@ -34,7 +37,7 @@ class Line:
 
 
 def run_batch(
-    source: Path, output: Path | None, loading: Mapping[str, Any], options: Mapping[str, Any]
+    source: Path, output: Path | None, loading: Mapping[str, Any], options: Mapping[str, Any], ray: str | None
 ) -> None:
     lines = list(_read_lines(source))
     if output is not None and output.exists() and output.samefile(source):
@@ -50,7 +53,7 @@ def run_batch(
         if len(todo) < len(lines):
             log.info("%s already answers %d of %d lines.", output, len(lines) - len(todo), len(lines))
         failures, reported = 0, time.monotonic()
-        for count, (line, result) in enumerate(_results(todo, source.parent, loading, options), 1):
+        for count, (line, result) in enumerate(_results(todo, source.parent, loading, options, ray), 1):
             results.add(line.number, result)
             failures += "error" in result
             if count == len(todo) or time.monotonic() > reported + _REPORT_EVERY_S:
@@ -63,7 +66,7 @@ def _digest(value: Any) -> str:
 
 
 def _results(
-    lines: list[Line], base: Path, loading: Mapping[str, Any], options: Mapping[str, Any]
+    lines: list[Line], base: Path, loading: Mapping[str, Any], options: Mapping[str, Any], ray: str | None
 ) -> Iterator[tuple[Line, dict[str, Any]]]:
     runnable = []
     for line in lines:
@@ -71,14 +74,25 @@ def _results(
             runnable.append((line, _request(line, base)))
         except RequestError as error:
             yield line, line.failed(error)
-    if runnable:
+    if runnable and ray is None:
         with load(**loading) as model:
-            for index, outcome in model.batch((request for _, request in runnable), **options):
-                line = runnable[index][0]
-                if isinstance(outcome, FovealError):
-                    yield line, line.failed(outcome)
-                else:
-                    yield line, {"id": line.id, **answer_fields(outcome)}
+            yield from _answers(model, runnable, options)
+    elif runnable and ray is not None:
+        with connected(ray, loading) as cluster:
+            yield from cluster.map(
+                partial(_answers, options=options), runnable, group=2 * loading["max_batch"]
+            )
+
+
+def _answers(
+    model: Model, runnable: Sequence[tuple[Line, dict[str, Any]]], options: Mapping[str, Any]
+) -> Iterator[tuple[Line, dict[str, Any]]]:
+    for index, outcome in model.batch((request for _, request in runnable), **options):
+        line = runnable[index][0]
+        if isinstance(outcome, FovealError):
+            yield line, line.failed(outcome)
+        else:
+            yield line, {"id": line.id, **answer_fields(outcome)}
 
 
 def _read_lines(source: Path) -> Iterator[Line]:

@@ -52,6 +52,16 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on t
 Token = Annotated[str | None, typer.Option(help="A hub token. Default: HF_TOKEN, or the saved login.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Use only what is already downloaded.")]
 
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Spread the work over a Ray cluster: HOST:PORT, auto or local."),
+]
+IndexFolder = Annotated[str, typer.Argument(metavar="INDEX", help="The index's directory.")]
+Retriever = Annotated[
+    str | None,
+    typer.Option("--model", "-m", metavar="MODEL", help="A retriever. Default: the one that made the index."),
+]
+
 Detail = Annotated[
     options.Detail,
     typer.Option(

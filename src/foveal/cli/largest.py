@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from foveal.api.loading import load, prepare
+from foveal.api.loading import load, prepared
 from foveal.errors import RequestError
 from foveal.media.pictures import MAX_PIXELS, Picture
 from foveal.media.videos import from_frames
-from foveal.placement import Wishes
 from foveal.progress import bar
 from foveal.prompt.inputs import Framing, Inputs, Layout, running_positions
 from foveal.runtime.host import peak_bytes
@@ -48,11 +47,7 @@ def _dummies(inputs: Inputs, framing: Framing) -> Iterator[Layout]:
 
 def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:
     """In bytes, of a new process that loads the compiled model and reads that request."""
-    folder = prepare(
-        loading["model"],
-        Wishes(),
-        **{name: loading[name] for name in ("precision", "hico", "revision", "token", "offline")},
-    )
+    folder = prepared(loading)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             return pool.submit(_run, str(folder), loading["context"], framing).result()
@@ -76,6 +71,7 @@ def _run(folder: str, context: int | None, framing: Framing) -> int:
             chunk = slice(start, min(start + graphs.chunk, tokens))
             visual = [(np.arange(len(features[chunk])), features[chunk])]
             embeddings = graphs.embed([0] * (chunk.stop - start), visual)
-            graphs.extend([0], embeddings[None], positions[:, None, chunk], [0], logits=chunk.stop == tokens)
+            logits = chunk.stop == tokens and not model._manifest.retrieval
+            graphs.extend([0], embeddings[None], positions[:, None, chunk], [0], logits=logits)
             progress.update(chunk.stop - start)
     return peak_bytes()

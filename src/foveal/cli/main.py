@@ -12,7 +12,15 @@ import foveal
 from foveal.cli import flags
 from foveal.cli.output import emit
 from foveal.errors import FovealError
-from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, DEFAULT_MODEL, Target
+from foveal.options import (
+    DEFAULT_CACHE_MB,
+    DEFAULT_HITS,
+    DEFAULT_MAX_BATCH,
+    DEFAULT_MAX_TOKENS,
+    DEFAULT_MODEL,
+    Detail,
+    Target,
+)
 
 app = typer.Typer(
     help='Compile vision-language models to ONNX and run them.\n\nTry: foveal run "What is this?" photo.jpg',
@@ -41,6 +49,7 @@ def run(
         Path | None,
         typer.Option("--output", "-o", metavar="OUT.jsonl", help="Where a batch goes; it resumes."),
     ] = None,
+    ray: flags.Ray = None,
     detail: flags.Detail = "full",
     max_pixels: flags.MaxPixels = None,
     fps: flags.Fps = None,
@@ -82,8 +91,10 @@ def run(
     load, options = flags.for_load(call.params), flags.for_request(call.params)
     if batch is not None and draw is not None:
         raise FovealError("--draw is for one prompt. The lines that a batch writes hold their boxes.")
+    if batch is None and ray is not None:
+        raise FovealError("--ray spreads a batch over a cluster. Add --batch, or leave it out.")
     if batch is not None and prompt is None:
-        run_batch(batch, output, load, options)
+        run_batch(batch, output, load, options, ray)
     elif batch is None and prompt is not None and output is None:
         answer_once(
             sys.stdin.read() if prompt == "-" else prompt,
@@ -140,6 +151,90 @@ def chat(
     from foveal.cli.chat import run_chat
 
     run_chat(media or [], flags.for_load(call.params), flags.for_request(call.params))
+
+
+@app.command()
+def index(
+    call: typer.Context,
+    folder: flags.IndexFolder,
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="PDFs, pictures and folders.")],
+    model: flags.Retriever = None,
+    compact: Annotated[
+        bool, typer.Option("--compact", help="Keep only the codes: a sixth of the size, with close scores.")
+    ] = False,
+    ray: flags.Ray = None,
+    as_json: flags.Json = False,
+    detail: Annotated[Detail | None, typer.Option(help="As for run. Default: the index's, or full.")] = None,
+    max_pixels: flags.MaxPixels = None,
+    precision: flags.Precision = None,
+    device: flags.Device = None,
+    tower_device: flags.TowerDevice = None,
+    stages: flags.Stages = None,
+    threads: flags.Threads = None,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    offline: flags.Offline = False,
+) -> None:
+    """Make pages searchable by how they look. Run it again to add what is new and drop what is gone.
+
+    \b
+    foveal index papers.index ~/papers -m vidore/colSmol-256M
+    """
+    from foveal.cli.searching import update_index
+
+    choices = {"compact": compact or None, "detail": detail, "max_pixels": max_pixels, "ray": ray}
+    update_index(folder, paths, flags.for_load(call.params), as_json=as_json, **choices)
+
+
+@app.command()
+def search(
+    call: typer.Context,
+    folder: flags.IndexFolder,
+    query: Annotated[str, typer.Argument(metavar="QUERY")],
+    k: Annotated[int, typer.Option("-k", metavar="N", help="How many pages.")] = DEFAULT_HITS,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="OUT", help="Also write the pages, with heat maps of what matched.")
+    ] = None,
+    answer: Annotated[
+        bool, typer.Option("--answer", help="Answer from the best pages, and cite them.")
+    ] = False,
+    answer_model: Annotated[
+        str | None, typer.Option(metavar="MODEL", help=f"Implies --answer. Default: {DEFAULT_MODEL}.")
+    ] = None,
+    answer_pages: Annotated[int, typer.Option(metavar="N", min=1, help="The most that it reads.")] = 3,
+    max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
+    temperature: flags.Temperature = None,
+    detail: flags.Detail = "full",
+    max_pixels: flags.MaxPixels = None,
+    model: flags.Retriever = None,
+    precision: flags.Precision = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    token: flags.Token = None,
+    offline: flags.Offline = False,
+) -> None:
+    """Find the pages that match a query.
+
+    \b
+    foveal search papers.index "revenue by region" --html found.html
+    foveal search papers.index "What was the revenue in Asia?" --answer
+
+    --max-tokens, --temperature, --detail and --max-pixels are for the answer.
+    """
+    from foveal.cli.searching import search_index
+
+    options = flags.for_request(call.params)
+    answering = {"model": answer_model or DEFAULT_MODEL, "pages": answer_pages, "options": options}
+    search_index(
+        folder,
+        query,
+        k,
+        flags.for_load(call.params),
+        as_json=as_json,
+        html=html,
+        answering=answering if answer or answer_model else None,
+    )
 
 
 @app.command()

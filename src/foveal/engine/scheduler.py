@@ -99,7 +99,7 @@ class Scheduler(Generic[W]):
     def _admit(self, work: W) -> W:
         held = self._cached | {other.slot: other.keys[: other.computed] for other in self._decoding}
         wanted = work.keys[:-_SHORTEST_CHUNK]  # the end always runs, for its logits
-        matches = {slot: _common_prefix(keys, wanted) for slot, keys in held.items()}
+        matches = {slot: common_prefix(keys, wanted) for slot, keys in held.items()}
         best = max(
             matches, key=lambda slot: (matches[slot], slot in self._cached, -len(held[slot])), default=-1
         )
@@ -126,6 +126,6 @@ class Scheduler(Generic[W]):
         return slot
 
 
-def _common_prefix(left: Sequence[Hashable], right: Sequence[Hashable]) -> int:
+def common_prefix(left: Sequence[Hashable], right: Sequence[Hashable]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
     return next(differences, min(len(left), len(right)))

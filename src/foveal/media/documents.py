@@ -13,7 +13,7 @@ from PIL import Image
 
 from foveal.errors import MediaError
 from foveal.media import pictures
-from foveal.media.files import digest_of, open_file, read_file
+from foveal.media.files import digest_of, open_file, read_file, stamp_of
 from foveal.media.outline import Size
 from foveal.media.pictures import Picture
 
@@ -27,6 +27,7 @@ _PDFIUM = threading.Lock()  # it is not safe on two threads, even for different 
 
 @dataclass(frozen=True)
 class Document:
+    digest: str  # of the file
     count: int
     page: Callable[[int], Picture]  # by its index, from 0
 
@@ -56,10 +57,15 @@ def open_document(path: Path, name: str) -> Document:
 def from_picture_file(data: bytes, name: str) -> Document:
     """Only a TIFF has several pages. Of an animation, this is the first frame."""
     count = _checked(pictures.page_count(data, name), name)
-    return Document(count, lambda index: pictures.from_file(data, name, page=index if count > 1 else None))
+    return Document(
+        hashlib.sha256(data).hexdigest(),
+        count,
+        lambda index: pictures.from_file(data, name, page=index if count > 1 else None),
+    )
 
 
 def from_pdf(source: Path | bytes, name: str) -> Document:
+    stamp = None if isinstance(source, bytes) else stamp_of(source)
     digest = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else digest_of(source)
 
     def page(index: int) -> Picture:
@@ -69,12 +75,14 @@ def from_pdf(source: Path | bytes, name: str) -> Document:
         def decode() -> Image.Image:
             with _page(source, name, index) as shown, closing(shown.render(scale)) as bitmap:
                 image: Image.Image = bitmap.to_pil().convert("RGB")  # a copy
+            if isinstance(source, Path) and stamp_of(source) != stamp:
+                raise MediaError(f"{name} changed while it was being read. Try again.")
             return image
 
         return Picture(size, hashlib.sha256(f"page {index} of {digest}".encode()).digest(), decode)
 
     with _opened(source, name) as pdf:
-        return Document(_checked(len(pdf), name), page)
+        return Document(digest, _checked(len(pdf), name), page)
 
 
 def _rendered_size(points: tuple[float, float]) -> tuple[Size, float]:

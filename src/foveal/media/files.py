@@ -32,6 +32,13 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file is written or replaced."""
+    with open_file(path) as file:
+        stat = os.fstat(file.fileno())
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
 def read_file(path: Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
     with open_file(path) as file:
         if limit is None:

@@ -117,6 +117,10 @@ class Inputs(BaseModel, ABC):
     def positions(self, length: int, spans: Sequence[Span]) -> Positions:
         return running_positions(length)
 
+    def token_map(self, outline: Outline) -> NDArray[np.int64]:
+        """[rows, columns]: which visual token lies at each place of a picture, for a retriever."""
+        raise NotImplementedError
+
     def box_space(self, outline: Outline) -> Size | None:
         """A picture's width and height in the coordinates of the model's boxes; None if it writes none."""
         return None

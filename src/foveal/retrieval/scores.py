@@ -19,6 +19,14 @@ def maxsim(queries: Iterable[ArrayLike], pages: Iterable[ArrayLike]) -> NDArray[
     return np.array([np.add.reduceat(each, starts) for each in best], np.float32).reshape(-1, len(asked)).T
 
 
+def heat(query: NDArray[np.float32], places: NDArray[np.float32]) -> NDArray[np.float32]:
+    """For vectors [rows, columns, width]: 1 where one of the query's has its best match, 0 at their mean."""
+    matches = places @ query.T
+    mean, best = matches.mean(axis=(0, 1)), matches.max(axis=(0, 1))
+    share = ((matches - mean) / (best - mean).clip(1e-6)).clip(0, 1)
+    return np.asarray(share.max(axis=2) ** 4)  # the power leaves the page readable
+
+
 def _matrix(item: ArrayLike, name: str, width: int | None = None) -> NDArray[np.float32]:
     try:
         vectors = np.asarray(item, np.float32)

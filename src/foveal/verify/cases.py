@@ -25,12 +25,18 @@ class Case:
         return [*self.pictures, *filter(None, [self.video])]
 
 
-def cases(*, sees: bool, takes_video: bool, one_medium: bool) -> list[Case]:
+def cases(*, sees: bool, takes_video: bool, one_medium: bool, retrieves: bool) -> list[Case]:
     text = Case("text", "Explain in a few sentences why the sky is blue.")
     if not sees:
         return [text, Case("long text", "Continue this list: " + ", ".join(map(str, range(100, 180))))]
     # Wide, then tall, in sizes that fill no whole number of attention windows.
     pictures = (_scene((500, 120), 0.2, "OPEN 7 AM"), _scene((90, 380), 0.8, "EXIT"))
+    if retrieves:
+        return [
+            Case("query", text.question),
+            Case("wide page", "", pictures[:1]),
+            Case("tall page", "", pictures[1:]),
+        ]
     still = Case("two pictures", "Describe each of these pictures in detail.", pictures)
     if one_medium:
         still = Case("picture", "Describe this picture in detail.", pictures[:1])

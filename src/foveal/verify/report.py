@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from foveal.api.loading import load, prepare
+from foveal.api.loading import load, prepared
 from foveal.api.model import Model
 from foveal.checkpoint.source import Checkpoint, locate
 from foveal.compiler.cache import compiled
@@ -18,9 +18,8 @@ from foveal.families.family import Blueprint
 from foveal.families.registry import family_of
 from foveal.manifest import Manifest, checksum, is_folder, read_whole_folder, user_path
 from foveal.options import Precision
-from foveal.placement import Wishes
 from foveal.progress import log
-from foveal.verify.cases import FPS, MAX_TOKENS, Case, cases
+from foveal.verify.cases import MAX_TOKENS, Case, cases
 from foveal.verify.stages import Stage, compare, stage
 from foveal.verify.trace import FovealTrace, Trace
 
@@ -46,15 +45,19 @@ def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
         )
         _lack(family_of(checkpoint).read(checkpoint), "f32")  # before a long download and compiling
     placing: dict[str, Any] = {name: loading.get(name) for name in ("device", "tower_device", "stages")}
-    source = {name: loading[name] for name in ("precision", "hico", "revision", "token", "offline")}
-    folder = prepare(loading["model"], Wishes.parse(**placing), **source)
+    folder = prepared(loading)
     manifest = read_whole_folder(folder)
     name, trace = _reference(_checkpoint(loading, reference, manifest), manifest)
     log.info("Comparing with %s", name)
     with load(folder, threads=loading["threads"], **placing) as model:
         sight = model._prompts.sight
         takes_video, one_medium = bool(sight and sight.inputs.takes_video), bool(manifest.decoder.drops)
-        chosen = cases(sees=manifest.sees, takes_video=takes_video, one_medium=one_medium)
+        chosen = cases(
+            sees=manifest.sees,
+            takes_video=takes_video,
+            one_medium=one_medium,
+            retrieves=bool(manifest.retrieval),
+        )
         theirs = [(case, trace(case) if _fits(model, case) else None) for case in chosen]
         pairs = {case.name: (FovealTrace(model, case), each) for case, each in theirs if each is not None}
         if not pairs:
@@ -72,10 +75,11 @@ def _fits(model: Model, case: Case) -> bool:
     if model._manifest.buckets is None:
         return True
     try:
-        job = model._job(case.question, case.media, {"fps": FPS, "max_tokens": MAX_TOKENS})
+        trace = FovealTrace(model, case)
+        model._engine.room.fit(len(trace.ids), 0, trace.layouts)
     except RequestError:
         return False
-    return len(job.prompt.token_ids) + MAX_TOKENS <= model._manifest.context
+    return len(trace.ids) + (0 if trace.retrieves else MAX_TOKENS) <= model._manifest.context
 
 
 def _files(folder: Path, manifest: Manifest) -> Iterator[Stage]:
@@ -110,7 +114,11 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
             f"{checkpoint.name} is a {family.name} model, and the folder is {manifest.family}. "
             "Check --reference."
         )
+    if manifest.retrieval:
+        checkpoint.shards()  # downloads them, as only they tell a retriever for sure
     blueprint = family.read(checkpoint)
+    if bool(blueprint.retrieval) != bool(manifest.retrieval):
+        raise FovealError(f"Only one of {checkpoint.name} and the folder is a retriever. Check --reference.")
     if (vocabulary := blueprint.decoder.vocabulary) != manifest.decoder.vocabulary:
         raise FovealError(
             f"{checkpoint.name} has {vocabulary:,} tokens in its vocabulary, and the folder has "
@@ -118,9 +126,14 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
         )
     lack = _lack(blueprint, manifest.precision)
     if blueprint.reference and lack is None:
+        from foveal.verify.transformers_retriever import TransformersRetriever
         from foveal.verify.transformers_trace import Transformers
 
-        transformers = Transformers(checkpoint, blueprint.reference, blueprint.vision)
+        transformers = (
+            TransformersRetriever(checkpoint, blueprint)
+            if blueprint.retrieval
+            else Transformers(checkpoint, blueprint.reference, blueprint.vision)
+        )
         return transformers.name, transformers.trace
     log.warning("%s, so this checks only what %s changes.", lack, manifest.precision)
     exact = compiled(checkpoint, Recipe("f32", hico=bool(manifest.decoder.drops)))

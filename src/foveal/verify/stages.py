@@ -19,14 +19,15 @@ MEASURES = {
     "vision features": "mean relative error",
     "logits": "mean relative error",
     "greedy text": "share of steps with another top token",
+    "vectors": "mean relative error",
     "files": "files changed since the export",
 }
 _PIXELS = 0.01  # two resizers differ by a level here and there; a wrong filter or frame is far more
-_THRESHOLDS: dict[Precision, tuple[float, float, float]] = {  # vision features, logits, greedy text
-    "f32": (1e-3, 1e-3, 0.0),
-    "f16": (0.01, 0.02, 0.1),
-    "int8": (0.15, 0.2, 0.4),
-    "int4": (0.15, 0.7, 0.9),
+_THRESHOLDS: dict[Precision, tuple[float, ...]] = {  # vision features, logits, greedy text, vectors
+    "f32": (1e-3, 1e-3, 0.0, 1e-3),
+    "f16": (0.01, 0.02, 0.1, 0.02),
+    "int8": (0.15, 0.2, 0.4, 0.2),
+    "int4": (0.15, 0.7, 0.9, 0.7),
 }
 
 
@@ -68,6 +69,11 @@ def compare(pairs: dict[str, tuple[FovealTrace, Trace]], precision: Precision) -
 
     # Both sides are fed the reference's tokens, so one early flip does not hide the steps after it.
     logits = {name: _or_failed(partial(a.logits, theirs[name].tokens)) for name, (a, _) in pairs.items()}
+    if any(a.retrieves for a, _ in pairs.values()):
+        yield stage(
+            "vectors", precision, {name: _row_error(x, theirs[name].logits) for name, x in logits.items()}
+        )
+        return
     yield stage(
         "logits",
         precision,

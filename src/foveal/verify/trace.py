@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from foveal.api.model import Model
 from foveal.prompt.inputs import Framing
-from foveal.prompt.messages import read_turns
+from foveal.prompt.messages import read_medium, read_turns
 from foveal.verify.cases import FPS, MAX_TOKENS, Case
 
 Array = NDArray[Any]
@@ -31,27 +31,36 @@ class Trace(Protocol):
 @dataclass(frozen=True)
 class Outputs:
     features: Array  # [visual tokens, width, then any additions]
-    logits: Array  # [tokens, vocabulary], before each of the tokens
+    logits: Array  # [tokens, vocabulary], before each of the tokens; or a retriever's vectors
     tokens: list[int]  # greedy
 
 
 class FovealTrace:
     def __init__(self, model: Model, case: Case) -> None:
         self._model, self._case = model, case
-        self._prompt = model._prompts.build(read_turns(case.question, case.media), Framing(fps=FPS))
+        self.retrieves = bool(model._manifest.retrieval)
+        if not self.retrieves:
+            self._prompt = model._prompts.build(read_turns(case.question, case.media), Framing(fps=FPS))
+        elif case.pictures:
+            self._prompt = model._embedder.page_prompt(read_medium(case.pictures[0]), Framing())
+        else:
+            self._prompt = model._embedder.query_prompt(case.question)
+        self.layouts = [span.layout for span in self._prompt.spans]
         self.ids = self._prompt.token_ids
         self.rows = _joined([span.rows for span in self._prompt.spans])
 
     @cached_property
     def pixels(self) -> Array:
-        feeds = (feed for span in self._prompt.spans for feed in span.layout.feeds())
+        feeds = (feed for layout in self.layouts for feed in layout.feeds())
         return _joined([feed["pixel_values"].ravel() for feed in feeds])
 
     def features(self) -> Array:
-        return _joined([self._model._engine.encode(span.layout) for span in self._prompt.spans])
+        return _joined([self._model._engine.encode(layout) for layout in self.layouts])
 
     def logits(self, tokens: Sequence[int]) -> Array:
-        """Before each of `tokens`, when the answer is made to be those."""
+        """Before each of `tokens`, when the answer is made to be those. A retriever gives its vectors."""
+        if self.retrieves:
+            return self._model._embedder.run(self._prompt).vectors
         return np.array(self._model._forced(self._case.question, self._case.media, {"fps": FPS}, tokens))
 
     def greedy(self) -> list[int]:
@@ -64,7 +73,8 @@ class FovealTrace:
         return self._model.generate(self._case.question, self._case.media, **plain).token_ids
 
     def outputs(self, pixels: Array, rows: Array) -> Outputs:
-        tokens = self.greedy()  # its own pixels are the same, or the comparison would have ended
+        # Its own pixels are the same, or the comparison would have ended.
+        tokens = [] if self.retrieves else self.greedy()
         return Outputs(self.features(), self.logits(tokens), tokens)
 
 

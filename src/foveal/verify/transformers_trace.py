@@ -36,13 +36,17 @@ class Transformers:
             reason = " ".join(str(error).split())
             raise ModelError(f"{self.name} cannot load {checkpoint.name}: {reason:.400}") from error
 
-    def _load(self, checkpoint: Checkpoint, adapted: bool) -> None:
+    def _config(self, weights: Path) -> Any:
         stated = dict(self._form.config or {})
-        weights = checkpoint.layers()[-1].root
-        config = hf.AutoConfig.for_model(**stated) if stated else hf.AutoConfig.from_pretrained(weights)
+        return hf.AutoConfig.for_model(**stated) if stated else hf.AutoConfig.from_pretrained(weights)
+
+    def _processor_class(self, config: Any) -> Any:
+        return hf.PROCESSOR_MAPPING[type(config)]
+
+    def _model(self, checkpoint: Checkpoint, config: Any, adapted: bool) -> Any:
         kind = hf.AutoModelForImageTextToText if self._vision else hf.AutoModelForCausalLM
-        with _without_adapter(weights) as base:
-            self.model, loaded = kind.from_pretrained(
+        with _without_adapter(checkpoint.layers()[-1].root) as base:
+            model, loaded = kind.from_pretrained(
                 base,
                 config=config,
                 dtype=torch.float32,
@@ -53,14 +57,20 @@ class Transformers:
         if loaded["missing_keys"]:  # it would have filled them with random values
             raise ValueError(f"it finds no tensor {min(loaded['missing_keys'])}")
         # Plain greedy decoding, whatever else the checkpoint asks for.
-        own = self.model.generation_config
-        self.model.generation_config = hf.GenerationConfig(
+        own = model.generation_config
+        model.generation_config = hf.GenerationConfig(
             eos_token_id=own.eos_token_id, pad_token_id=own.pad_token_id
         )
         if adapted:
             from peft import PeftModel
 
-            PeftModel.from_pretrained(self.model, checkpoint.root).eval()  # changes the model in place
+            PeftModel.from_pretrained(model, checkpoint.root).eval()  # changes the model in place
+        return model
+
+    def _load(self, checkpoint: Checkpoint, adapted: bool) -> None:
+        weights = checkpoint.layers()[-1].root
+        config = self._config(weights)
+        self.model = self._model(checkpoint, config, adapted)
 
         def owner(*names: str) -> Any:
             return next((each.root for each in checkpoint.layers() if any(map(each.file, names))), weights)
@@ -70,9 +80,7 @@ class Transformers:
         )
         if self._vision:
             files = owner("preprocessor_config.json", "processor_config.json")
-            self.processor = hf.PROCESSOR_MAPPING[type(config)].from_pretrained(
-                files, trust_remote_code=False
-            )
+            self.processor = self._processor_class(config).from_pretrained(files, trust_remote_code=False)
             # Its default resizer rounds a little differently from Pillow.
             self.processor.image_processor = hf.AutoImageProcessor.from_pretrained(files, backend="pil")
 
@@ -139,12 +147,11 @@ class TransformersTrace:
                 )
 
         with self._model.get_decoder().register_forward_pre_hook(record, with_kwargs=True):
-            output = self._model.generate(
-                **inputs,
-                max_new_tokens=MAX_TOKENS,
-                output_logits=True,
-                return_dict_in_generate=True,
-            )
-        logits = torch.cat(output.logits).numpy()
-        seen = torch.cat(features, dim=1).numpy() if features else np.empty(0)
-        return Outputs(seen, logits, output.sequences[0, len(self.ids) :].tolist())
+            logits, tokens = self._run(inputs)
+        return Outputs(torch.cat(features, dim=1).numpy() if features else np.empty(0), logits, tokens)
+
+    def _run(self, inputs: dict[str, Any]) -> tuple[Array, list[int]]:
+        output = self._model.generate(
+            **inputs, max_new_tokens=MAX_TOKENS, output_logits=True, return_dict_in_generate=True
+        )
+        return torch.cat(output.logits).numpy(), output.sequences[0, len(self.ids) :].tolist()

@@ -96,6 +96,11 @@ class TiledInputs(Inputs, Colours):
         )
         return whole if rows == columns == 1 else "\n".join(lines) + "\n\n" + whole
 
+    def token_map(self, outline: Outline) -> NDArray[np.int64]:
+        (_, rows, columns), side = outline.grid, math.isqrt(self.tile_tokens)
+        tokens = np.arange(rows * columns * self.tile_tokens).reshape(rows, columns, side, side)
+        return tokens.swapaxes(1, 2).reshape(rows * side, columns * side)
+
     def _layout(
         self, outline: Outline, key: Hashable, tiles: Callable[[], Iterator[NDArray[np.float32]]]
     ) -> Layout:

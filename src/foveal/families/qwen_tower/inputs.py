@@ -82,6 +82,9 @@ class PatchInputs(Inputs):
     def fill(self, slot: str, outline: Outline) -> str:
         return slot * self._tokens(outline)
 
+    def token_map(self, outline: Outline) -> NDArray[np.int64]:
+        return np.arange(self._tokens(outline)).reshape(outline.grid[1] // self.merge, -1)
+
     def choose_frames(self, count: int, rate: float, fps: float, most: int) -> Sequence[int]:
         """A whole number of groups, in even steps from the first frame."""
         wanted = int(min(max(count / rate * fps, self.video.min_frames), most, count))

@@ -1,0 +1,203 @@
+"""Work spread over a Ray cluster, through Ray Data. Each worker loads the model once."""
+
+import logging
+import os
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+from foveal.api.choices import recipe_for
+from foveal.api.loading import load
+from foveal.api.model import Model
+from foveal.errors import FovealError, extra
+from foveal.manifest import is_folder, read_manifest, user_path
+from foveal.placement import Wishes
+from foveal.progress import log
+from foveal.runtime.host import usable_cores
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+LOCAL = "local"
+_MOST_TRIES = 5  # Ray tries a dead worker's task for ever, even one that kills each worker
+_MOST_BLOCKS = 4096
+
+
+class Cluster:
+    def __init__(self, ray: Any, loading: Mapping[str, Any]) -> None:
+        self._ray, self._loading = ray, dict(loading)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        gpus = _gpus(loading)
+        cores = [
+            int(each.get("CPU", 0)) // (int(each.get("GPU", 0)) // gpus if gpus else 1)
+            for each in nodes
+            if each.get("GPU", 0) >= gpus
+        ]
+        threads = loading.get("threads") or min(filter(None, cores), default=1)
+        self._needs = {"num_cpus": threads, "num_gpus": gpus}
+        self._loading["threads"] = threads
+        self.workers = sum(
+            int(min(each.get("CPU", 0) // threads, each.get("GPU", 0) // gpus if gpus else float("inf")))
+            for each in nodes
+        )
+        if not self.workers:
+            raise FovealError(
+                f"No node of the Ray cluster has {threads} CPUs and {gpus} GPUs for a worker. "
+                "Start one, or change --threads or --device."
+            )
+
+    def call(self, work: Callable[[Mapping[str, Any]], Result]) -> Result:
+        """On a node that can run the model, with the arguments of `load`."""
+        with self._faults():
+            result: Result = self._ray.get(
+                self._ray.remote(**self._needs)(_call).remote(work, self._loading, Path.cwd())
+            )
+        if isinstance(result, FovealError):
+            raise result
+        return result
+
+    def map(
+        self, work: Callable[[Model, Sequence[Item]], Iterable[Result]], items: Sequence[Item], group: int
+    ) -> Iterator[Result]:
+        """`work` gets up to `group` items at a time, and results come as they are ready."""
+        ray, group = self._ray, max(1, min(group, len(items) // self.workers))
+        rows = [
+            {"at": at, "items": pickle.dumps(items[at : at + group])} for at in range(0, len(items), group)
+        ]
+        workers = min(self.workers, len(rows))
+        with self._faults():
+            tries = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Tries).remote()
+            results = ray.data.from_items(rows, override_num_blocks=min(len(rows), _MOST_BLOCKS)).map(
+                _Worker,
+                fn_constructor_args=(self._loading, work, Path.cwd(), tries),
+                compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=workers),
+                **self._needs,
+            )
+            for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+                for row in batch["outcome"]:
+                    outcome, warnings = pickle.loads(row)
+                    for warning in warnings:
+                        log.warning("%s", warning)
+                    if isinstance(outcome, FovealError):
+                        raise outcome
+                    yield from outcome
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except self._ray.exceptions.RayError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise FovealError(
+                f"The Ray cluster gave up: {reason:.300} What was done is kept. Check that each node has "
+                "this Foveal and enough memory, and run the command again."
+            ) from error
+
+
+def _call(
+    work: Callable[[Mapping[str, Any]], Result], loading: Mapping[str, Any], here: Path
+) -> Result | FovealError:
+    _go_to(here)
+    try:
+        return work(loading)
+    except FovealError as error:
+        return error
+
+
+def _go_to(here: Path) -> None:
+    with suppress(OSError):  # then a relative path is reported as missing
+        os.chdir(here)
+
+
+class _Tries:
+    def __init__(self) -> None:
+        self._counts = Counter[int]()
+
+    def another(self, task: int) -> int:
+        self._counts[task] += 1
+        return self._counts[task]
+
+
+class _Worker:
+    def __init__(
+        self, loading: Mapping[str, Any], work: Callable[..., Iterable[Any]], here: Path, tries: Any
+    ) -> None:
+        self._loading, self._work, self._tries = loading, work, tries
+        self._model: Model | None = None
+        self._warnings = BufferingHandler(1000)
+        log.addHandler(self._warnings)
+        _go_to(here)
+
+    def __call__(self, row: Mapping[str, Any]) -> dict[str, bytes]:
+        import ray
+
+        outcome: list[Any] | FovealError
+        try:
+            if ray.get(self._tries.another.remote(int(row["at"]))) > _MOST_TRIES:
+                raise FovealError(
+                    f"{_MOST_TRIES} workers died on the same task, perhaps for memory. What was done is kept. "
+                    "Run the command without --ray to see where it stops."
+                )
+            self._model = self._model or load(**self._loading)
+            outcome = list(self._work(self._model, pickle.loads(row["items"])))
+        except FovealError as error:
+            outcome = error
+        warnings = [each.getMessage() for each in self._warnings.buffer if each.levelno >= logging.WARNING]
+        self._warnings.flush()
+        return {"outcome": pickle.dumps((outcome, warnings))}
+
+
+@contextmanager
+def connected(address: str, loading: Mapping[str, Any]) -> Iterator[Cluster]:
+    """A program that is already connected to Ray stays so."""
+    with ExitStack() as stack:
+        # Ray's core prints errors about how Ray Data uses it.
+        stack.enter_context(patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ}))
+        if address == LOCAL:
+            stack.enter_context(on_loopback())
+        with extra("ray", "--ray"):
+            import ray
+            import ray.data
+        if not ray.is_initialized():
+            own = {"include_dashboard": False, "num_cpus": usable_cores()} if address == LOCAL else {}
+            try:
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
+            except (OSError, ValueError, RuntimeError) as error:
+                raise FovealError(
+                    f"Cannot reach Ray at {address:.200}: {error} Give the head's HOST:PORT, auto or local."
+                ) from error
+            stack.callback(ray.shutdown)
+            context = ray.data.DataContext.get_current()
+            context.enable_progress_bars = context.print_on_execution_start = False
+            logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        cluster = Cluster(ray, loading)
+        log.info("Workers on the Ray cluster: %d.", cluster.workers)
+        yield cluster
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """For a cluster on this machine alone, which no other machine should reach or hear from."""
+    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with patch.dict(os.environ, settings):
+        with extra("ray", "--ray"):
+            from ray._private.node import Node
+        # With no dashboard and no statistics, this server would still call the clouds' metadata addresses.
+        with patch.object(Node, "start_api_server", create=True):
+            yield
+
+
+def _gpus(loading: Mapping[str, Any]) -> int:
+    wishes = Wishes.parse(loading.get("device"), loading.get("tower_device"), loading.get("stages"))
+    folder = user_path(loading["model"])
+    if is_folder(folder):
+        placement = wishes.settled(read_manifest(folder).default_placement)
+    else:
+        placement = recipe_for(wishes, None, None, hico=None).placement
+    places = (*placement.stages, placement.tower)
+    return max((int(each.unit or 0) + 1 for each in places if each.device == "cuda"), default=0)

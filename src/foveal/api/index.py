@@ -1,0 +1,177 @@
+"""A searchable index of pages."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from foveal.api.cluster import connected
+from foveal.api.loading import load
+from foveal.api.model import Model
+from foveal.api.pages import Retriever, describe, embed_wanted, heat_of
+from foveal.api.settings import IndexSettings, checked, listed, stated
+from foveal.engine.job import Answer
+from foveal.errors import FovealError, MediaError, ModelError, RequestError
+from foveal.manifest import is_folder, user_path
+from foveal.media.documents import open_document
+from foveal.media.pictures import Picture
+from foveal.options import DEFAULT_HITS, Detail, LoadOptions, Options
+from foveal.progress import log
+from foveal.retrieval.html import Card, render
+from foveal.retrieval.record import Record
+from foveal.retrieval.search import Hit, Searcher
+from foveal.retrieval.store import Page, Store, lancedb
+from foveal.retrieval.survey import roots_of
+from foveal.retrieval.update import IndexReport, Wanted, update
+
+_PAGES_A_TASK = 4
+_CITE = "Answer from these pages alone, and cite each that you use by its number, as in [1]."
+
+
+class Index:
+    """Pages of PDFs and pictures, found by how they look. The folder is made by the first `update`.
+
+    `model` is a retriever, or its name, which is loaded with `options` when it is needed.
+    By default it is the one that the index was made with. Threads can share an index.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        model: Model | str | os.PathLike[str] | None = None,
+        **options: Unpack[LoadOptions],
+    ) -> None:
+        self._options = stated(options)
+        if stray := self._options.keys() - (
+            {} if isinstance(model, Model) else LoadOptions.__optional_keys__
+        ):
+            raise RequestError(f"Wrong option: {min(stray)} is unknown, or is not for a loaded model.")
+        self._options["cache_mb"] = 0  # no page comes twice
+        self._store = Store(user_path(folder).absolute())
+        self._searcher = Searcher(Store(self._store.folder), options.get("threads"))
+        self._given, self._own = model, list[Model]()
+        self._loading_lock = threading.Lock()
+
+    def update(
+        self,
+        paths: Iterable[str | os.PathLike[str]],
+        *,
+        compact: bool | None = None,
+        detail: Detail | None = None,
+        max_pixels: int | None = None,
+        ray: str | None = None,
+    ) -> IndexReport:
+        """Add what is new or changed in these files and folders, and drop what was deleted.
+
+        `compact` keeps only the codes, a sixth of the size. It, `detail` and `max_pixels` are set for good
+        by the first update. `ray` is the address of a Ray cluster, or "local".
+        """
+        asked = checked(IndexSettings, {"compact": compact, "detail": detail, "max_pixels": max_pixels})
+        store, named = self._store, list(listed(paths, "paths"))
+        lancedb()
+        held = store.record()
+        roots = roots_of(named, store.files() if held else {})
+        self._loading(held)  # a missing model is reported before the folder is made
+        with ExitStack() as stack:
+            stack.enter_context(store.alone())
+            loading = self._loading(held := store.record())  # another process may have made it meanwhile
+            if held:
+                held.check_settings(**asked.model_dump(), precision=loading.get("precision"))
+            cluster = None if ray is None else stack.enter_context(connected(ray, loading))
+            if isinstance(self._given, Model):
+                retriever = Retriever.loaded(self._given)
+            else:
+                retriever = cluster.call(Retriever.found) if cluster else Retriever.found(loading)
+            record = describe(retriever, held, asked)
+
+            def embed(wanted: Sequence[Wanted]) -> Iterator[Page | str]:
+                if cluster:
+                    return cluster.map(partial(embed_wanted, record=record), wanted, _PAGES_A_TASK)
+                return embed_wanted(self._model(record), wanted, record)
+
+            with store.changing(record):
+                return update(store, roots, embed)
+
+    def search(self, query: str, k: int = DEFAULT_HITS) -> list[Hit]:
+        """The `k` pages that match best, best first."""
+        if type(k) is not int or k < 1:
+            raise RequestError(f"Wrong option: k is {k!r:.40}, but it is a count from 1 up.")
+        record = self._record()
+        return self._searcher.search(record, self._model(record).embed_queries([query])[0], k)
+
+    def html(self, query: str, hits: Sequence[Hit], answer: str | None = None) -> str:
+        """One file that shows each page, under a heat map of what matched."""
+        record = self._record()
+        model, cards = self._model(record), []
+        for hit in hits:
+            try:
+                picture = self._picture(hit)
+                heat = heat_of(model, record, query, picture, self._searcher.vectors(record, hit))
+                cards.append(Card.of(hit, picture.decode(), heat))
+            except MediaError as error:
+                log.warning("%s", error)
+                cards.append(Card(hit, fault=str(error)))
+        return render(query, cards, answer)
+
+    def answer(self, query: str, hits: Sequence[Hit], model: Model, **options: Unpack[Options]) -> Answer:
+        """What a generating model makes of these pages. It is asked to cite `hits[0]` as [1], and so on."""
+        if not hits:
+            raise RequestError("There is no page to answer from. Add some to the index.")
+        parts: list[dict[str, Any]] = []
+        for number, hit in enumerate(hits, 1):
+            parts += [
+                {"type": "text", "text": f"[{number}] "},
+                {"type": "image", "image": self._picture(hit)},
+            ]
+        parts.append({"type": "text", "text": f"{_CITE}\n{query}"})
+        return model.generate([{"role": "user", "content": parts}], **options)
+
+    def close(self) -> None:
+        """Free the codes, and the model if the index loaded it."""
+        self._searcher.forget()
+        while self._own:
+            self._own.pop().close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _record(self) -> Record:
+        if (record := self._store.record()) is None:
+            raise FovealError(f"There is no index at {self._store.folder}. Make one with foveal index.")
+        lancedb()
+        return record
+
+    def _loading(self, record: Record | None) -> dict[str, Any]:
+        if isinstance(self._given, Model):
+            return Retriever.loaded(self._given).origin | {"precision": self._given._manifest.precision}
+        if record is None:
+            if self._given is None:
+                raise RequestError("A new index needs a model. Give one, as in -m vidore/colSmol-256M.")
+            return {"model": self._given, **self._options}
+        name = record.model if self._given is None else os.fspath(self._given)
+        if self._given is None and Path(name).is_absolute() and not Path(name).exists():
+            raise ModelError(f"The index's model was at {name}, which is gone. Give its new place with -m.")
+        usual: dict[str, Any] = {"revision": record.revision} if name == record.model else {}
+        usual |= {} if is_folder(user_path(name)) else {"precision": record.precision}
+        return {"model": name, **usual, **self._options}
+
+    def _model(self, record: Record | None) -> Model:
+        with self._loading_lock:
+            if not isinstance(self._given, Model) and not self._own:
+                self._own.append(load(**self._loading(record)))
+        model = self._given if isinstance(self._given, Model) else self._own[0]
+        if record:
+            record.check_model(model._manifest, model._embedder.inputs)
+        return model
+
+    def _picture(self, hit: Hit) -> Picture:
+        document = open_document(Path(hit.path), hit.path)
+        if document.digest != self._searcher.digest(self._record(), hit):
+            raise MediaError(f"{hit.path} has changed since it was indexed. Run foveal index again.")
+        return document.page(hit.page - 1)

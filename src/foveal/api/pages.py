@@ -1,0 +1,108 @@
+"""What a model does for an index. Some of it runs on the workers of a cluster."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from foveal.api.embedding import retrieval_prompts
+from foveal.api.loading import full_name, prepared
+from foveal.api.model import Model
+from foveal.api.settings import IndexSettings
+from foveal.engine.vectors import Vectors
+from foveal.errors import MediaError, RequestError
+from foveal.families.registry import inputs_of
+from foveal.manifest import Manifest, read_whole_folder
+from foveal.media.documents import DPI, open_document
+from foveal.media.pictures import Picture
+from foveal.prompt.inputs import Inputs
+from foveal.retrieval.record import Record
+from foveal.retrieval.scores import heat
+from foveal.retrieval.store import Page
+from foveal.retrieval.update import Wanted
+
+_ANY_PAGE = (1654, 2339)  # A4
+
+
+class Retriever(NamedTuple):
+    """What is known of one without loading it."""
+
+    name: str
+    manifest: Manifest
+    inputs: Inputs
+
+    @classmethod
+    def found(cls, loading: Mapping[str, Any]) -> "Retriever":
+        manifest = read_whole_folder(folder := prepared(loading))
+        retrieval_prompts(manifest)
+        inputs = inputs_of(folder, manifest)
+        assert inputs is not None
+        return cls(full_name(loading["model"]), manifest, inputs)
+
+    @classmethod
+    def loaded(cls, model: Model) -> "Retriever":
+        return cls(model._given, model._manifest, model._embedder.inputs)
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """The arguments with which `load` finds the same files."""
+        return {
+            "model": self.name,
+            "revision": None if Path(self.name).is_absolute() else self.manifest.revision,
+        }
+
+
+def describe(retriever: Retriever, held: Record | None, asked: IndexSettings) -> Record:
+    """The record of an index that this model fills. The model may have moved since `held` was written."""
+    _, manifest, inputs = retriever
+    if held:
+        held.check_model(manifest, inputs)
+        held.check_settings(precision=manifest.precision)
+        return held.model_copy(update=retriever.origin)
+    record = Record(
+        **retriever.origin,
+        identity=manifest.identity,
+        precision=manifest.precision,
+        width=manifest.decoder.vector_width,
+        prompts=retrieval_prompts(manifest),
+        inputs=inputs.model_dump(mode="json"),
+        position_axes=len(inputs.positions(1, [])),
+        dpi=DPI,
+        detail=asked.detail or "full",
+        max_pixels=asked.max_pixels,
+        compact=bool(asked.compact),
+    )
+    # A pixel limit that no page can meet is refused before the index takes it for good.
+    inputs.lay_out_picture(Picture(_ANY_PAGE, b"", Image.Image), record.framing)
+    return record
+
+
+def embed_wanted(model: Model, wanted: Sequence[Wanted], record: Record) -> Iterator[Page | str]:
+    embedder = model._embedder
+    record.check_model(model._manifest, embedder.inputs)  # each node has its own files
+    for (path, digest), pages in groupby(wanted, attrgetter("path", "digest")):
+        try:
+            if (document := open_document(Path(path), path)).digest != digest:
+                raise MediaError(f"{path} changed while it was being read, or differs between machines.")
+        except MediaError as error:
+            yield str(error)
+            continue
+        for page in pages:
+            try:
+                prompt = embedder.page_prompt(document.page(page.number - 1), record.framing)
+                yield Page.of(digest, page.number, embedder.run(prompt).vectors, record.compact)
+            except RequestError as error:
+                yield f"Page {page.number} of {path}: {error}"
+
+
+def heat_of(model: Model, record: Record, query: str, page: Picture, vectors: Vectors) -> NDArray[np.float32]:
+    """[rows, columns] over the page, from 0 to 1, for the words that the user typed."""
+    embedder = model._embedder
+    prompt, (span,) = embedder.query_prompt(query), embedder.page_prompt(page, record.framing).spans
+    places = span.rows[embedder.inputs.token_map(span.layout.outline)]
+    return heat(embedder.run(prompt).vectors[embedder.typed_part(prompt)], vectors[places])

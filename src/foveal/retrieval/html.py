@@ -1,0 +1,52 @@
+"""Search results as one HTML file, with its pictures inside it and no script."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from foveal.retrieval.search import Hit
+
+_LARGEST = (1200, 1600)
+_MOST_OPAQUE = 170
+
+
+@dataclass(frozen=True)
+class Card:
+    hit: Hit
+    page: str = ""  # these two are data URLs
+    heat: str = ""
+    fault: str = ""
+
+    @classmethod
+    def of(cls, hit: Hit, page: Image.Image, heat: NDArray[np.float32]) -> "Card":
+        small, level = page.copy(), Image.fromarray(np.rint(255 * heat).astype(np.uint8))
+        small.thumbnail(_LARGEST)
+        glow = ImageOps.colorize(level, "gold", "red")
+        glow.putalpha(level.point(lambda value: value * _MOST_OPAQUE // 255))
+        return cls(hit, _data_url(small, "jpeg", quality=85), _data_url(glow, "png"))
+
+    @property
+    def link(self) -> str:
+        return f"{Path(self.hit.path).as_uri()}#page={self.hit.page}"
+
+
+def render(query: str, cards: Sequence[Card], answer: str | None) -> str:
+    template = jinja2.Environment(autoescape=True).from_string(
+        files(__package__).joinpath("results.html").read_text("utf-8")
+    )
+    # A file's name need not be valid Unicode.
+    return template.render(query=query, cards=cards, answer=answer).encode(errors="backslashreplace").decode()
+
+
+def _data_url(image: Image.Image, kind: str, **options: Any) -> str:
+    image.save(file := io.BytesIO(), kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

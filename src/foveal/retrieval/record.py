@@ -1,0 +1,82 @@
+"""`index.json`: all that shaped an index's vectors. Pages that were shaped otherwise cannot join them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from foveal.errors import FovealError, ModelError, RequestError, explain
+from foveal.manifest import Manifest, RetrievalPrompts
+from foveal.options import Detail, Precision
+from foveal.prompt.inputs import Framing, Inputs
+
+FORMAT = 1
+RECORD = "index.json"
+DRAFT = ".index.json.partial"
+_NEW_INDEX = "or make a new index"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    model: str  # a hub id, or a full path
+    revision: str | None  # the commit, for a hub id
+    identity: str  # of the weights
+    precision: Precision
+    width: PositiveInt
+    prompts: RetrievalPrompts
+    inputs: dict[str, Any]  # the preprocessing, with its pixel limit
+    position_axes: PositiveInt  # 3 is M-RoPE
+    dpi: PositiveInt
+    detail: Detail
+    max_pixels: PositiveInt | None
+    compact: bool
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(detail=self.detail, max_pixels=self.max_pixels)
+
+    def check_model(self, manifest: Manifest, inputs: Inputs) -> None:
+        if manifest.identity != self.identity:
+            part = "weights"
+        elif manifest.retrieval != self.prompts:
+            part = "prompts"
+        elif inputs != type(inputs).model_validate(self.inputs):
+            part = "preprocessing"
+        else:
+            return
+        raise ModelError(
+            f"The index was made with {self.model}, and {manifest.source} is another model: it differs in "
+            f"its {part}. Use the index's model, {_NEW_INDEX}."
+        )
+
+    def check_settings(self, **asked: object) -> None:
+        for name, value in asked.items():
+            if value not in (None, held := getattr(self, name)):
+                raise RequestError(
+                    f"The index was made with {name} {held}, not {value}. Leave that out, {_NEW_INDEX}."
+                )
+
+    def write(self, folder: Path) -> None:
+        (folder / DRAFT).write_text(json.dumps(self.model_dump(), indent=2) + "\n", encoding="ascii")
+        (folder / DRAFT).replace(folder / RECORD)
+
+
+def read_record(folder: Path) -> Record | None:
+    path = folder / RECORD
+    try:
+        data = json.loads(path.read_bytes())
+        if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > FORMAT:
+            raise FovealError(
+                f"{folder} has format {data['format']}, and this Foveal reads up to {FORMAT}. Upgrade Foveal."
+            )
+        return Record.model_validate(data)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        reason = explain(error) if isinstance(error, ValidationError) else error
+        raise FovealError(
+            f"{path} is not the record of an index, or is damaged: {reason}. Check the path, {_NEW_INDEX}."
+        ) from error

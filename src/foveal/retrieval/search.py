@@ -1,0 +1,138 @@
+"""Every page is scored by its codes. Those that could be among the best are then scored exactly."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.errors import FovealError, MediaError
+from foveal.progress import log
+from foveal.retrieval.codes import Floats, decode
+from foveal.retrieval.record import Record
+from foveal.retrieval.scans import Scans, widened
+from foveal.retrieval.store import Store
+from foveal.runtime.host import available_bytes, usable_cores
+
+Result = TypeVar("Result")
+
+_FIRST_LOOK = 12  # pages beyond k, whose exact scores also show how far the codes err
+_DEVIATIONS = 3  # of that error, by which a page may be underrated
+_MOST_RESCORED = 512  # beyond k
+_AT_ONCE = 64  # pages whose vectors are in memory
+_MEMORY_SHARE = 4  # codes stay in memory if they take less than a quarter of what is free
+
+
+@dataclass(frozen=True)
+class Hit:
+    path: str
+    page: int  # from 1
+    score: float  # MaxSim
+
+
+class _Snapshot:
+    """One version of an index."""
+
+    def __init__(self, store: Store, record: Record, threads: int) -> None:
+        self.versions, self.files = store.versions(), store.files()
+        self._store, self._record, self._threads = store, record, threads
+        self._paths = defaultdict(list)
+        for path, digest in sorted(self.files.items()):
+            self._paths[digest].append(path)
+        pages = store.columns("digest", "number", "tokens").to_pydict()
+        self._keys = list(zip(pages["digest"], pages["number"], strict=True))
+        self._live = np.flatnonzero([digest in self._paths for digest in pages["digest"]])
+        size = sum(pages["tokens"]) * record.width // 2
+        self._codes = list(store.codes()) if size < available_bytes() // _MEMORY_SHARE else None
+
+    def search(self, query: Floats, k: int) -> list[Hit]:
+        if not len(self._live):
+            return []
+        scans = Scans(query)
+        with ThreadPoolExecutor(self._threads) as pool:
+            scores = np.concatenate(list(self._coded_scores(scans, pool)))
+            ranked = self._live[np.argsort(-scores[self._live], kind="stable")]
+            if not self._record.compact:
+                ranked = self._rescore(scans, k, scores, ranked, pool)
+        floor = np.sort(scores[ranked])[-k:][0]
+        hits = [
+            Hit(path, self._keys[row][1], float(scores[row]))
+            for row in ranked[scores[ranked] >= floor]
+            for path in self._paths[self._keys[row][0]]
+        ]
+        return sorted(hits, key=lambda hit: (-hit.score, hit.path, hit.page))[:k]
+
+    def vectors(self, hit: Hit) -> Floats:
+        if (key := (self.files.get(hit.path), hit.page)) not in self._keys:
+            raise MediaError(f"The index no longer has page {hit.page} of {hit.path}. Search again.")
+        column = "codes" if self._record.compact else "vectors"
+        ((_, (data, (start, end))),) = self._store.take([self._keys.index(key)], column)
+        return (decode if self._record.compact else widened)(data[start:end], self._record.width)
+
+    def _coded_scores(self, scans: Scans, pool: ThreadPoolExecutor) -> Iterator[Floats]:
+        batches = iter(self._codes or self._store.codes())
+        while some := list(islice(batches, len(self._codes or ()) or 2 * self._threads)):
+            yield from pool.map(scans.of_codes, *zip(*some, strict=True))
+
+    def _rescore(
+        self, scans: Scans, k: int, scores: Floats, ranked: NDArray[np.intp], pool: ThreadPoolExecutor
+    ) -> NDArray[np.intp]:
+        """Puts exact scores in `scores`, and returns the rows that have one."""
+
+        def exact(rows: NDArray[np.intp]) -> None:
+            for taken, pages in self._store.take(rows.tolist(), "vectors"):
+                scores[taken] = scans.of_vectors(*pages)
+
+        coded, done, end = scores[ranked], 0, k + _FIRST_LOOK
+        while len(rows := ranked[done:end]):
+            parts = np.array_split(rows, min(len(rows), max(self._threads, len(rows) // _AT_ONCE)))
+            list(pool.map(exact, parts))
+            done += len(rows)
+            errors, needed = scores[ranked[:done]] - coded[:done], np.sort(scores[ranked[:done]])[-k:][0]
+            hopeful = np.count_nonzero(coded + errors.mean() + _DEVIATIONS * errors.std() >= needed)
+            end = min(int(hopeful), 4 * done, k + _MOST_RESCORED)
+        return ranked[:done]
+
+
+class Searcher:
+    """Follows an index as others change it."""
+
+    def __init__(self, store: Store, threads: int | None = None) -> None:
+        self._store, self._threads = store, threads or usable_cores()
+        self._snapshot: _Snapshot | None = None
+        self._turn = threading.Lock()
+
+    def search(self, record: Record, query: Floats, k: int) -> list[Hit]:
+        if self._store.unfinished:
+            log.warning("An update of the index is running or was stopped, so it may lack some pages.")
+        return self._ask(record, lambda now: now.search(query, k))
+
+    def vectors(self, record: Record, hit: Hit) -> Floats:
+        return self._ask(record, lambda now: now.vectors(hit))
+
+    def digest(self, record: Record, hit: Hit) -> str | None:
+        return self._ask(record, lambda now: now.files.get(hit.path))
+
+    def forget(self) -> None:
+        with self._turn:
+            self._snapshot = None
+
+    def _ask(self, record: Record, question: Callable[[_Snapshot], Result]) -> Result:
+        with self._turn:
+            while True:
+                versions = self._store.versions()
+                try:
+                    if self._snapshot is None or self._snapshot.versions != versions:
+                        self._snapshot = None  # first, for its memory
+                        self._snapshot = _Snapshot(self._store, record, self._threads)
+                    return question(self._snapshot)
+                except FovealError:
+                    if (
+                        self._store.versions() == versions
+                    ):  # or else a writer cleared away what was being read
+                        raise

@@ -1,0 +1,204 @@
+"""An index on disk: its record, and two LanceDB tables.
+
+`pages` is keyed by a file's content and a page's number, so a copy or a renamed file costs nothing.
+`files` says which content each path has. A page that no path leads to is never found.
+"""
+
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.errors import FovealError, extra, writing
+from foveal.home import locked
+from foveal.progress import log
+from foveal.retrieval.codes import Bytes, Floats, encode
+from foveal.retrieval.record import DRAFT, RECORD, Record, read_record
+
+_LOCK, _UNFINISHED = ".lock", ".unfinished"
+_OWN_NAMES = {_LOCK, _UNFINISHED, DRAFT, RECORD, "files.lance", "pages.lance", "__manifest"}
+_BATCH = 128
+_COMMITS_BETWEEN_TIDYING = 100
+# Full fragments are left alone, so tidying rewrites little. Small batches bound its memory.
+_COMPACTION = {"target_rows_per_fragment": 1024, "batch_size": 32, "num_threads": 1}
+
+
+Blobs = tuple[Bytes, NDArray[np.int64]]  # of some pages: their bytes, and where each starts and ends
+
+
+class Page(NamedTuple):
+    digest: str  # of its file
+    number: int  # from 1
+    tokens: int
+    codes: bytes
+    vectors: bytes | None  # in f16; None in a compact index
+
+    @classmethod
+    def of(cls, digest: str, number: int, vectors: Floats, compact: bool) -> "Page":
+        return cls(
+            digest,
+            number,
+            len(vectors),
+            encode(vectors),
+            None if compact else vectors.astype("<f2").tobytes(),
+        )
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._tables: dict[str, Any] = {}
+        self._commits = 0
+
+    def record(self) -> Record | None:
+        """None if the folder is free to become an index."""
+        record = read_record(self.folder)
+        with writing(self.folder):
+            if record is None and self.folder.exists():
+                if not self.folder.is_dir():
+                    raise FovealError(f"{self.folder} is a file, not an index. The index comes first.")
+                names = {path.name for path in self.folder.iterdir()}
+                if foreign := names - _OWN_NAMES if _LOCK in names else names:
+                    raise FovealError(
+                        f"{self.folder} is not an index: it holds {min(foreign)} and no {RECORD}. "
+                        "Name an index, or a new or empty directory."
+                    )
+        return record
+
+    @property
+    def unfinished(self) -> bool:
+        return (self.folder / _UNFINISHED).exists()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Whoever changes the index is in this block. A search needs no lock."""
+        self.record()
+        say_why = partial(log.info, "Waiting for another process that is updating %s", self.folder)
+        with locked(self.folder / _LOCK, when_busy=say_why, place=self.folder):
+            yield
+
+    @contextmanager
+    def changing(self, record: Record) -> Iterator[None]:
+        """Makes the index, if there is none. The record comes last, so an index always has its tables."""
+        with self._faults(), writing(self.folder):
+            (self.folder / _UNFINISHED).touch()
+            if (held := self.record()) is None:
+                self._create()
+            if held != record:
+                record.write(self.folder)
+        yield
+        with writing(self.folder):
+            (self.folder / _UNFINISHED).unlink()
+
+    def versions(self) -> tuple[int, ...]:
+        """Moves on to the latest version of each table. All that is read afterwards comes from those."""
+        with self._faults():
+            for name in ("files", "pages"):
+                self._table(name).checkout_latest()
+            return tuple(table.version for table in self._tables.values())
+
+    def files(self) -> dict[str, str]:
+        """The digest of each path."""
+        rows = self._read("files", ["path", "digest"]).to_pydict()
+        return dict(zip(map(os.fsdecode, rows["path"]), rows["digest"], strict=True))
+
+    def columns(self, *names: str) -> Any:
+        """An Arrow table, with a row for each page."""
+        return self._read("pages", names)
+
+    def codes(self) -> Iterator[Blobs]:
+        """In the order of the rows, a few pages at a time."""
+        with self._faults():
+            for batch in self._table("pages").search().select(["codes"]).limit(None).to_batches(_BATCH):
+                yield _in_place(batch.column(0))
+
+    def take(self, rows: Sequence[int], column: str) -> list[tuple[NDArray[np.int64], Blobs]]:
+        """In some parts and in any order. Each part says which rows it has."""
+        with self._faults():
+            query = self._table("pages").take_offsets(sorted(rows)).select([column, "_rowoffset"])
+            batches = query.to_arrow().to_batches()
+        return [(each["_rowoffset"].to_numpy(), _in_place(each[column])) for each in batches]
+
+    def set_files(self, files: Mapping[str, str]) -> None:
+        import pyarrow as pa
+
+        with self._faults():
+            table = self._table("files")
+            rows = pa.table([list(map(os.fsencode, files)), list(files.values())], schema=table.schema)
+            table.add(rows, mode="overwrite")
+
+    def add(self, pages: Sequence[Page]) -> None:
+        import pyarrow as pa
+
+        with self._faults():
+            table = self._table("pages")
+            table.add(pa.table(list(zip(*pages, strict=True)), schema=table.schema))
+        self._commits += 1
+        if self._commits % _COMMITS_BETWEEN_TIDYING == 0:
+            self.tidy()
+
+    def remove(self, digests: Collection[str]) -> None:
+        from lancedb.expr import col
+
+        if digests:
+            with self._faults():
+                self._table("pages").delete(col("digest").isin(list(digests)))
+
+    def tidy(self) -> None:
+        """Joins small commits, and frees the space of old versions and of a writer that was killed."""
+        # LanceDB warns that this can fail a reader. A search then starts again, on the new version.
+        with self._faults(), warnings.catch_warnings(action="ignore", category=UserWarning):
+            for name in ("files", "pages"):
+                self._table(name).optimize(
+                    cleanup_older_than=timedelta(0), delete_unverified=True, compaction_options=_COMPACTION
+                )
+
+    def _read(self, name: str, columns: Sequence[str]) -> Any:
+        with self._faults():
+            return self._table(name).search().select(list(columns)).limit(None).to_arrow()
+
+    def _table(self, name: str) -> Any:
+        if name not in self._tables:
+            self._tables[name] = lancedb().connect(self.folder).open_table(name)
+        return self._tables[name]
+
+    def _create(self) -> None:
+        import pyarrow as pa
+
+        plain = {"lance-encoding:compression": "none"}  # codes and vectors do not shrink
+        blobs = [pa.field(name, pa.large_binary(), metadata=plain) for name in Page._fields[3:]]
+        database = lancedb().connect(self.folder)
+        for name, fields in {
+            "files": [("path", pa.large_binary()), ("digest", pa.string())],
+            "pages": [("digest", pa.string()), ("number", pa.int32()), ("tokens", pa.int32()), *blobs],
+        }.items():
+            self._tables[name] = database.create_table(name, schema=pa.schema(fields), mode="overwrite")
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, ValueError) as error:  # LanceDB raises nothing narrower
+            raise FovealError(
+                f"Cannot use the index {self.folder}: {' '.join(str(error).split()):.300}. "
+                "Check its disk and its permissions. If it is damaged, make a new one."
+            ) from error
+
+
+def _in_place(blobs: Any) -> Blobs:
+    _, offsets, data = blobs.buffers()
+    return np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64, len(blobs) + 1, 8 * blobs.offset)
+
+
+def lancedb() -> Any:
+    os.environ.setdefault("LANCEDB_LOG", "error")  # it would warn of each table that it makes
+    with extra("index", "An index"):
+        import lancedb
+    return lancedb

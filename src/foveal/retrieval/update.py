@@ -1,0 +1,80 @@
+"""Brings an index in line with its files. Wherever it is killed, the next run goes on from there."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from foveal.progress import Bar
+from foveal.retrieval.store import Page, Store
+from foveal.retrieval.survey import survey
+
+_COMMIT_EVERY_S = 2
+_COMMIT_EVERY_PAGES = 128
+
+
+class Wanted(NamedTuple):
+    path: str
+    digest: str
+    number: int  # from 1
+
+
+Embed = Callable[[Sequence[Wanted]], Iterable[Page | str]]  # in any order; a string says why a page failed
+
+
+@dataclass(frozen=True)
+class IndexReport:
+    files: int  # in the index now
+    pages: int
+    added: int  # pages that were embedded
+    dropped: int  # pages of files that were deleted or changed
+    errors: list[str]  # for each file or page that could not be read
+
+
+def update(store: Store, roots: Sequence[Path], embed: Embed) -> IndexReport:
+    store.versions()
+    held = store.files()
+    found = survey(roots, held)
+    if found.files != held:
+        store.set_files(found.files)  # first, so that no search finds what is gone
+
+    keys = store.columns("digest", "number").to_pydict()
+    stored, counts = set(zip(keys["digest"], keys["number"], strict=True)), Counter(keys["digest"])
+    wanted = [
+        Wanted(path, digest, number)
+        for digest, (path, count) in found.documents.items()
+        for number in range(1, count + 1)
+        if (digest, number) not in stored
+    ]
+    before, pending, committed = len(stored), list[Page](), time.monotonic()
+    try:
+        for result in Bar(embed(wanted) if wanted else (), desc="Embedding", total=len(wanted), unit="page"):
+            if isinstance(result, str):
+                found.fail(result)
+            elif (key := (result.digest, result.number)) not in stored:  # a worker's task can run twice
+                stored.add(key)
+                counts[result.digest] += 1
+                pending.append(result)
+            if len(pending) >= _COMMIT_EVERY_PAGES or (
+                pending and time.monotonic() > committed + _COMMIT_EVERY_S
+            ):
+                ready, pending, committed = pending, [], time.monotonic()
+                store.add(ready)
+    finally:
+        if pending:
+            store.add(pending)
+
+    files = {path: digest for path, digest in found.files.items() if counts[digest]}
+    if files != found.files:
+        store.set_files(files)
+    store.remove(unused := counts.keys() - files.values())
+    store.tidy()
+    return IndexReport(
+        files=len(files),
+        pages=sum(counts[digest] for digest in files.values()),
+        added=len(stored) - before,
+        dropped=sum(counts[digest] for digest in unused),
+        errors=found.errors,
+    )

@@ -1,0 +1,112 @@
+"""`--ray`, on clusters that live on this machine's loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import foveal
+from foveal.api import cluster as clusters
+from foveal.api import index as indexing
+from tests.checkpoints import noise
+from tests.helpers import cli
+from tests.test_batch import read, write
+from tests.test_index import stored, write_documents
+
+
+@pytest.fixture(scope="module")
+def two_nodes():
+    with clusters.on_loopback():
+        from ray.cluster_utils import Cluster
+
+        node = {"num_cpus": 1, "object_store_memory": 200 << 20}
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+        try:
+            cluster.add_node(**node)
+            assert cluster.address.startswith("127.0.0.1:")
+            assert "dashboard" not in cluster.head_node.all_processes
+            yield cluster.address
+        finally:
+            cluster.shutdown()
+
+
+def test_two_nodes_give_the_same_index_though_a_worker_is_killed(two_nodes, retriever, tmp_path, monkeypatch):
+    documents, compiled = (
+        write_documents(tmp_path / "documents"),
+        foveal.export(retriever(), tmp_path / "col"),
+    )
+    for seed in range(10, 40):
+        noise(60, 60, seed).save(documents / f"{seed}.png")
+    (documents / "cut.jpg").write_bytes((documents / "photo.jpg").read_bytes()[:1500])
+    alone = foveal.Index(tmp_path / "alone", compiled).update([documents])
+
+    def embed(model, wanted, record):
+        """Notes who ran each page. The first worker that gets to 21.png dies after it."""
+        import time
+
+        import ray
+
+        from foveal.api.pages import embed_wanted
+
+        node = ray.get_runtime_context().get_node_id()
+        (tmp_path / f"node {node}").touch()
+        deadline = time.monotonic() + 60  # or the first to start could do it all
+        while len(list(tmp_path.glob("node *"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        for page, result in zip(wanted, embed_wanted(model, wanted, record), strict=True):
+            with (tmp_path / "log").open("a") as log:
+                log.write(json.dumps([node, os.getpid(), model._load_s]) + "\n")
+            yield result
+            if page.path.endswith("21.png") and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(indexing, "embed_wanted", embed)
+    assert foveal.Index(tmp_path / "spread", compiled).update([documents], ray=two_nodes) == alone
+    assert stored(tmp_path / "spread") == stored(tmp_path / "alone")
+    nodes, processes, loads = zip(*read(tmp_path / "log"), strict=True)
+    assert (tmp_path / "killed").exists() and len(nodes) > alone.added + len(alone.errors)
+    assert len(set(nodes)) == 2
+    assert len(set(loads)) == len(set(processes))
+
+
+@pytest.mark.parametrize("where", ["two nodes", pytest.param("local", marks=pytest.mark.proof)])
+def test_a_batch_gives_the_same_answers(where, folder, model, request, tmp_path):
+    address = "local" if where == "local" else request.getfixturevalue("two_nodes")
+    lines = [{"id": at, "prompt": f"Picture {at}?", "media": [f"{at}.png"]} for at in range(12)]
+    for at in range(11):
+        noise(40 + at, 50, at).save(tmp_path / f"{at}.png")
+    write(tmp_path / "in.jsonl", lines)
+    flags = ("-m", os.path.relpath(folder, tmp_path), "--max-tokens", 6, "--temperature", 0)
+    result = cli("run", "--batch", "in.jsonl", *flags, "--ray", address, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert all(line.startswith(("Workers", *"0123456789")) for line in result.stderr.splitlines()), (
+        result.stderr
+    )
+    *answers, failed = sorted(map(json.loads, result.stdout.splitlines()), key=lambda each: each["id"])
+    assert "11.png does not exist" in failed["error"]
+    assert [each["token_ids"] for each in answers] == [
+        model.generate(f"Picture {at}?", [tmp_path / f"{at}.png"], max_tokens=6, temperature=0).token_ids
+        for at in range(11)
+    ]
+
+
+@pytest.mark.proof
+def test_a_task_that_kills_every_worker_ends_the_run(two_nodes, folder):
+    with (
+        clusters.connected(two_nodes, {"model": folder}) as cluster,
+        pytest.raises(foveal.FovealError, match="5 workers died"),
+    ):
+        list(cluster.map(lambda *_: os.kill(os.getpid(), signal.SIGKILL), [1], 1))
+
+
+def test_ray_is_needed_only_for_the_flag(folder, tmp_path):
+    write(tmp_path / "in.jsonl", [{"id": 1, "prompt": "Hi", "max_tokens": 1}])
+    hidden = "import sys; sys.modules['ray'] = None; import foveal.__main__"
+    command = [sys.executable, "-c", hidden, "run", "--batch", tmp_path / "in.jsonl", "-m", folder]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+    result = subprocess.run([*command, "--ray", "local"], capture_output=True, text=True)
+    assert result.returncode == 2 and "foveal[ray]" in result.stderr
