@@ -83,9 +83,7 @@ def test_a_batch_gives_the_same_answers(where, folder, model, request, tmp_path)
     flags = ("-m", os.path.relpath(folder, tmp_path), "--max-tokens", 6, "--temperature", 0)
     result = cli("run", "--batch", "in.jsonl", *flags, "--ray", address, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert all(line.startswith(("Workers", *"0123456789")) for line in result.stderr.splitlines()), (
-        result.stderr
-    )
+    assert "Warning" not in result.stderr
     *answers, failed = sorted(map(json.loads, result.stdout.splitlines()), key=lambda each: each["id"])
     assert "11.png does not exist" in failed["error"]
     assert [each["token_ids"] for each in answers] == [

@@ -140,8 +140,8 @@ class _Worker:
         try:
             if ray.get(self._tries.another.remote(int(row["at"]))) > _MOST_TRIES:
                 raise FovealError(
-                    f"{_MOST_TRIES} workers died on the same task, perhaps for memory. What was done is kept. "
-                    "Run the command without --ray to see where it stops."
+                    f"{_MOST_TRIES} workers died on the same task, perhaps for memory. What was done is "
+                    "kept. Run the command without --ray to see where it stops."
                 )
             self._model = self._model or load(**self._loading)
             outcome = list(self._work(self._model, pickle.loads(row["items"])))
