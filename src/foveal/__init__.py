@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from foveal.retrieval.scores import maxsim
     from foveal.retrieval.search import Hit
     from foveal.retrieval.update import IndexReport
+    from foveal.server.app import create_app
 
 __all__ = [
     "Answer",
@@ -34,6 +35,7 @@ __all__ = [
     "ModelError",
     "RequestError",
     "Stream",
+    "create_app",
     "export",
     "load",
     "maxsim",
@@ -49,6 +51,7 @@ _HOMES = {
     "IndexReport": "foveal.retrieval.update",
     "Model": "foveal.api.model",
     "Stream": "foveal.api.stream",
+    "create_app": "foveal.server.app",
     "export": "foveal.api.loading",
     "load": "foveal.api.loading",
     "maxsim": "foveal.retrieval.scores",

@@ -1,13 +1,24 @@
 """The choices that users make. This module is light, so that `foveal --help` stays quick."""
 
-from collections.abc import Sequence
-from typing import Literal, TypedDict
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_MAX_TOKENS = 1024
 DEFAULT_MAX_BATCH = 8
 DEFAULT_CACHE_MB = 1024
 DEFAULT_HITS = 5
+SERVER_DEFAULTS = {
+    "max_queue": 64,
+    "max_body_mb": 64,
+    "max_media": 32,
+    "max_input_pixels": 64_000_000,
+    "fetch_timeout": 20,
+}
 
 Precision = Literal["f32", "f16", "int8", "int4"]
 Target = Literal["cpu", "cuda", "static", "genai"]
@@ -38,6 +49,21 @@ class MediaOptions(TypedDict, total=False):
     max_frames: int | None
 
 
+class ServerOptions(MediaOptions, total=False):
+    """The flags of `foveal serve` that are not those of `load`."""
+
+    api_key: str | None
+    served_model_name: str | None
+    allowed_media_domains: Sequence[str] | None
+    allowed_local_media_path: str | os.PathLike[str] | None
+    allowed_origins: Sequence[str] | None
+    max_queue: int | None
+    max_body_mb: int | None
+    max_media: int | None
+    max_input_pixels: int | None
+    fetch_timeout: float | None
+
+
 class PromptOptions(MediaOptions, total=False):
     thinking: bool | None
 
@@ -55,3 +81,4 @@ class Options(PromptOptions, total=False):
     frequency_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    schema: "Mapping[str, Any] | type[BaseModel] | None"

@@ -36,8 +36,8 @@ class Embedder:
         end = common_prefix(ids[::-1], encode(self.prompts.after_query)[::-1])
         return slice(start, len(ids) - end) if start + end < len(ids) else slice(None)
 
-    def page_prompt(self, page: Opened, framing: Framing) -> Prompt:
-        attachment, inputs = Attachment(page), self.inputs
+    def page_prompt(self, page: Opened | Attachment, framing: Framing) -> Prompt:
+        attachment, inputs = page if isinstance(page, Attachment) else Attachment(page), self.inputs
         text = self.prompts.page.replace(inputs.placeholder("image"), inputs.placeholder(attachment.kind))
         return self._builder.of_text(text, [self._builder.lay_out(attachment, framing)])
 

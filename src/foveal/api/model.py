@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack, overload
@@ -13,6 +13,8 @@ from foveal import manifest as files
 from foveal.api.embedding import Embedder, each_page, retrieval_prompts
 from foveal.api.settings import MediaSettings, RequestSettings, checked, listed, stated
 from foveal.api.stream import Stream
+from foveal.engine.constraints import Constrained, Vocabulary
+from foveal.prompt.detokenizer import Detokenizer
 from foveal.engine.engine import Engine
 from foveal.engine.job import Answer, Job
 from foveal.engine.sampling import Logits, Sampler
@@ -98,11 +100,7 @@ class Model:
                     return
                 engine.run_until(lambda: not running or any(job.outcome for job in running.values()))
                 for index in [index for index, job in running.items() if job.outcome]:
-                    job = running.pop(index)
-                    yield (
-                        index,
-                        job.outcome if isinstance(job.outcome, FovealError) else job.answer(self._load_s),
-                    )
+                    yield index, self._outcome(running.pop(index))
         finally:
             for job in running.values():
                 job.cancelled = True
@@ -181,6 +179,12 @@ class Model:
                 "Use it with foveal index, or embed_pages and embed_queries."
             )
 
+    def _outcome(self, job: Job) -> Answer | FovealError:
+        try:
+            return job.answer(self._load_s)
+        except FovealError as error:
+            return error
+
     def _batch_job(self, request: Mapping[str, Any], options: Mapping[str, Any]) -> Job:
         if not isinstance(request, Mapping) or "prompt" not in request:
             raise RequestError('A request of a batch is a dict with a "prompt".')
@@ -216,6 +220,19 @@ class Model:
         started = time.perf_counter()
         settings = checked(RequestSettings, self._manifest.sampling | stated(options))
         built = self._prompts.build(read_turns(prompt, media), settings, settings.thinking)
+        return self._job_of(built, settings, started, choose)
+
+    def _job_of(
+        self,
+        built: Prompt,
+        settings: RequestSettings,
+        started: float,
+        choose: Callable[[Logits], int] | None = None,
+        *,
+        detokenizer: Detokenizer | None = None,
+        logprobs: int | None = None,
+        ignore_eos: bool = False,
+    ) -> Job:
         if max(built.token_ids) >= self._manifest.decoder.vocabulary:
             raise RequestError(
                 f"The prompt has token {max(built.token_ids)}, for which the model has no embedding. "
@@ -224,15 +241,24 @@ class Model:
         room = self._prompts.context - len(built.token_ids) + 1  # the last token is never fed back
         layouts = [span.layout for span in built.spans]
         max_tokens = self._engine.room.fit(len(built.token_ids), min(settings.max_tokens, room), layouts)
+        choose = choose or Sampler(settings, self._prompts.penalised(built))
+        if settings.grammar:
+            choose = Constrained(choose, settings.grammar, self._vocabulary, self._prompts.opens_thought(built))
         return Job(
             built,
-            choose or Sampler(settings, self._prompts.penalised(built)),
-            self._prompts.detokenizer(built, settings.stop),
+            choose,
+            detokenizer or self._prompts.detokenizer(built, settings.stop),
             partial(self._prompts.boxes, built),
             max_tokens=max_tokens,
-            stop_token_ids=self._manifest.stop_token_ids,
+            stop_token_ids=() if ignore_eos else self._manifest.stop_token_ids,
             started=started,
+            logprobs=logprobs,
         )
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        manifest = self._manifest
+        return Vocabulary(self._prompts.tokenizer.plain(), manifest.decoder.vocabulary, manifest.stop_token_ids)
 
 
 def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBuilder:

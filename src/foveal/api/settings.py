@@ -1,13 +1,14 @@
 """Checks the values that callers pass."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictBool, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictBool, ValidationError, field_validator, PlainValidator, model_validator
 
 from foveal.engine.sampling import Sampling
 from foveal.errors import RequestError, explain
 from foveal.options import DEFAULT_MAX_TOKENS, Detail, Precision, Target
+from foveal.prompt.grammars import Grammar, of_schema
 from foveal.prompt.inputs import Framing
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -24,11 +25,18 @@ class RequestSettings(Sampling, Framing):
     max_tokens: PositiveInt = DEFAULT_MAX_TOKENS
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     thinking: bool | None = None
+    grammar: Annotated[Grammar | None, PlainValidator(of_schema), Field(alias="schema")] = None
 
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
         return (stop,) if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _whole_under_a_schema(self) -> Self:
+        if self.grammar and self.stop:
+            raise ValueError("a stop string could cut what a schema asks for; give only one of the two")
+        return self
 
 
 class LoadSettings(BaseModel):

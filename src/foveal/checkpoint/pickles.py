@@ -6,6 +6,7 @@ become plain records, and any other is refused.
 
 import io
 import pickle
+import pickletools
 import re
 import struct
 import zipfile
@@ -21,10 +22,12 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from foveal.checkpoint.stored import DTYPES, Stored
-from foveal.errors import ModelError, explain
+from foveal.errors import MediaError, ModelError, explain
 
 _MAX_PICKLE_BYTES = 64 << 20  # a tensor takes about a hundred
+_MAX_LONE_BYTES = 4096
 _STORAGES = {"Float": "F32", "Half": "F16", "BFloat16": "BF16"}
+_INTEGERS = {"Long": np.dtype(np.int64), "Int": np.dtype(np.int32)}
 _NAME_LENGTHS = struct.Struct("<26xHH")  # a zip member's header: the lengths of its name and its extra field
 
 
@@ -63,15 +66,7 @@ class _ForeignError(Exception):
 
 def list_pickled(shard: Path) -> list[Stored]:
     with _explained(shard), shard.open("rb") as file, zipfile.ZipFile(file) as archive:
-        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
-        if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
-            raise ValueError("it is compressed")
-        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-            raise ValueError("its numbers are big-endian")
-        if members["data.pkl"].file_size > _MAX_PICKLE_BYTES:
-            raise ValueError(f"its list of tensors is over {_MAX_PICKLE_BYTES:,} bytes")
-        listed = _Unpickler(io.BytesIO(archive.read(members["data.pkl"]))).load()
-
+        members, listed = _contents(archive)
         tensors = []
         for name, view in TypeAdapter(dict[str, _View]).validate_python(listed).items():
             storage = members[f"data/{view.storage}"]
@@ -82,14 +77,47 @@ def list_pickled(shard: Path) -> list[Stored]:
         return tensors
 
 
+def lone_tensor(data: bytes, name: str) -> NDArray[Any]:
+    """From `torch.save(tensor)`, as vLLM's clients send one."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members, listed = _contents(archive, _MAX_LONE_BYTES)
+            view = _View.model_validate(listed)
+            storage = archive.read(members[f"data/{view.storage}"])
+        tensor = _viewed(storage, view, (DTYPES | _INTEGERS)[view.dtype])
+        if tensor.nbytes > len(storage):
+            raise ValueError("it repeats its values")
+    except Exception as error:  # a damaged pickle can raise any kind
+        raise MediaError(f"{name} is not one dense tensor as torch.save writes it ({error!r:.100}).") from error
+    return tensor
+
+
+def _contents(archive: zipfile.ZipFile, most: int = _MAX_PICKLE_BYTES) -> tuple[dict[str, zipfile.ZipInfo], Any]:
+    members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
+        raise ValueError("it is compressed")
+    if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+        raise ValueError("its numbers are big-endian")
+    if members["data.pkl"].file_size > most:
+        raise ValueError(f"its list of tensors is over {most:,} bytes")
+    data = archive.read(members["data.pkl"])
+    # The unpickler makes room for every place up to the one that it is told to fill.
+    if any("PUT" in step.name and place > len(data) for step, place, _ in pickletools.genops(data)):  # type: ignore[operator]
+        raise ValueError("its pickle is malformed")
+    return members, _Unpickler(io.BytesIO(data)).load()
+
+
+def _viewed(storage: Any, view: _View, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """NumPy refuses a view that reaches outside its buffer."""
+    strides = [stride * dtype.itemsize for stride in view.strides]
+    return np.ndarray(view.shape, dtype, storage, view.offset * dtype.itemsize, strides)
+
+
 def _read(shard: Path, start: int, size: int, view: _View, rows: slice) -> NDArray[Any]:
     dtype = DTYPES[view.dtype]
     with _explained(shard):
         storage = np.memmap(shard, np.uint8, "r", start, size)  # for this chunk alone, so its pages go back
-        strides = [stride * dtype.itemsize for stride in view.strides]
-        # NumPy refuses a view that reaches outside its buffer.
-        whole: NDArray[Any] = np.ndarray(view.shape, dtype, storage, view.offset * dtype.itemsize, strides)
-        return whole[rows].copy()
+        return _viewed(storage, view, dtype)[rows].copy()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ def answer_once(
 
 
 def answer_fields(answer: Answer) -> dict[str, Any]:
-    fields = asdict(answer)
+    fields = asdict(replace(answer, parsed=None))
     return {name: fields[name] for name in _FIELDS} | ({"boxes": fields["boxes"]} if answer.boxes else {})
 
 

@@ -22,7 +22,7 @@ from foveal.prompt.messages import change_paths
 
 _REPORT_EVERY_S = 5
 # Records that earlier releases wrote lack these options, and their answers must still count.
-_IF_GIVEN = ("fps", "max_frames", "thinking")
+_IF_GIVEN = ("fps", "max_frames", "thinking", "schema")
 
 
 @dataclass

@@ -1,11 +1,14 @@
 """Flags that several commands share. Each is named after the Python argument that it sets."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from foveal import options
+from foveal.errors import FovealError
 
 MODEL_HELP = "A hub id, a checkpoint directory or a Foveal folder."
 
@@ -93,6 +96,7 @@ PresencePenalty = Annotated[
 FrequencyPenalty = Annotated[float | None, typer.Option(help="The same, once for each time it was written.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the answer before this text. Can be repeated.")]
+Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON schema that the answer must fit.")]
 
 _LOAD = (
     "model",
@@ -121,5 +125,19 @@ def for_request(given: Mapping[str, Any]) -> dict[str, Any]:
     from foveal.api.settings import RequestSettings, checked, stated
 
     chosen = {name: given[name] for name in options.Options.__optional_keys__ if name in given}
+    if chosen.get("schema"):
+        chosen["schema"] = _read_schema(Path(chosen["schema"]))
     checked(RequestSettings, stated(chosen))
     return chosen
+
+
+def _read_schema(path: Path) -> Any:
+    try:
+        schema = json.loads(path.read_bytes())
+    except OSError as error:
+        raise FovealError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise FovealError(f"{path} is not JSON: {error}. Mend it.") from error
+    if not isinstance(schema, dict):
+        raise FovealError(f'{path} is not a JSON schema. Write an object, such as {{"type": "string"}}.')
+    return schema

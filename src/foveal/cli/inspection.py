@@ -11,7 +11,8 @@ from foveal.api.choices import check_choices, recipe_for
 from foveal.api.settings import checked, stated, usable_context
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import AssumedTensors
-from foveal.cli.largest import largest_request, measured_peak
+from foveal.cli.peak import measured_peak
+from foveal.prompt.largest import largest_request
 from foveal.errors import RequestError
 from foveal.families.registry import family_of, inputs_of
 from foveal.manifest import (

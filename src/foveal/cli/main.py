@@ -19,6 +19,8 @@ from foveal.options import (
     DEFAULT_MAX_TOKENS,
     DEFAULT_MODEL,
     Detail,
+    SERVER_DEFAULTS,
+    ServerOptions,
     Target,
 )
 
@@ -65,6 +67,7 @@ def run(
     frequency_penalty: flags.FrequencyPenalty = None,
     seed: flags.Seed = None,
     stop: flags.Stop = None,
+    schema: flags.Schema = None,
     precision: flags.Precision = None,
     device: flags.Device = None,
     tower_device: flags.TowerDevice = None,
@@ -128,6 +131,7 @@ def chat(
     frequency_penalty: flags.FrequencyPenalty = None,
     seed: flags.Seed = None,
     stop: flags.Stop = None,
+    schema: flags.Schema = None,
     precision: flags.Precision = None,
     device: flags.Device = None,
     tower_device: flags.TowerDevice = None,
@@ -151,6 +155,69 @@ def chat(
     from foveal.cli.chat import run_chat
 
     run_chat(media or [], flags.for_load(call.params), flags.for_request(call.params))
+
+
+@app.command()
+def serve(
+    call: typer.Context,
+    model: flags.Model = DEFAULT_MODEL,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="FOVEAL_API_KEY", metavar="KEY", help="That callers must send.")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="That answers carry. Default: the model's.")
+    ] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None, typer.Option(metavar="HOST[:PORT]", help="Fetch media from here. Can be repeated.")
+    ] = None,
+    allowed_local_media_path: Annotated[
+        str | None, typer.Option(metavar="DIRECTORY", help="Read file URLs inside this.")
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Let its web pages call. Can be repeated.")
+    ] = None,
+    max_queue: Annotated[int, typer.Option(help="Requests that may wait.")] = SERVER_DEFAULTS["max_queue"],
+    max_body_mb: Annotated[
+        int, typer.Option(help="Of a request, and of what it fetches.")
+    ] = SERVER_DEFAULTS["max_body_mb"],
+    max_media: Annotated[
+        int, typer.Option(help="Pictures, videos and pages in a request.")
+    ] = SERVER_DEFAULTS["max_media"],
+    max_input_pixels: Annotated[
+        int, typer.Option(help="Of a picture or a frame, as it is sent.")
+    ] = SERVER_DEFAULTS["max_input_pixels"],
+    fetch_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For all of a request's URLs.")
+    ] = SERVER_DEFAULTS["fetch_timeout"],
+    detail: flags.Detail = "full",
+    max_pixels: flags.MaxPixels = None,
+    fps: flags.Fps = None,
+    max_frames: flags.MaxFrames = None,
+    precision: flags.Precision = None,
+    device: flags.Device = None,
+    tower_device: flags.TowerDevice = None,
+    stages: flags.Stages = None,
+    threads: flags.Threads = None,
+    max_batch: flags.MaxBatch = DEFAULT_MAX_BATCH,
+    cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
+    context: flags.Context = None,
+    hico: flags.Hico = None,
+    prompt_lookup: flags.PromptLookup = None,
+    revision: flags.Revision = None,
+    token: flags.Token = None,
+    offline: flags.Offline = False,
+) -> None:
+    """Serve OpenAI's API, and a page to chat on.
+
+    \b
+    foveal serve -m Qwen/Qwen3-VL-2B-Instruct --port 8000
+    """
+    from foveal.cli.serving import run_server
+
+    options = {name: call.params[name] for name in ServerOptions.__optional_keys__}
+    run_server(host, port, flags.for_load(call.params), options)
 
 
 @app.command()

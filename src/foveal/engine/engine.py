@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import islice
 
@@ -22,6 +23,7 @@ from foveal.runtime.graphs import Graphs
 from foveal.runtime.room import Room
 
 _VISION_SHARE = 4  # the vision cache gets a quarter of the budget, and the prefix cache the rest
+_PATIENCE_S = 0.1  # how long a step waits for a pass that runs beside it
 _STEP_TOKENS = 8  # guesses fill a decode step up to this many; past it, a step is no longer bound by memory
 
 
@@ -44,10 +46,20 @@ class Engine:
         self._jobs: list[Reading] = []
         self._turn = threading.Condition()
         self._stepping = False
+        self._beside: ThreadPoolExecutor | None = None
         # Of the one prompt that is being read:
         self._passes: Iterator[Array | None] | None = None
+        self._pass: Future[Array | None] | None = None
         self._features: dict[int, Array] = {}
         self._compressed: tuple[CompressedPrefill, Iterator[Logits | None]] | None = None
+
+    def see_beside_steps(self) -> None:
+        """From now on the tower has a thread of its own, so that a long pass holds no answer up.
+
+        That is for the CPU alone. Elsewhere passes are short, and a device is not shared between threads.
+        """
+        if set(self.graphs.devices) == {"cpu"}:
+            self._beside = self._beside or ThreadPoolExecutor(1, "foveal-tower")
 
     def submit(self, job: Reading) -> None:
         self._arrivals.append(job)
@@ -56,6 +68,10 @@ class Engine:
         while not done():
             with deferred_interrupt():
                 self._take_turn(done, step or self._step)
+
+    def step(self) -> None:
+        """For a thread that does nothing else."""
+        self._take_turn(lambda: False, self._step)
 
     def encode(self, layout: Layout) -> Array:
         """A medium's features, with no prompt. Its passes take turns with other threads' steps."""
@@ -111,7 +127,14 @@ class Engine:
     def _encode(self, job: Reading) -> None:
         if self._passes is None:
             self._passes = self.vision.passes(job.prompt.spans[job.next_medium].layout)
-        features = next(self._passes)
+        if self._beside is None:
+            features = next(self._passes)
+        else:
+            self._pass = self._pass or self._beside.submit(next, self._passes)
+            if not wait([self._pass], _PATIENCE_S).done:
+                return
+            finished, self._pass = self._pass, None
+            features = finished.result()
         job.passes += 1
         if features is not None:
             self._features[job.next_medium], self._passes = features, None
@@ -205,7 +228,7 @@ class Engine:
 
     def _end(self, job: Reading, outcome: FinishReason | FovealError) -> None:
         if job.slot >= 0 and not job.token_ids:  # it was being read
-            self._passes = self._compressed = None
+            self._passes = self._pass = self._compressed = None
             self._features.clear()
         self._scheduler.remove(job)
         self._jobs.remove(job)

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from foveal.engine.lookup import Lookup
-from foveal.engine.sampling import Logits
+from foveal.engine.sampling import Chances, Logits
+from foveal.engine.constraints import Constrained
 from foveal.engine.scheduler import Work
 from foveal.errors import FovealError
 from foveal.prompt.boxes import Box
@@ -34,6 +35,7 @@ class Answer:
     timings: Timings
     cached_tokens: int  # prompt tokens that came from the prefix cache
     boxes: tuple[Box, ...] = ()
+    parsed: Any = None  # under a schema: the JSON's value, or the pydantic model's instance; None if it was cut
 
 
 class Reading(Work):
@@ -59,11 +61,13 @@ class Job(Reading):
         max_tokens: int,
         stop_token_ids: Collection[int],
         started: float,
+        logprobs: int | None = None,
     ) -> None:
         super().__init__(prompt)
         self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
         self.depth = 0.0  # of a compressed prompt: the share of the decoder's layers that it has passed
-        self._choose = choose
+        self.chances: deque[Chances] = deque()  # with `logprobs`, of the tokens that no one has taken yet
+        self._choose, self._logprobs = choose, logprobs
         self._lookup = Lookup(prompt.token_ids)
         self._detokenizer = detokenizer
         self._find_boxes = find_boxes
@@ -78,6 +82,14 @@ class Job(Reading):
     def position(self) -> int:
         """Of the newest generated token."""
         return self._next_position + len(self.token_ids) - 1
+
+    @property
+    def first_token_s(self) -> float:
+        return self._first - self._started
+
+    @property
+    def decode_s(self) -> float:
+        return self._last - self._first
 
     @property
     def progress(self) -> float:
@@ -98,6 +110,8 @@ class Job(Reading):
         self._last = time.perf_counter()
         if not self.token_ids:
             self._first = self._last
+        if self._logprobs is not None:
+            self.chances.append(Chances.of(logits, token, self._logprobs))
         self.token_ids.append(token)
         self._lookup.add(token)
         ended = token in self._stop_token_ids
@@ -123,15 +137,16 @@ class Job(Reading):
         assert self.outcome is not None, "the job is still running"
         if isinstance(self.outcome, FovealError):
             raise self.outcome
-        later = len(self.token_ids) - 1
+        later, whole = len(self.token_ids) - 1, self.outcome == "stop"
         return Answer(
             text="".join(self._pieces),
             token_ids=self.token_ids,
             prompt_tokens=len(self.prompt.token_ids),
             finish_reason=self.outcome,
             timings=Timings(
-                load_s, self._first - self._started, later and later / (self._last - self._first)
+                load_s, self.first_token_s, later and later / self.decode_s
             ),
             cached_tokens=self.reused,
             boxes=self._boxes,
+            parsed=self._choose.parsed() if whole and isinstance(self._choose, Constrained) else None,
         )

@@ -1,8 +1,8 @@
 """Logits to the next token: penalties, temperature, top-k, top-p, then min-p, in transformers' order."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,11 +24,26 @@ class Sampling(BaseModel):
     seed: Annotated[int, Field(ge=0)] | None = None
 
 
+class Chances(NamedTuple):
+    """The model's own log probabilities, before any penalty, temperature or schema."""
+
+    token: int
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+    @classmethod
+    def of(cls, logits: Logits, token: int, count: int) -> "Chances":
+        shifted = logits - logits.max()
+        logs = shifted - np.log(np.exp(shifted).sum())
+        top = np.argpartition(logs, -count)[-count:] if count else np.empty(0, int)
+        return cls(token, float(logs[token]), [(at, float(logs[at])) for at in top[np.argsort(-logs[top])].tolist()])
+
+
 class Sampler:
     """One request's choices. It has its own random numbers, so a seed gives the same ones in any batch."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
-        self._settings = settings
+    def __init__(self, settings: Sampling, prompt: Sequence[int], bias: Mapping[int, float] | None = None) -> None:
+        self._settings, self._bias = settings, bias
         self._random = np.random.default_rng(settings.seed)
         self._seen = set(prompt)
         self._counts: Counter[int] = Counter()
@@ -65,6 +80,9 @@ class Sampler:
 
     def _penalised(self, logits: Logits) -> Logits:
         settings = self._settings
+        if self._bias:
+            logits = logits.copy()
+            logits[list(self._bias)] += np.fromiter(self._bias.values(), np.float32)
         if settings.repetition_penalty != 1:
             logits, seen = logits.copy(), np.fromiter(self._seen, np.int64)
             scores, penalty = logits[seen], settings.repetition_penalty

@@ -18,7 +18,7 @@ class Vision:
     def __init__(self, see: Callable[[Feed], Array], cache_bytes: int) -> None:
         self.cached_bytes = 0
         self._see = see
-        self._limit = cache_bytes
+        self.limit = cache_bytes
         self._cache: dict[Hashable, Array] = {}  # least recently used first
 
     def passes(self, layout: Layout) -> Iterator[Array | None]:
@@ -46,10 +46,10 @@ class Vision:
         yield features
 
     def _keep(self, key: Hashable, features: Array) -> None:
-        if features.nbytes <= self._limit and key not in self._cache:
+        if features.nbytes <= self.limit and key not in self._cache:
             self._cache[key] = features
             self.cached_bytes += features.nbytes
-        while self.cached_bytes > self._limit:
+        while self.cached_bytes > self.limit:
             self.cached_bytes -= self._cache.pop(next(iter(self._cache))).nbytes
 
 

@@ -27,7 +27,7 @@ def open_medium(medium: object, *, video: bool = False) -> Opened:
         case Picture() | Video() | EncodedMedium():
             return medium
         case bytes() | str() | os.PathLike():
-            return _from_file(*_source(medium), video)
+            return open_source(*_source(medium), video=video)
         case list() | tuple() if video:
             return from_frames([_frame(each) for each in medium])
         case np.ndarray(ndim=4):
@@ -46,13 +46,16 @@ def open_pages(medium: object) -> Opened | Document:
     """As `open_medium`, but a PDF or a picture file is a document."""
     if not isinstance(medium, bytes | str | os.PathLike):
         return open_medium(medium)
-    source, name = _source(medium)
+    return open_source_pages(*_source(medium))
+
+
+def open_source_pages(source: Path | bytes, name: str) -> Opened | Document:
     with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as file:
         if pictures.format_of(file, name):
             return from_picture_file(source if isinstance(source, bytes) else read_file(source), name)
         if is_pdf(file):
             return from_pdf(source, name)
-    return _from_file(source, name, video=False)
+    return open_source(source, name, video=False)
 
 
 def _source(medium: bytes | str | os.PathLike[str]) -> tuple[Path | bytes, str]:
@@ -71,7 +74,7 @@ def _frame(medium: object) -> Picture:
     return frame
 
 
-def _from_file(source: Path | bytes, name: str, video: bool) -> Opened:
+def open_source(source: Path | bytes, name: str, *, video: bool) -> Opened:
     with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as file:
         encoded = is_safetensors(file.read(16))
         picture_format = None if encoded else pictures.format_of(file, name)

@@ -1,7 +1,8 @@
 """Turns to a prompt: the template, then each medium's layout, then the tokenizer."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ from foveal.progress import log
 from foveal.prompt.boxes import Box, Canvas
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Framing, Layout, Prompt, Span, running_positions
-from foveal.prompt.messages import Attachment, Turn
+from foveal.prompt.messages import Attachment, Turn, checked_text
+from foveal.prompt.marks import THOUGHT_START
 from foveal.prompt.sight import Sight, required
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
@@ -32,13 +34,13 @@ class PromptBuilder:
     compresses: bool = False
     bucketed: bool = False  # the context is that of the largest bucket, and the model's own is longer
 
-    def build(self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None) -> Prompt:
+    def build(self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None, tools: Any = None) -> Prompt:
         self.check_characters(
             sum(len(each) for turn in turns for each in turn.parts if isinstance(each, str))
         )
         attachments = [part for turn in turns for part in turn.parts if isinstance(part, Attachment)]
         layouts = [self.lay_out(each, framing) for each in attachments]
-        return self.of_text(self._render(turns, thinking), layouts)
+        return self.of_text(self._render(turns, thinking, tools), layouts)
 
     def of_text(self, text: str, layouts: Sequence[Layout]) -> Prompt:
         """`text` has a slot for each medium, and what a user typed in it is protected."""
@@ -64,6 +66,18 @@ class PromptBuilder:
             ids, inputs.positions(len(ids), spans), spans, rope_choice, self.compresses and bool(spans)
         )
 
+    def raw(self, prompt: str | list[int]) -> Prompt:
+        """With no template, so its control tokens count. It has no media, so a placeholder does not."""
+        places = self.sight.placeholders if self.sight else set()
+        if isinstance(prompt, str):
+            self.check_characters(len(prompt))
+            prompt = self.tokenizer.encode(self.tokenizer.as_text(checked_text(prompt), places), framed=True)
+        elif not set(prompt).isdisjoint(map(self.tokenizer.token_id, places)):
+            raise RequestError("The prompt has a placeholder's token, and no medium to fill it. Leave it out.")
+        count = len(self._fitting(prompt, visual=0))
+        positions = self.sight.inputs.positions(count, []) if self.sight else running_positions(count)
+        return Prompt(prompt, positions, (), bisect_left(self.rope_steps, count))
+
     def lay_out(self, attachment: Attachment, framing: Framing) -> Layout:
         own = {"detail": attachment.detail} if attachment.detail else {}
         return required(self.sight).lay_out(attachment.medium, framing.model_copy(update=own))
@@ -76,12 +90,18 @@ class PromptBuilder:
                 f"and the model's context holds {self.context:,}. {self._cure(LESS_MEDIA)}"
             )
 
-    def detokenizer(self, prompt: Prompt, stop: Sequence[str]) -> Detokenizer:
-        decode, ending = self.tokenizer.decode, prompt.token_ids[-4:]  # four hold any whole character
-        if self.template is None or (self.sight and not self.sight.inputs.trims_answer):
+    def detokenizer(self, prompt: Prompt, stop: Sequence[str], shown: Collection[str] = (), *, raw: bool = False) -> Detokenizer:
+        """`shown` control tokens stay in the text. A `raw` prompt did not come from the template."""
+        decode, ending = partial(self.tokenizer.decode_with, shown), prompt.token_ids[-4:]  # four hold any character
+        if raw or self.template is None or (self.sight and not self.sight.inputs.trims_answer):
             return Detokenizer(decode, stop, after=ending)
         # A template that ends in "Assistant:" leaves the separating space to the model.
         return Detokenizer(decode, stop, trim=not decode(ending)[-1:].isspace())
+
+    def opens_thought(self, prompt: Prompt) -> bool:
+        """The template has begun the model's reasoning for it."""
+        ending = self.tokenizer.decode(prompt.token_ids[-12:], controls=True)
+        return self.template is not None and ending.rstrip().endswith(THOUGHT_START)
 
     def penalised(self, prompt: Prompt) -> Sequence[int]:
         return prompt.token_ids if self.sight is None or self.sight.inputs.penalises_prompt else ()
@@ -106,10 +126,10 @@ class PromptBuilder:
             return ()
         return boxes
 
-    def _render(self, turns: Sequence[Turn], thinking: bool | None) -> str:
-        messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
+    def _render(self, turns: Sequence[Turn], thinking: bool | None, tools: Any) -> str:
+        messages = [{"role": turn.role, "content": self._content(turn), **self._protected(turn.fields)} for turn in turns]
         if self.template is not None:
-            return self.template.render(messages, thinking)
+            return self.template.render(messages, thinking, self._protected(tools))
         if [turn.role for turn in turns] != ["user"] or self.sight is not None or thinking is not None:
             raise RequestError(
                 "This model has no chat template, so it can only continue one plain text. "
@@ -117,10 +137,18 @@ class PromptBuilder:
             )
         return str(messages[0]["content"])
 
+    def _protected(self, value: Any) -> Any:
+        """Of a value as JSON holds them."""
+        if isinstance(value, Mapping):
+            return {self._protected(key): self._protected(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._protected(each) for each in value]
+        return self.tokenizer.protect(checked_text(value)) if isinstance(value, str) else value
+
     def _content(self, turn: Turn) -> str | list[dict[str, Any]]:
         """Templates of text models take a string, and those of vision models a list of parts."""
         protect = self.tokenizer.protect
-        if self.sight is None or turn.role in self.sight.inputs.string_roles:
+        if self.sight is None or turn.role in ("tool", *self.sight.inputs.string_roles):
             return protect("\n".join(part for part in turn.parts if isinstance(part, str)))
         return [
             {"type": "text", "text": protect(part)}
@@ -147,7 +175,9 @@ class PromptBuilder:
         return "".join(pieces)
 
     def _encode(self, text: str, visual: int) -> list[int]:
-        ids = self.tokenizer.encode(text, framed=self.template is None)
+        return self._fitting(self.tokenizer.encode(text, framed=self.template is None), visual)
+
+    def _fitting(self, ids: list[int], visual: int) -> list[int]:
         if not ids:
             raise RequestError("The prompt is empty. Write something.")
         if len(ids) > self.context:

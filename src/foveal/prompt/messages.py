@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from foveal.errors import MediaError, RequestError
@@ -35,6 +35,7 @@ class Attachment:
 class Turn:
     role: str
     parts: tuple[str | Attachment, ...]
+    fields: Mapping[str, Any] = field(default_factory=dict)  # others for the template, such as tool_calls
 
 
 def read_turns(prompt: str | Messages, media: Sequence[Medium]) -> list[Turn]:

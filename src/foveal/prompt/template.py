@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from foveal.errors import ModelError, RequestError
 
 # The variables by which templates turn thinking on, and the value that does so.
-_THINKING = {"enable_thinking": True, "thinking": True, "skip_reasoning": False}
+THINKING = {"enable_thinking": True, "thinking": True, "skip_reasoning": False}
 
 
 class _Generation(jinja2.ext.Extension):
@@ -45,20 +45,21 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         try:
             tree = environment.parse(source)
-            self._switches = _THINKING.keys() & {name.name for name in tree.find_all(Name)}
+            self.variables = {name.name for name in tree.find_all(Name)}
+            self.source, self._switches = source, THINKING.keys() & self.variables
             self._template = environment.from_string(tree, globals=dict(variables))
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"The chat template is broken on line {error.lineno}: {error}") from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]], thinking: bool | None = None) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], thinking: bool | None = None, tools: Any = None) -> str:
         if thinking is not None and not self._switches:
             raise RequestError(
                 "This model's chat template has no switch for thinking. Leave that option out."
             )
-        switches = {name: thinking == _THINKING[name] for name in self._switches if thinking is not None}
+        switches = {name: thinking == THINKING[name] for name in self._switches if thinking is not None}
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **switches
+                messages=messages, add_generation_prompt=True, tools=tools, documents=None, **switches
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RequestError(f"The model's chat template refuses these messages: {error}") from error

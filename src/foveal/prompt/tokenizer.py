@@ -5,9 +5,10 @@ User text passes through `protect`, which marks each place where a control token
 call, so every other id is the one that transformers gives.
 """
 
+import json
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from tokenizers import AddedToken
@@ -24,6 +25,7 @@ class Tokenizer:
             required_id(backend, token)
             backend.add_special_tokens([token])
         controls = {id_: token for id_, token in backend.get_added_tokens_decoder().items() if token.special}
+        self._controls = {id_: token.content for id_, token in controls.items()}
 
         # The backend reads every control token as text. A secret alias of each stands for the real one.
         secret = secrets.token_hex(8)
@@ -51,6 +53,16 @@ class Tokenizer:
     def token_id(self, token: str) -> int:
         return int(self._backend.token_to_id(token))
 
+    def plain(self) -> str:
+        """As JSON, without the aliases."""
+        described = json.loads(self._backend.to_str())
+        described["added_tokens"] = [each for each in described["added_tokens"] if each["id"] not in self._real_ids]
+        return json.dumps(described)
+
+    def as_text(self, text: str, tokens: Iterable[str]) -> str:
+        """As `protect`, but for these tokens alone."""
+        return re.sub(f"(?={_any_of(tokens)})", self._mark, text)
+
     def protect(self, text: str) -> str:
         return self._typed.sub(self._mark, text)
 
@@ -68,6 +80,11 @@ class Tokenizer:
         # A vocabulary padded past the tokenizer's has ids with no text, and the aliases took some of them.
         known = [id_ for id_ in ids if id_ not in self._real_ids]
         return str(self._backend.decode(known, skip_special_tokens=not controls))
+
+    def decode_with(self, shown: Collection[str], ids: Sequence[int]) -> str:
+        """With those of the control tokens that are `shown`."""
+        kept = [id_ for id_ in ids if id_ not in self._controls or self._controls[id_] in shown]
+        return self.decode(kept, controls=True)
 
 
 def required_id(backend: Any, token: str) -> int:

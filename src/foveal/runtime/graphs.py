@@ -25,6 +25,7 @@ class Graphs:
         self, folder: Path, manifest: Manifest, backends: Sequence[Backend], slots: int, context: int
     ) -> None:
         self.backend, self.tower_backend = backends[0], backends[-1]
+        self.devices = [each.name for each in backends]
         self.shape = shape = manifest.decoder
         self.manifest = manifest
         self.tower: Tower | StaticTower | None = None

@@ -7,10 +7,12 @@ from foveal.progress import log
 from foveal.prompt.builder import LESS_MEDIA
 from foveal.prompt.inputs import Layout
 from foveal.runtime.devices.backend import Backend
-from foveal.runtime.footprint import request_footprint
+from foveal.runtime.footprint import Footprint, request_footprint
+from foveal.runtime.host import available_bytes
 from foveal.runtime.graphs import Graphs
 
 _SHORT_ANSWER = 64
+_HOST = ("cpu", 0)
 
 
 class Room:
@@ -36,12 +38,32 @@ class Room:
             log.warning("The free memory holds an answer of %d tokens, so it will end there at most.", fits)
         return fits
 
+    def scarcest(
+        self, tokens: int, layouts: Sequence[Layout], slots: int, cached: int, on_host: int
+    ) -> tuple[int, int]:
+        """The bytes needed and those at hand, where the least is left with such a request in each slot.
+
+        Prompts are read one at a time. `cached` is for visual features, and `on_host` for all else.
+        """
+        needs = {_HOST: (on_host, available_bytes())}
+        for backend in self._held_at_start:
+            need, host = self._footprint(backend, tokens, layouts), _memory(backend) == _HOST
+            kv = int(slots * need.kv_cache * (1 if host else 1.5))  # a GPU holds both sizes while slots grow
+            more = on_host * host + cached * (_memory(backend) == _memory(self._graphs.backend))
+            needs[_memory(backend)] = need.total - need.kv_cache + kv + more, self.bytes_on(backend)
+        return min(needs.values(), key=lambda each: each[1] - each[0])
+
+    def _token_bytes(self, backend: Backend) -> int:
+        return sum(each.memory.token_bytes for each in self._graphs.stages if _memory(each.backend) == _memory(backend))
+
+    def _footprint(self, backend: Backend, tokens: int, layouts: Sequence[Layout]) -> Footprint:
+        tower = self._manifest.tower if _memory(self._graphs.tower_backend) == _memory(backend) else None
+        return request_footprint(self._graphs.shape, tower, type(backend), self._token_bytes(backend), tokens, layouts)
+
     def _fit_on(self, backend: Backend, prompt: int, answer: int, layouts: Sequence[Layout]) -> int:
-        graphs, here = self._graphs, _memory(backend)
-        token_bytes = sum(each.memory.token_bytes for each in graphs.stages if _memory(each.backend) == here)
+        token_bytes = self._token_bytes(backend)
         tokens = prompt + min(answer, _SHORT_ANSWER) if token_bytes else 0
-        tower = self._manifest.tower if _memory(graphs.tower_backend) == here else None
-        need = request_footprint(graphs.shape, tower, type(backend), token_bytes, tokens, layouts)
+        need = self._footprint(backend, tokens, layouts)
         if need.total > (room := self.bytes_on(backend)):
             raise RequestError(
                 f"This request needs about {need.total >> 20:,} MB of memory; {room >> 20:,} MB are free. "

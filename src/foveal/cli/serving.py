@@ -1,0 +1,53 @@
+"""`foveal serve`."""
+
+import ipaddress
+import signal
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import uvicorn
+
+from foveal.api.loading import load
+from foveal.api.settings import checked, stated
+from foveal.errors import FovealError
+from foveal.progress import log
+from foveal.server.app import create_app
+from foveal.server.settings import Settings
+
+
+class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for each in sockets or ():
+            host, port, *_ = each.getsockname()
+            log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Finishing the open requests. Ctrl-C stops at once.")
+        await super().shutdown(sockets)
+
+
+def run_server(host: str, port: int, loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    checked(Settings, stated(options))
+    with _bound(host, port) as listener:  # first, so that a port in use is reported before a long load
+        if not options["api_key"] and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            log.warning("Anyone who can reach %s can use this server. Consider --api-key.", host)
+        with load(**loading) as model:
+            config = uvicorn.Config(create_app(model, **options), log_level="warning", access_log=False, ws="none")
+            # Once it has drained, uvicorn raises the signal again.
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            _Server(config).run([listener])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Not yet listening, so that callers are refused, and do not hang, while the model loads."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise FovealError(f"Cannot listen on {host}:{port}: {reason}. Change --host or --port.") from error
+    return listener

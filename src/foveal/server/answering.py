@@ -1,0 +1,101 @@
+"""Runs a request's jobs, and sends their answers whole or as server-sent events."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from starlette.responses import Response, StreamingResponse
+
+from foveal.engine.job import Job
+from foveal.engine.sampling import Chances
+from foveal.server import protocol
+from foveal.server.errors import as_json, body_of, refusal_of
+from foveal.server.service import Service
+
+
+class Choice(ABC):
+    """One job's answer, in a route's form."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self._ended = job, False
+
+    def news(self) -> Iterator[dict[str, Any]]:
+        if not self._ended:
+            ended, unread, chances = self.job.outcome, self.job.unread, self.job.chances  # it ends after its last text
+            self._ended = bool(ended)
+            text = "".join([unread.popleft() for _ in range(len(unread))])
+            yield from self.chunks(text, [chances.popleft() for _ in range(len(chances))], str(ended) if ended else None)
+
+    @abstractmethod
+    def chunks(self, text: str, chances: list[Chances], reason: str | None) -> Iterator[dict[str, Any]]: ...
+
+    @abstractmethod
+    def whole(self, chunks: Sequence[dict[str, Any]]) -> dict[str, Any]: ...
+
+
+async def respond(
+    service: Service, request: protocol.Generation, choices: Sequence[Choice], held: ExitStack
+) -> Response:
+    jobs, chat = [each.job for each in choices], isinstance(request, protocol.Chat)
+    head = {
+        "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(16)}",
+        "object": "chat.completion" + ".chunk" * request.stream if chat else "text_completion",
+        "created": int(time.time()),
+        "model": service.name,
+    }
+    steps = service.worker.run(jobs, held)
+    await anext(steps)  # a medium is decoded on the way to the first token, and can still get its status
+    if not request.stream:
+        async for _ in steps:
+            pass
+        whole = [{"index": at, **each.whole(list(each.news()))} for at, each in enumerate(choices)]
+        return as_json(head | {"choices": whole, **_totals(jobs, request.n)})
+
+    def news() -> str:
+        for job in jobs:
+            if isinstance(job.outcome, Exception):
+                raise job.outcome
+        chunks = ({"index": at, **chunk} for at, each in enumerate(choices) for chunk in each.news())
+        return "".join(_event(head | {"choices": [chunk]}) for chunk in chunks)
+
+    async def events() -> AsyncIterator[str]:
+        try:
+            yield news()
+            async for _ in steps:
+                if text := news():
+                    yield text
+            if request.stream_options.include_usage:
+                yield _event(head | {"choices": [], **_totals(jobs, request.n)})
+        except Exception as error:
+            yield _event(body_of(refusal_of(error)))
+        yield "data: [DONE]\n\n"
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events(), headers=headers, media_type="text/event-stream")
+
+
+def _event(value: Any) -> str:
+    return f"data: {json.dumps(value)}\n\n"
+
+
+def _totals(jobs: Sequence[Job], choices: int) -> dict[str, Any]:
+    """OpenAI's usage, and llama-server's timings of the first choice."""
+    prompts, first = jobs[::choices], jobs[0]
+    read, cached = sum(len(job.prompt.token_ids) for job in prompts), sum(job.reused for job in prompts)
+    written, later = sum(len(job.token_ids) for job in jobs), len(first.token_ids) - 1
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return {
+        "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}},
+        "timings": {
+            "cache_n": first.reused,
+            "prompt_n": len(first.prompt.token_ids) - first.reused,
+            "prompt_ms": 1000 * first.first_token_s,
+            "predicted_n": len(first.token_ids),
+            "predicted_ms": 1000 * first.decode_s,
+            "predicted_per_second": later and later / first.decode_s,
+        },
+    }

@@ -1,0 +1,105 @@
+"""The routes."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from importlib.resources import files
+from typing import Any, Unpack
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+
+from foveal.api.model import Model
+from foveal.api.settings import checked, stated
+from foveal.options import ServerOptions
+from foveal.progress import log
+from foveal.server import protocol
+from foveal.server.chat import chat
+from foveal.server.completions import complete
+from foveal.server.errors import Refusal, as_json, response_of
+from foveal.server.gate import Gate
+from foveal.server.pooling import pool, rerank, score
+from foveal.server.service import Service
+from foveal.server.settings import Settings
+
+Handler = Callable[[Service, Any, ExitStack], Awaitable[Response]]
+
+_POSTS: list[tuple[tuple[str, ...], type[protocol.Request], Handler]] = [
+    (("/v1/chat/completions", "/chat/completions"), protocol.Chat, chat),
+    (("/v1/completions",), protocol.Completion, complete),
+    (("/pooling", "/v1/pooling"), protocol.Pooling, pool),
+    (("/score", "/v1/score"), protocol.Score, score),
+    (("/rerank", "/v1/rerank", "/v2/rerank"), protocol.Rerank, rerank),
+]
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
+    "media-src blob:; connect-src 'self'; frame-ancestors 'none'"
+)
+
+
+def create_app(model: Model, **options: Unpack[ServerOptions]) -> FastAPI:
+    """The ASGI app of `foveal serve`, for a server of your own. It takes the model for itself."""
+    service = Service(model, settings := checked(Settings, stated(options)))
+    log.info("%s", service.plan)
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    described = {"id": service.name, "object": "model", "created": service.started, "owned_by": "foveal"}
+    described["max_model_len"] = service.plan.context
+
+    for paths, kind, handler in _POSTS:
+        for path in paths:
+            app.add_route(path, _endpoint(service, kind, handler), ["POST"])
+
+    @app.post("/v1/embeddings")
+    async def embeddings() -> Response:
+        raise Refusal("No model here gives one vector for a text. A retriever's many are at /pooling.")
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return as_json({"object": "list", "data": [described]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        if name != service.name:
+            raise Refusal(f"This server has only the model {service.name}.", 404, code="model_not_found")
+        return as_json(described)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if service.worker.failure:
+            raise Refusal("The engine has failed. Restart the server.", 503)
+        return as_json({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def page() -> Response:
+        html = files(__package__).joinpath("page.html").read_bytes()
+        return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path']:.200}. The API is under /v1."
+        return response_of(Refusal(message, error.status_code, headers=error.headers))
+
+    routes = {getattr(route, "path", "") for route in app.routes}
+    places = service.plan.slots + settings.max_queue
+    app.add_middleware(Gate, settings=settings, places=places, metrics=service.metrics, routes=routes)
+    if settings.allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+def _endpoint(
+    service: Service, kind: type[protocol.Request], handler: Handler
+) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        parsed = await run_in_threadpool(protocol.parse, kind, request.state.body)
+        del request.state.body
+        return await handler(service, parsed, request.state.held)
+
+    return endpoint

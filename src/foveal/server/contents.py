@@ -1,0 +1,93 @@
+"""A message's parts as text and opened media, within the server's limits. No path gets past here."""
+
+import math
+
+import numpy as np
+from starlette.concurrency import run_in_threadpool
+
+from foveal.checkpoint.pickles import lone_tensor
+from foveal.errors import MediaError
+from foveal.media import pictures
+from foveal.media.documents import Document
+from foveal.media.encoded import EncodedMedium
+from foveal.media.opening import Opened, open_source, open_source_pages
+from foveal.media.videos import from_frames
+from foveal.options import Detail
+from foveal.prompt.messages import Attachment, checked_text
+from foveal.server import protocol
+from foveal.server.errors import Refusal
+from foveal.server.settings import Settings
+from foveal.server.sources import Sources, from_base64
+
+_DETAILS: dict[str, Detail | None] = {"auto": None, "low": "low", "high": "full", "original": "full"}
+_FRAMES = "data:video/jpeg;base64,"  # vLLM's form for frames that are already sampled
+_MOST_FRAMES = 1024
+
+
+class Contents:
+    """For one request."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._sources, self._count = settings, Sources(settings), 0
+
+    async def read(self, parts: protocol.Parts) -> list[str | Attachment]:
+        read: list[str | Attachment] = []
+        for part in parts:
+            if isinstance(part, protocol.Text):
+                read.append(checked_text(part.text))
+            else:
+                self._add(1)
+                read += await self._medium(part, f"Medium {self._count} ({part.type})")
+        return read
+
+    async def _medium(
+        self, part: protocol.Image | protocol.Video | protocol.File | protocol.Embeds, name: str
+    ) -> list[Attachment]:
+        if isinstance(part, protocol.Embeds):
+            return [Attachment(await run_in_threadpool(_embedded, part.image_embeds, name))]
+        if isinstance(part, protocol.File):
+            url = part.file.file_data
+            data = await self._sources.read(url if url.startswith("data:") else f"data:;base64,{url}", name)
+            return await run_in_threadpool(self._pages, data, name)
+        link, video = (part.video_url, True) if isinstance(part, protocol.Video) else (part.image_url, False)
+        if video and link.url.startswith(_FRAMES):
+            opened = await run_in_threadpool(_frames, link.url.removeprefix(_FRAMES), name)
+        else:
+            opened = await run_in_threadpool(open_source, await self._sources.read(link.url, name), name, video=video)
+        return [Attachment(self._checked(opened, name), _DETAILS[link.detail])]
+
+    def _pages(self, data: bytes, name: str) -> list[Attachment]:
+        opened = open_source_pages(data, name)
+        if not isinstance(opened, Document):
+            return [Attachment(self._checked(opened, name))]
+        self._add(opened.count - 1)
+        return [Attachment(self._checked(page, name)) for page in opened]
+
+    def _add(self, count: int) -> None:
+        self._count += count
+        if self._count > (most := self._settings.max_media):
+            raise Refusal(
+                f"The request has at least {self._count} media, counting each page of a file, and the limit "
+                f"is {most} (--max-media). Send fewer."
+            )
+
+    def _checked(self, medium: Opened, name: str) -> Opened:
+        most = self._settings.max_input_pixels
+        if not isinstance(medium, EncodedMedium) and math.prod(medium.size) > most:
+            width, height = medium.size
+            raise MediaError(f"{name} is {width}x{height}, and the limit is {most:,} pixels (--max-input-pixels). Resize it.")
+        return medium
+
+
+def _frames(data: str, name: str) -> Opened:
+    if data.count(",") >= _MOST_FRAMES:
+        raise MediaError(f"{name} has over {_MOST_FRAMES:,} frames. Send fewer.")
+    return from_frames([pictures.from_file(from_base64(each, name), name) for each in data.split(",")])
+
+
+def _embedded(given: protocol.Tensors, name: str) -> EncodedMedium:
+    rows, grid = lone_tensor(from_base64(given.image_embeds, name), name), given.image_grid_thw
+    rows = rows.reshape(math.prod(rows.shape[:-1]), *rows.shape[-1:])
+    if isinstance(grid, str):
+        return EncodedMedium(rows, np.ravel(lone_tensor(from_base64(grid, name), name))[:4].tolist())
+    return EncodedMedium(rows, grid or (1, 1, 1))  # type: ignore[arg-type]  # it takes nested lists too

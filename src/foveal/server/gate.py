@@ -1,0 +1,130 @@
+"""What each request passes first: the key, the queue and the size of its body. It ends if its client leaves."""
+
+import asyncio
+import secrets
+from collections.abc import Collection
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from foveal.server.errors import Refusal, response_of
+from foveal.server.metrics import Metrics
+from foveal.server.settings import Settings
+
+BODIES_HELD = 8  # all bodies in memory together may be as large as this many of the largest
+_OPEN = ("/", "/health")
+_BODY_PAUSE_S = 30
+_RETRY = {"Retry-After": "1"}
+_CLIENT_LEFT = 499  # as nginx counts it
+
+
+class Gate:
+    """A handler finds the body in `request.state.body`, and puts its jobs in `request.state.held`."""
+
+    def __init__(
+        self, app: ASGIApp, settings: Settings, places: int, metrics: Metrics, routes: Collection[str]
+    ) -> None:
+        self._app, self._settings, self._places = app, settings, places
+        self._metrics, self._routes = metrics, routes
+        self._inside = self._bytes = 0
+        metrics.open_requests.set_function(lambda: self._inside)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        request, statuses = Request(scope, receive), list[int]()
+        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+
+        async def noting(message: Message) -> None:
+            statuses.extend([message["status"]] if "status" in message else [])
+            await send(message)
+
+        try:
+            self._check_caller(request, path)
+            if request.method == "POST":
+                with ExitStack() as request.state.held:
+                    self._enter(request.state.held)
+                    request.state.body = await self._body(request)
+                    await self._while_connected(scope, receive, noting)
+            else:
+                await self._app(scope, receive, noting)
+        except ClientDisconnect:
+            statuses.append(_CLIENT_LEFT)
+        except Exception as error:
+            response = response_of(error)
+            if not statuses:
+                await response(scope, receive, noting)
+        finally:
+            status = statuses[-1] if statuses else _CLIENT_LEFT
+            self._metrics.requests.labels(path if path in self._routes else "other", status).inc()
+
+    def _check_caller(self, request: Request, path: str) -> None:
+        headers, settings = request.headers, self._settings
+        # Any web page can make a browser post to this machine.
+        origin = headers.get("origin")
+        if origin and not {origin, "*"} & set(settings.allowed_origins) and origin.partition("://")[2] != headers.get("host"):
+            raise Refusal(f"Pages from {origin:.100} may not call this server. See --allowed-origins.", 403)
+        if settings.api_key and path not in _OPEN:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            right = secrets.compare_digest(key.strip().encode("latin-1"), settings.api_key.encode())
+            if scheme.lower() != "bearer" or not right:
+                raise Refusal(
+                    "The API key is missing or wrong. Send it as: Authorization: Bearer KEY.",
+                    401,
+                    code="invalid_api_key",
+                    headers={"WWW-Authenticate": "Bearer"},
+                )
+
+    def _enter(self, held: ExitStack) -> None:
+        if self._inside >= self._places:
+            raise Refusal(f"The queue is full, with {self._inside} requests. Try again soon.", 429, headers=_RETRY)
+        self._count(held, requests=1)
+
+    def _count(self, held: ExitStack, requests: int = 0, size: int = 0) -> None:
+        def add(sign: int) -> None:
+            self._inside += sign * requests
+            self._bytes += sign * size
+
+        add(1)
+        held.callback(add, -1)
+
+    async def _body(self, request: Request) -> bytearray:
+        limit, body, chunks = self._settings.max_body_bytes, bytearray(), request.stream()
+        stated = request.headers.get("content-length", "")
+        while max(len(body), int(stated) if stated.isdecimal() else 0) <= limit:
+            if self._bytes > BODIES_HELD * limit:
+                raise Refusal("The queue is full of large requests. Try again soon.", 429, headers=_RETRY)
+            try:
+                chunk = await asyncio.wait_for(anext(chunks, None), _BODY_PAUSE_S)
+            except TimeoutError as error:
+                raise Refusal(f"The body stopped coming for {_BODY_PAUSE_S} seconds.", 408) from error
+            if chunk is None:
+                return body
+            body += chunk
+            self._count(request.state.held, size=len(chunk))
+        raise Refusal(f"The body is over the limit of {limit:,} bytes (--max-body-mb). Send less.", 413)
+
+    async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
+        finished = False
+
+        async def never() -> Message:
+            return await asyncio.Future()
+
+        async def sending(message: Message) -> None:
+            nonlocal finished
+            finished = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        work = asyncio.ensure_future(self._app(scope, never, sending))
+        leaving = asyncio.ensure_future(receive())  # the body is read, so only a disconnect can come
+        try:
+            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done() and not finished:
+                raise ClientDisconnect
+            await work
+        finally:
+            work.cancel()
+            leaving.cancel()

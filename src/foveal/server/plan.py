@@ -1,0 +1,52 @@
+"""The memory that a full server needs, settled before it takes a request."""
+
+import math
+from dataclasses import dataclass, replace
+
+from foveal.api.model import Model
+from foveal.errors import FovealError
+from foveal.prompt.inputs import Framing
+from foveal.prompt.largest import largest_request
+from foveal.server.gate import BODIES_HELD
+from foveal.server.settings import Settings
+
+_LEAST_CONTEXT = 1024
+_BYTES_A_PIXEL = 12  # a decoded picture, and its upright and resized copies
+_BODY_COPIES = 3  # as it came, parsed, and decoded
+_OFF_SQUARE = 1.1  # rounding lets a picture of another shape have a few more patches than the square one
+
+
+@dataclass(frozen=True)
+class Plan:
+    context: int
+    slots: int
+    patches: float  # the most in one pass of the tower
+    needed: int  # bytes beyond the loaded model, on the device where they are scarcest
+    free: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.slots} requests of {self.context:,} tokens at once need up to {self.needed >> 20:,} MB "
+            f"beside the model, and {self.free >> 20:,} MB are free."
+        )
+
+
+def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
+    """With `may_shorten`, the context is halved until it fits."""
+    engine, manifest, sight = model._engine, model._manifest, model._prompts.sight
+    framing = Framing(max_pixels=settings.max_pixels)
+    context, slots = model._prompts.context, len(engine.graphs.memory.lengths)
+    on_host = _BODY_COPIES * BODIES_HELD * settings.max_body_bytes
+    on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
+    while True:
+        layouts = largest_request(sight.inputs if sight and sight.sees else None, framing, context, manifest.most_patches)
+        patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
+        needed, free = engine.room.scarcest(context, layouts, slots, engine.vision.limit, on_host)
+        planned = Plan(context, slots, patches, needed, free)
+        if needed <= free:
+            return planned
+        if not may_shorten or context // 2 < _LEAST_CONTEXT:
+            raise FovealError(
+                f"{planned} Lower --context, --max-batch, --max-pixels, --cache-mb, --max-body-mb or --max-input-pixels."
+            )
+        context //= 2

@@ -1,0 +1,119 @@
+"""A retriever's routes, in vLLM's forms: /pooling, /score and /rerank."""
+
+import base64
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+
+from foveal.api.embedding import Embedder, retrieval_prompts
+from foveal.engine.vectors import VectorJob, Vectors
+from foveal.prompt.messages import Attachment
+from foveal.retrieval.scores import maxsim
+from foveal.server import protocol
+from foveal.server.contents import Contents
+from foveal.server.errors import Refusal, as_json
+from foveal.server.service import Service
+
+_PAGE_WORDS = "Describe the image."  # vLLM's clients send the words of the page's prompt along
+
+
+async def pool(service: Service, request: protocol.Pooling, held: ExitStack) -> Response:
+    if bool(request.input) == bool(request.messages):
+        raise Refusal("Give either input, with queries, or messages, with pages.", param="input")
+    texts = [request.input] if isinstance(request.input, str) else request.input
+    parts = [part for message in request.messages for part in message.content]
+    items = [protocol.Content.model_validate(each) for each in texts] or [protocol.Content(content=parts)]
+    vectors = [each for item in await _embed(service, request, items, held) for each in item]
+
+    def written() -> Response:
+        data = [
+            each.tolist() if request.encoding_format == "float" else base64.b64encode(each.astype("<f4").tobytes()).decode()
+            for each in vectors
+        ]
+        rows = [{"index": at, "object": "pooling", "data": each} for at, each in enumerate(data)]
+        return as_json(_head(service, "pool", vectors) | {"data": rows})
+
+    return await run_in_threadpool(written)
+
+
+async def score(service: Service, request: protocol.Score, held: ExitStack) -> Response:
+    scores, vectors = await _scores(service, request, _listed(request.queries), _listed(request.documents), held)
+    rows = [{"index": at, "object": "score", "score": each} for at, each in enumerate(scores)]
+    return as_json(_head(service, "score", vectors) | {"data": rows})
+
+
+async def rerank(service: Service, request: protocol.Rerank, held: ExitStack) -> Response:
+    documents = _listed(request.documents)
+    scores, vectors = await _scores(service, request, [request.query], documents, held)
+    results: list[dict[str, Any]] = []
+    for at in sorted(range(len(scores)), key=lambda at: -scores[at])[: request.top_n or None]:
+        results.append({"index": at, "relevance_score": scores[at]})
+        if request.return_documents:
+            parts = documents[at].content
+            plain = parts[0].text if len(parts) == 1 and isinstance(parts[0], protocol.Text) else None
+            shown = None if plain else [part.model_dump(exclude_defaults=True) for part in parts]
+            results[-1]["document"] = {"text": plain, "multi_modal": shown}
+    return as_json(_head(service, "rerank", vectors) | {"results": results})
+
+
+def _listed(given: protocol.Content | list[protocol.Content]) -> list[protocol.Content]:
+    return given if isinstance(given, list) else [given]
+
+
+def _head(service: Service, kind: str, vectors: Sequence[Vectors]) -> dict[str, Any]:
+    tokens = sum(map(len, vectors))
+    return {
+        "id": f"{kind}-{secrets.token_hex(16)}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": service.name,
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0},
+    }
+
+
+async def _scores(
+    service: Service,
+    request: protocol.Request,
+    queries: list[protocol.Content],
+    documents: list[protocol.Content],
+    held: ExitStack,
+) -> tuple[list[float], list[Vectors]]:
+    """One query for all documents, or one for each. A document of several pages scores as its best."""
+    if not documents or len(queries) not in (1, len(documents)):
+        raise Refusal("Give one or more documents, and one query or one for each of them.", param="documents")
+    embedded = await _embed(service, request, [*queries, *documents], held)
+    asked, pages = embedded[: len(queries)], embedded[len(queries) :]
+    if any(len(each) > 1 for each in asked):
+        raise Refusal("A query is one text or one picture.", param="query")
+    scores = [float(maxsim(asked[at % len(asked)], each).max()) for at, each in enumerate(pages)]
+    return scores, [each for item in embedded for each in item]
+
+
+async def _embed(
+    service: Service, request: protocol.Request, items: Sequence[protocol.Content], held: ExitStack
+) -> list[list[Vectors]]:
+    """For each item, the vectors of its text or of each of its pages."""
+    embedder = Embedder(service.model._engine, service.prompts, retrieval_prompts(service.model._manifest))
+    if len(items) > protocol.MOST_ITEMS:
+        raise Refusal(f"The limit is {protocol.MOST_ITEMS} items to a request. Send fewer.")
+    contents, framing = Contents(service.settings), service.framing(request)
+
+    def jobs_of(parts: Sequence[str | Attachment]) -> list[VectorJob]:
+        pages, text = [each for each in parts if isinstance(each, Attachment)], "\n".join(each for each in parts if isinstance(each, str))
+        if pages and text.strip() not in ("", _PAGE_WORDS):
+            raise Refusal("A page is embedded with the prompt that the model was trained on. Leave its text out.")
+        prompts = [embedder.page_prompt(each, framing) for each in pages] or [embedder.query_prompt(text)]
+        for prompt in prompts:
+            service.check_planned(prompt)
+        return list(map(embedder.job, prompts))
+
+    jobs = [await run_in_threadpool(jobs_of, await contents.read(item.content)) for item in items]
+    for job in (job for each in jobs for job in each):  # in turn, so that a query need not wait for them all
+        async for _ in service.worker.run([job], held):
+            pass
+    return [[job.result().vectors for job in each] for each in jobs]

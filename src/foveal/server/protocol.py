@@ -1,0 +1,264 @@
+"""The requests. A field that is not here is refused by name, since ignoring it could change an answer."""
+
+import json
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from foveal.errors import explain
+from foveal.prompt.grammars import MAX_DEPTH, check_depth
+from foveal.server.errors import Refusal
+
+MOST_CHOICES = 16
+MOST_ITEMS = 256  # prompts, inputs or documents
+Parsed = TypeVar("Parsed", bound=BaseModel)
+Schema = dict[str, Any]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        return {name: each for name, each in given.items() if each is not None} if isinstance(given, dict) else given
+
+
+class Loose(Strict):
+    """For what clients copy from answers, with fields of their own."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Link(Strict):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
+
+
+class Part(Strict):
+    uuid: str | None = None  # media are known by their content
+    cache_control: Any = None
+
+
+class Text(Part):
+    type: Literal["text"]
+    text: str
+
+
+class Image(Part):
+    type: Literal["image_url"]
+    image_url: Link
+
+
+class Video(Part):
+    type: Literal["video_url"]
+    video_url: Link
+
+
+class FileData(Strict):
+    file_data: str
+    filename: str | None = None
+
+
+class File(Part):
+    type: Literal["file"]
+    file: FileData
+
+
+class Tensors(Strict):
+    image_embeds: str
+    image_grid_thw: str | list[int] | list[list[int]] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare(cls, given: Any) -> Any:
+        return {"image_embeds": given} if isinstance(given, str) else given
+
+
+class Embeds(Part):
+    type: Literal["image_embeds"]
+    image_embeds: Tensors
+
+
+Parts = list[Annotated[Text | Image | Video | File | Embeds, Field(discriminator="type")]]
+
+
+class Content(Strict):
+    content: Parts = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain_text(cls, given: Any) -> Any:
+        given = {"content": given} if isinstance(given, str) and cls is Content else given
+        if isinstance(given, dict) and isinstance(text := given.get("content"), str):
+            return given | {"content": [{"type": "text", "text": text}]}
+        return given
+
+
+class Called(Loose):
+    name: str
+    arguments: str | Schema
+
+
+class Call(Loose):
+    id: str = ""
+    function: Called
+
+
+class Message(Content):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    name: str | None = None
+    tool_calls: list[Call] = []
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    annotations: Any = None  # these two come back with an earlier answer
+    parsed: Any = None
+
+
+class Function(Strict):
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedSchema(Strict):
+    name: str = ""
+    description: str = ""
+    strict: bool = True
+    body: Schema = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    body: Schema | None = Field(None, alias="schema")  # llama-server's place for it
+
+
+class Structured(Strict):
+    body: Schema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Seeing(Strict):
+    max_pixels: PositiveInt | None = None
+    fps: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
+    max_frames: PositiveInt | None = Field(None, validation_alias=AliasChoices("max_frames", "num_frames"))
+
+
+class Request(Strict):
+    mm_processor_kwargs: Seeing = Seeing()
+    media_io_kwargs: dict[Literal["video"], Seeing] = {}
+    # No answer depends on these.
+    model: str | None = None
+    user: Any = None
+    metadata: Any = None
+    store: Any = None
+    service_tier: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+    request_id: Any = None
+    cache_prompt: Any = None
+
+
+class Generation(Request):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    max_tokens: Annotated[int, Field(ge=-1)] | None = None  # llama-server's -1 is no limit
+    max_completion_tokens: PositiveInt | None = None
+    stop: Annotated[str, Field(max_length=1000)] | Annotated[list[Annotated[str, Field(max_length=1000)]], Field(max_length=64)] = []
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = Field(None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty"))
+    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
+    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: Structured = Structured()
+    guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
+
+
+class Chat(Generation):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    tools: Annotated[list[Tool], Field(max_length=128)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    modalities: list[Literal["text"]] = []
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self
+
+
+Tokens = list[Annotated[int, Field(ge=0, strict=True)]]
+
+
+class Completion(Generation):
+    prompt: str | list[str] | Tokens | list[Tokens]
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+
+
+class Pooling(Request):
+    input: str | list[str] = []
+    messages: list[Message] = []
+    task: Literal["token_embed"] = "token_embed"
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class Rerank(Request):
+    query: Content
+    documents: Content | list[Content]
+    top_n: NonNegativeInt = 0
+    return_documents: bool = True
+
+
+class Score(Request):
+    queries: Content | list[Content] = Field(validation_alias=AliasChoices("queries", "data_1", "text_1"))
+    documents: Content | list[Content] = Field(validation_alias=AliasChoices("documents", "data_2", "text_2", "items"))
+
+
+def parse(kind: type[Parsed], body: bytes | bytearray) -> Parsed:
+    try:
+        given = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"The body is not JSON: {error}.") from error
+    if not isinstance(given, dict):
+        raise Refusal("The body is a JSON object.")
+    check_depth(given, "The body", MAX_DEPTH + 8)
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        place = error.errors()[0]["loc"]
+        raise Refusal(f"Wrong request: {explain(error)}.", param=str(place[0]) if place else None) from error
