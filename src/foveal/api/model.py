@@ -14,7 +14,6 @@ from foveal.api.embedding import Embedder, each_page, retrieval_prompts
 from foveal.api.settings import MediaSettings, RequestSettings, checked, listed, stated
 from foveal.api.stream import Stream
 from foveal.engine.constraints import Constrained, Vocabulary
-from foveal.prompt.detokenizer import Detokenizer
 from foveal.engine.engine import Engine
 from foveal.engine.job import Answer, Job
 from foveal.engine.sampling import Logits, Sampler
@@ -26,6 +25,7 @@ from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Medium
 from foveal.options import MediaOptions, Options, PromptOptions
 from foveal.prompt.builder import PromptBuilder
+from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Prompt
 from foveal.prompt.messages import Attachment, Messages, read_medium, read_turns
 from foveal.prompt.sight import Sight
@@ -243,7 +243,9 @@ class Model:
         max_tokens = self._engine.room.fit(len(built.token_ids), min(settings.max_tokens, room), layouts)
         choose = choose or Sampler(settings, self._prompts.penalised(built))
         if settings.grammar:
-            choose = Constrained(choose, settings.grammar, self._vocabulary, self._prompts.opens_thought(built))
+            choose = Constrained(
+                choose, settings.grammar, self._vocabulary, self._prompts.opens_thought(built)
+            )
         return Job(
             built,
             choose,
@@ -258,7 +260,9 @@ class Model:
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         manifest = self._manifest
-        return Vocabulary(self._prompts.tokenizer.plain(), manifest.decoder.vocabulary, manifest.stop_token_ids)
+        return Vocabulary(
+            self._prompts.tokenizer.plain(), manifest.decoder.vocabulary, manifest.stop_token_ids
+        )
 
 
 def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBuilder:

@@ -27,7 +27,7 @@ from foveal.errors import MediaError, ModelError, explain
 _MAX_PICKLE_BYTES = 64 << 20  # a tensor takes about a hundred
 _MAX_LONE_BYTES = 4096
 _STORAGES = {"Float": "F32", "Half": "F16", "BFloat16": "BF16"}
-_INTEGERS = {"Long": np.dtype(np.int64), "Int": np.dtype(np.int32)}
+_INTEGERS: dict[str, Any] = {"Long": np.dtype(np.int64), "Int": np.dtype(np.int32)}
 _NAME_LENGTHS = struct.Struct("<26xHH")  # a zip member's header: the lengths of its name and its extra field
 
 
@@ -88,11 +88,15 @@ def lone_tensor(data: bytes, name: str) -> NDArray[Any]:
         if tensor.nbytes > len(storage):
             raise ValueError("it repeats its values")
     except Exception as error:  # a damaged pickle can raise any kind
-        raise MediaError(f"{name} is not one dense tensor as torch.save writes it ({error!r:.100}).") from error
+        raise MediaError(
+            f"{name} is not one dense tensor as torch.save writes it ({error!r:.100})."
+        ) from error
     return tensor
 
 
-def _contents(archive: zipfile.ZipFile, most: int = _MAX_PICKLE_BYTES) -> tuple[dict[str, zipfile.ZipInfo], Any]:
+def _contents(
+    archive: zipfile.ZipFile, most: int = _MAX_PICKLE_BYTES
+) -> tuple[dict[str, zipfile.ZipInfo], Any]:
     members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
     if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
         raise ValueError("it is compressed")

@@ -12,7 +12,6 @@ from foveal.api.settings import checked, stated, usable_context
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import AssumedTensors
 from foveal.cli.peak import measured_peak
-from foveal.prompt.largest import largest_request
 from foveal.errors import RequestError
 from foveal.families.registry import family_of, inputs_of
 from foveal.manifest import (
@@ -27,6 +26,7 @@ from foveal.manifest import (
 )
 from foveal.placement import Wishes
 from foveal.prompt.inputs import Framing, Inputs
+from foveal.prompt.largest import largest_request
 from foveal.prompt.messages import read_medium
 from foveal.prompt.sight import Sight, required
 from foveal.runtime import footprint, kernels

@@ -18,8 +18,8 @@ from foveal.options import (
     DEFAULT_MAX_BATCH,
     DEFAULT_MAX_TOKENS,
     DEFAULT_MODEL,
-    Detail,
     SERVER_DEFAULTS,
+    Detail,
     ServerOptions,
     Target,
 )
@@ -179,9 +179,9 @@ def serve(
         list[str] | None, typer.Option(metavar="ORIGIN", help="Let its web pages call. Can be repeated.")
     ] = None,
     max_queue: Annotated[int, typer.Option(help="Requests that may wait.")] = SERVER_DEFAULTS["max_queue"],
-    max_body_mb: Annotated[
-        int, typer.Option(help="Of a request, and of what it fetches.")
-    ] = SERVER_DEFAULTS["max_body_mb"],
+    max_body_mb: Annotated[int, typer.Option(help="Of a request, and of what it fetches.")] = SERVER_DEFAULTS[
+        "max_body_mb"
+    ],
     max_media: Annotated[
         int, typer.Option(help="Pictures, videos and pages in a request.")
     ] = SERVER_DEFAULTS["max_media"],

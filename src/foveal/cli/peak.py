@@ -1,26 +1,19 @@
 """The peak memory of a model's largest request."""
 
-import math
 import multiprocessing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from foveal.api.loading import load, prepared
 from foveal.errors import RequestError
-from foveal.media.pictures import MAX_PIXELS, Picture
-from foveal.media.videos import from_frames
 from foveal.progress import bar
-from foveal.prompt.inputs import Framing, Inputs, Layout, running_positions
-from foveal.runtime.host import peak_bytes
-
-
+from foveal.prompt.inputs import Framing, running_positions
 from foveal.prompt.largest import largest_request
+from foveal.runtime.host import peak_bytes
 
 
 def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:

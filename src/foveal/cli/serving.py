@@ -34,7 +34,9 @@ def run_server(host: str, port: int, loading: Mapping[str, Any], options: Mappin
         if not options["api_key"] and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Anyone who can reach %s can use this server. Consider --api-key.", host)
         with load(**loading) as model:
-            config = uvicorn.Config(create_app(model, **options), log_level="warning", access_log=False, ws="none")
+            config = uvicorn.Config(
+                create_app(model, **options), log_level="warning", access_log=False, ws="none"
+            )
             # Once it has drained, uvicorn raises the signal again.
             signal.signal(signal.SIGTERM, lambda *_: None)
             _Server(config).run([listener])

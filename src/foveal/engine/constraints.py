@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
 from foveal.engine.sampling import Logits
 from foveal.errors import ModelError, RequestError, explain
-from pydantic import ValidationError
 from foveal.prompt.grammars import Grammar
 from foveal.prompt.marks import THOUGHT_END
 
@@ -31,7 +31,7 @@ class Vocabulary:
 
 
 class Constrained:
-    """With `thinking`, the grammar starts where the model's reasoning ends, and the answer cannot end before."""
+    """With `thinking`, the grammar starts where the reasoning ends, and the answer cannot end before."""
 
     def __init__(
         self, choose: Callable[[Logits], int], grammar: Grammar, vocabulary: Vocabulary, thinking: bool
@@ -52,6 +52,7 @@ class Constrained:
         else:
             bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
             allowed[: len(bits)] = bits[: len(allowed)]
+            allowed[vocabulary.stops] = self._matcher.is_accepting()  # even one that is ordinary text
             self._check()
         token = self._choose(np.where(allowed, logits, -np.inf))
         if self._thought is not None:

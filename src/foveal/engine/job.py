@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from foveal.engine.constraints import Constrained
 from foveal.engine.lookup import Lookup
 from foveal.engine.sampling import Chances, Logits
-from foveal.engine.constraints import Constrained
 from foveal.engine.scheduler import Work
 from foveal.errors import FovealError
 from foveal.prompt.boxes import Box
@@ -35,7 +35,9 @@ class Answer:
     timings: Timings
     cached_tokens: int  # prompt tokens that came from the prefix cache
     boxes: tuple[Box, ...] = ()
-    parsed: Any = None  # under a schema: the JSON's value, or the pydantic model's instance; None if it was cut
+    parsed: Any = (
+        None  # under a schema: the JSON's value, or the pydantic model's instance; None if it was cut
+    )
 
 
 class Reading(Work):
@@ -143,9 +145,7 @@ class Job(Reading):
             token_ids=self.token_ids,
             prompt_tokens=len(self.prompt.token_ids),
             finish_reason=self.outcome,
-            timings=Timings(
-                load_s, self.first_token_s, later and later / self.decode_s
-            ),
+            timings=Timings(load_s, self.first_token_s, later and later / self.decode_s),
             cached_tokens=self.reused,
             boxes=self._boxes,
             parsed=self._choose.parsed() if whole and isinstance(self._choose, Constrained) else None,

@@ -36,13 +36,17 @@ class Chances(NamedTuple):
         shifted = logits - logits.max()
         logs = shifted - np.log(np.exp(shifted).sum())
         top = np.argpartition(logs, -count)[-count:] if count else np.empty(0, int)
-        return cls(token, float(logs[token]), [(at, float(logs[at])) for at in top[np.argsort(-logs[top])].tolist()])
+        return cls(
+            token, float(logs[token]), [(at, float(logs[at])) for at in top[np.argsort(-logs[top])].tolist()]
+        )
 
 
 class Sampler:
     """One request's choices. It has its own random numbers, so a seed gives the same ones in any batch."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int], bias: Mapping[int, float] | None = None) -> None:
+    def __init__(
+        self, settings: Sampling, prompt: Sequence[int], bias: Mapping[int, float] | None = None
+    ) -> None:
         self._settings, self._bias = settings, bias
         self._random = np.random.default_rng(settings.seed)
         self._seen = set(prompt)

@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from foveal.progress import log
 from foveal.prompt.boxes import Box, Canvas
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Framing, Layout, Prompt, Span, running_positions
-from foveal.prompt.messages import Attachment, Turn, checked_text
 from foveal.prompt.marks import THOUGHT_START
+from foveal.prompt.messages import Attachment, Turn, checked_text
 from foveal.prompt.sight import Sight, required
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
@@ -34,7 +34,9 @@ class PromptBuilder:
     compresses: bool = False
     bucketed: bool = False  # the context is that of the largest bucket, and the model's own is longer
 
-    def build(self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None, tools: Any = None) -> Prompt:
+    def build(
+        self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None, tools: Any = None
+    ) -> Prompt:
         self.check_characters(
             sum(len(each) for turn in turns for each in turn.parts if isinstance(each, str))
         )
@@ -73,7 +75,9 @@ class PromptBuilder:
             self.check_characters(len(prompt))
             prompt = self.tokenizer.encode(self.tokenizer.as_text(checked_text(prompt), places), framed=True)
         elif not set(prompt).isdisjoint(map(self.tokenizer.token_id, places)):
-            raise RequestError("The prompt has a placeholder's token, and no medium to fill it. Leave it out.")
+            raise RequestError(
+                "The prompt has a placeholder's token, and no medium to fill it. Leave it out."
+            )
         count = len(self._fitting(prompt, visual=0))
         positions = self.sight.inputs.positions(count, []) if self.sight else running_positions(count)
         return Prompt(prompt, positions, (), bisect_left(self.rope_steps, count))
@@ -90,9 +94,14 @@ class PromptBuilder:
                 f"and the model's context holds {self.context:,}. {self._cure(LESS_MEDIA)}"
             )
 
-    def detokenizer(self, prompt: Prompt, stop: Sequence[str], shown: Collection[str] = (), *, raw: bool = False) -> Detokenizer:
+    def detokenizer(
+        self, prompt: Prompt, stop: Sequence[str], shown: Collection[str] = (), *, raw: bool = False
+    ) -> Detokenizer:
         """`shown` control tokens stay in the text. A `raw` prompt did not come from the template."""
-        decode, ending = partial(self.tokenizer.decode_with, shown), prompt.token_ids[-4:]  # four hold any character
+        decode, ending = (
+            partial(self.tokenizer.decode_with, shown),
+            prompt.token_ids[-4:],
+        )  # four hold any character
         if raw or self.template is None or (self.sight and not self.sight.inputs.trims_answer):
             return Detokenizer(decode, stop, after=ending)
         # A template that ends in "Assistant:" leaves the separating space to the model.
@@ -127,7 +136,10 @@ class PromptBuilder:
         return boxes
 
     def _render(self, turns: Sequence[Turn], thinking: bool | None, tools: Any) -> str:
-        messages = [{"role": turn.role, "content": self._content(turn), **self._protected(turn.fields)} for turn in turns]
+        messages = [
+            {"role": turn.role, "content": self._content(turn), **self._protected(turn.fields)}
+            for turn in turns
+        ]
         if self.template is not None:
             return self.template.render(messages, thinking, self._protected(tools))
         if [turn.role for turn in turns] != ["user"] or self.sight is not None or thinking is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError
+from pydantic.json_schema import GenerateJsonSchema
 
 from foveal.errors import RequestError
 
@@ -13,6 +14,17 @@ MAX_DEPTH = 64  # of objects and lists, as the schema is written
 MAX_BYTES = 1 << 20
 # A small model that may write any white space can go on doing so.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+# Or a fixed text that looks like a control token would be forced as that token.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+
+class _Closed(GenerateJsonSchema):
+    """pydantic would drop keys that it does not know, so none is written."""
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        described = super().model_schema(schema)
+        return {"additionalProperties": False} | described if "properties" in described else described
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,9 @@ def of_schema(schema: object) -> Grammar:
         return schema
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         try:
-            return Grammar(of_schema(schema.model_json_schema()).lark, schema.model_validate_json)
+            return Grammar(
+                of_schema(schema.model_json_schema(schema_generator=_Closed)).lark, schema.model_validate_json
+            )
         except PydanticUserError as error:
             raise RequestError(f"{schema.__name__} has no JSON schema: {error.message}.") from error
     return replace(_checked(f"start: {_json(schema)}"), parse=json.loads)
@@ -74,6 +88,7 @@ def _checked(lark: str) -> Grammar:
 
     if len(lark) > MAX_BYTES:
         raise RequestError(f"The schema is over the limit of {MAX_BYTES:,} bytes. Shorten it.")
+    lark = _OPTIONS + lark
     try:
         fault = LLMatcher.validate_grammar(lark)
     except ValueError as error:

@@ -34,5 +34,3 @@ def _dummies(inputs: Inputs, framing: Framing) -> Iterator[Layout]:
         if inputs.takes_video:
             yield inputs.lay_out_video(from_frames([picture]), framing)
         side = int(side * 0.98)
-
-

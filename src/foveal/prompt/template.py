@@ -51,7 +51,9 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"The chat template is broken on line {error.lineno}: {error}") from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]], thinking: bool | None = None, tools: Any = None) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], thinking: bool | None = None, tools: Any = None
+    ) -> str:
         if thinking is not None and not self._switches:
             raise RequestError(
                 "This model's chat template has no switch for thinking. Leave that option out."

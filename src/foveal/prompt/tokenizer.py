@@ -56,7 +56,9 @@ class Tokenizer:
     def plain(self) -> str:
         """As JSON, without the aliases."""
         described = json.loads(self._backend.to_str())
-        described["added_tokens"] = [each for each in described["added_tokens"] if each["id"] not in self._real_ids]
+        described["added_tokens"] = [
+            each for each in described["added_tokens"] if each["id"] not in self._real_ids
+        ]
         return json.dumps(described)
 
     def as_text(self, text: str, tokens: Iterable[str]) -> str:

@@ -8,8 +8,8 @@ from foveal.prompt.builder import LESS_MEDIA
 from foveal.prompt.inputs import Layout
 from foveal.runtime.devices.backend import Backend
 from foveal.runtime.footprint import Footprint, request_footprint
-from foveal.runtime.host import available_bytes
 from foveal.runtime.graphs import Graphs
+from foveal.runtime.host import available_bytes
 
 _SHORT_ANSWER = 64
 _HOST = ("cpu", 0)
@@ -54,11 +54,17 @@ class Room:
         return min(needs.values(), key=lambda each: each[1] - each[0])
 
     def _token_bytes(self, backend: Backend) -> int:
-        return sum(each.memory.token_bytes for each in self._graphs.stages if _memory(each.backend) == _memory(backend))
+        return sum(
+            each.memory.token_bytes
+            for each in self._graphs.stages
+            if _memory(each.backend) == _memory(backend)
+        )
 
     def _footprint(self, backend: Backend, tokens: int, layouts: Sequence[Layout]) -> Footprint:
         tower = self._manifest.tower if _memory(self._graphs.tower_backend) == _memory(backend) else None
-        return request_footprint(self._graphs.shape, tower, type(backend), self._token_bytes(backend), tokens, layouts)
+        return request_footprint(
+            self._graphs.shape, tower, type(backend), self._token_bytes(backend), tokens, layouts
+        )
 
     def _fit_on(self, backend: Backend, prompt: int, answer: int, layouts: Sequence[Layout]) -> int:
         token_bytes = self._token_bytes(backend)

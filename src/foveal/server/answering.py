@@ -25,10 +25,16 @@ class Choice(ABC):
 
     def news(self) -> Iterator[dict[str, Any]]:
         if not self._ended:
-            ended, unread, chances = self.job.outcome, self.job.unread, self.job.chances  # it ends after its last text
+            ended, unread, chances = (
+                self.job.outcome,
+                self.job.unread,
+                self.job.chances,
+            )  # it ends after its last text
             self._ended = bool(ended)
             text = "".join([unread.popleft() for _ in range(len(unread))])
-            yield from self.chunks(text, [chances.popleft() for _ in range(len(chances))], str(ended) if ended else None)
+            yield from self.chunks(
+                text, [chances.popleft() for _ in range(len(chances))], str(ended) if ended else None
+            )
 
     @abstractmethod
     def chunks(self, text: str, chances: list[Chances], reason: str | None) -> Iterator[dict[str, Any]]: ...

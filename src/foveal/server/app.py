@@ -90,7 +90,9 @@ def create_app(model: Model, **options: Unpack[ServerOptions]) -> FastAPI:
     places = service.plan.slots + settings.max_queue
     app.add_middleware(Gate, settings=settings, places=places, metrics=service.metrics, routes=routes)
     if settings.allowed_origins:
-        app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
     return app
 
 

@@ -45,15 +45,27 @@ class _ChatChoice(Choice):
                 self._calls += 1
         deltas += [{}] if chances and not deltas else []
         for delta in deltas:
-            logprobs = {"content": list(map(self._described, chances))} if chances and delta is deltas[-1] else None
+            logprobs = (
+                {"content": list(map(self._described, chances))} if chances and delta is deltas[-1] else None
+            )
             yield {"delta": delta, "logprobs": logprobs, "finish_reason": None}
         if reason:
-            yield {"delta": {}, "logprobs": None, "finish_reason": "tool_calls" if self._calls and reason == "stop" else reason}
+            yield {
+                "delta": {},
+                "logprobs": None,
+                "finish_reason": "tool_calls" if self._calls and reason == "stop" else reason,
+            }
 
     def whole(self, chunks: Sequence[dict[str, Any]]) -> dict[str, Any]:
         deltas = [chunk["delta"] for chunk in chunks]
-        content, reasoning = ("".join(each.get(name, "") for each in deltas) for name in ("content", "reasoning"))
-        calls = [{name: call[name] for name in call.keys() - {"index"}} for each in deltas for call in each.get("tool_calls", ())]
+        content, reasoning = (
+            "".join(each.get(name, "") for each in deltas) for name in ("content", "reasoning")
+        )
+        calls = [
+            {name: call[name] for name in call.keys() - {"index"}}
+            for each in deltas
+            for call in each.get("tool_calls", ())
+        ]
         message: dict[str, Any] = {"role": "assistant", "content": content or (None if calls else "")}
         message |= {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {}
         return {
@@ -68,14 +80,18 @@ class _ChatChoice(Choice):
             data = self._vocabulary.bytes_of(token)
             return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
-        return entry(chances.token, chances.logprob) | {"top_logprobs": [entry(*each) for each in chances.likeliest]}
+        return entry(chances.token, chances.logprob) | {
+            "top_logprobs": [entry(*each) for each in chances.likeliest]
+        }
 
 
 async def chat(service: Service, request: protocol.Chat, held: ExitStack) -> Response:
     service.model._check_generates()
     started, contents, turns = time.perf_counter(), Contents(service.settings), []
     uses_tools = any(each.tool_calls or each.role == "tool" for each in request.messages)
-    if (uses_tools or (request.tools and request.tool_choice != "none")) and not form_of(service.prompts.template):
+    if (uses_tools or (request.tools and request.tool_choice != "none")) and not form_of(
+        service.prompts.template
+    ):
         raise Refusal(
             f"The chat template of {service.name} has no tools, or writes calls in a form that Foveal does "
             "not know. Leave tools out.",
@@ -87,22 +103,33 @@ async def chat(service: Service, request: protocol.Chat, held: ExitStack) -> Res
             raise Refusal(f"A message of the role {message.role} has no content.", param="messages")
         role = "system" if message.role == "developer" else message.role
         turns.append(Turn(role, tuple(parts) or ("",), _fields(message)))
-    return await respond(service, request, await run_in_threadpool(_choices, service, request, turns, started), held)
+    return await respond(
+        service, request, await run_in_threadpool(_choices, service, request, turns, started), held
+    )
 
 
 def _choices(service: Service, request: protocol.Chat, turns: list[Turn], started: float) -> list[Choice]:
     prompts, template, grammar = service.prompts, service.prompts.template, grammar_of(request)
     tools = [] if request.tool_choice == "none" else request.tools
-    functions = {each.function.name: each.function.parameters or {"type": "object", "additionalProperties": False} for each in tools}
+    functions = {
+        each.function.name: each.function.parameters or {"type": "object", "additionalProperties": False}
+        for each in tools
+    }
     form = form_of(template) if tools and not grammar else None
     if request.tool_choice not in ("none", "auto"):
         if isinstance(request.tool_choice, protocol.Tool):
-            functions = {name: each for name, each in functions.items() if name == request.tool_choice.function.name}
+            functions = {
+                name: each for name, each in functions.items() if name == request.tool_choice.function.name
+            }
         if grammar or not functions:
-            raise Refusal("tool_choice needs its function in tools, and no response_format.", param="tool_choice")
+            raise Refusal(
+                "tool_choice needs its function in tools, and no response_format.", param="tool_choice"
+            )
         grammar, form = grammars.of_calls(functions), "bare"
     elif grammar and tools:
-        raise Refusal("An answer that fits response_format can call no tool. Set tool_choice to none.", param="tools")
+        raise Refusal(
+            "An answer that fits response_format can call no tool. Set tool_choice to none.", param="tools"
+        )
 
     offered = [each.model_dump(exclude_none=True) for each in tools] or None
     prompt = prompts.build(turns, service.framing(request), _thinking(request, template), offered)
@@ -110,11 +137,16 @@ def _choices(service: Service, request: protocol.Chat, turns: list[Turn], starte
     thinking = prompts.opens_thought(prompt)
     may_think = template is not None and THOUGHT_END in template.source and not grammar
     shown = MARKS if form or thinking or may_think else ()
-    jobs = service.jobs(prompt, request, started, grammar=grammar, usual_limit=-1, logprobs=logprobs, shown=shown)
+    jobs = service.jobs(
+        prompt, request, started, grammar=grammar, usual_limit=-1, logprobs=logprobs, shown=shown
+    )
     vocabulary = service.model._vocabulary if request.logprobs else None
     return [
         _ChatChoice(
-            job, Sorter(thinking=thinking, may_think=may_think, form=form, functions=functions), vocabulary, request.parallel_tool_calls
+            job,
+            Sorter(thinking=thinking, may_think=may_think, form=form, functions=functions),
+            vocabulary,
+            request.parallel_tool_calls,
         )
         for job in jobs
     ]
@@ -126,7 +158,8 @@ def _thinking(request: protocol.Chat, template: ChatTemplate | None) -> bool | N
     for name, value in request.chat_template_kwargs.items():
         if name not in THINKING or not isinstance(value, bool):
             raise Refusal(
-                f"chat_template_kwargs cannot have {name:.40}={value!r:.40}. It takes true or false for: {', '.join(THINKING)}.",
+                f"chat_template_kwargs cannot have {name:.40}={value!r:.40}. "
+                f"It takes true or false for: {', '.join(THINKING)}.",
                 param="chat_template_kwargs",
             )
         wishes.add(value == THINKING[name])
@@ -145,7 +178,9 @@ def _fields(message: protocol.Message) -> dict[str, Any]:
         try:  # templates write an object out themselves
             arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
         except (ValueError, RecursionError) as error:
-            raise Refusal(f"The arguments of {call.function.name:.40} are not JSON.", param="messages") from error
+            raise Refusal(
+                f"The arguments of {call.function.name:.40} are not JSON.", param="messages"
+            ) from error
         check_depth(arguments, "A call's arguments")
         function = {"name": call.function.name, "arguments": arguments}
         fields.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})

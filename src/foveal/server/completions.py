@@ -26,7 +26,11 @@ class _TextChoice(Choice):
     def chunks(self, text: str, chances: list[Chances], reason: str | None) -> Iterator[dict[str, Any]]:
         text, self._echo = self._echo + text, ""
         if text or chances or reason:
-            yield {"text": text, "logprobs": self._described(chances) if chances else None, "finish_reason": reason}
+            yield {
+                "text": text,
+                "logprobs": self._described(chances) if chances else None,
+                "finish_reason": reason,
+            }
 
     def whole(self, chunks: Sequence[dict[str, Any]]) -> dict[str, Any]:
         (chunk,) = chunks
@@ -55,7 +59,9 @@ async def complete(service: Service, request: protocol.Completion, held: ExitSta
 
 def _choices(service: Service, request: protocol.Completion) -> list[Choice]:
     started, given, grammar = time.perf_counter(), request.prompt, grammar_of(request)
-    prompts: Sequence[Any] = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+    prompts: Sequence[Any] = (
+        [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+    )
     if len(prompts) * request.n > protocol.MOST_ITEMS:
         raise Refusal(f"The limit is {protocol.MOST_ITEMS} answers to a request. Send fewer.", param="prompt")
     if request.echo and request.logprobs is not None:
@@ -63,7 +69,9 @@ def _choices(service: Service, request: protocol.Completion) -> list[Choice]:
     vocabulary, choices = None if request.logprobs is None else service.model._vocabulary, list[Choice]()
     for each in prompts:
         prompt = service.prompts.raw(each)
-        jobs = service.jobs(prompt, request, started, grammar=grammar, usual_limit=16, logprobs=request.logprobs, raw=True)
+        jobs = service.jobs(
+            prompt, request, started, grammar=grammar, usual_limit=16, logprobs=request.logprobs, raw=True
+        )
         echo = each if isinstance(each, str) else service.prompts.tokenizer.decode(each, controls=True)
         choices += [_TextChoice(job, echo * request.echo, vocabulary) for job in jobs]
     return choices

@@ -53,7 +53,9 @@ class Contents:
         if video and link.url.startswith(_FRAMES):
             opened = await run_in_threadpool(_frames, link.url.removeprefix(_FRAMES), name)
         else:
-            opened = await run_in_threadpool(open_source, await self._sources.read(link.url, name), name, video=video)
+            opened = await run_in_threadpool(
+                open_source, await self._sources.read(link.url, name), name, video=video
+            )
         return [Attachment(self._checked(opened, name), _DETAILS[link.detail])]
 
     def _pages(self, data: bytes, name: str) -> list[Attachment]:
@@ -75,7 +77,10 @@ class Contents:
         most = self._settings.max_input_pixels
         if not isinstance(medium, EncodedMedium) and math.prod(medium.size) > most:
             width, height = medium.size
-            raise MediaError(f"{name} is {width}x{height}, and the limit is {most:,} pixels (--max-input-pixels). Resize it.")
+            raise MediaError(
+                f"{name} is {width}x{height}, and the limit is {most:,} pixels (--max-input-pixels). "
+                "Resize it."
+            )
         return medium
 
 

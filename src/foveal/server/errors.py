@@ -10,7 +10,12 @@ from foveal.engine.vision import NotFiniteError
 from foveal.errors import ContextError, FovealError, ModelError, RequestError
 from foveal.progress import log
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class Refusal(RequestError):
@@ -31,7 +36,9 @@ def refusal_of(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, RequestError | ModelError) and not isinstance(error, NotFiniteError):
-        return Refusal(str(error), code="context_length_exceeded" if isinstance(error, ContextError) else None)
+        return Refusal(
+            str(error), code="context_length_exceeded" if isinstance(error, ContextError) else None
+        )
     log.error("A request failed.", exc_info=error)
     return Refusal(str(error) if isinstance(error, FovealError) else "The server failed. See its log.", 500)
 

@@ -1,10 +1,9 @@
-"""What each request passes first: the key, the queue and the size of its body. It ends if its client leaves."""
+"""What each request passes first: the key, the queue and its body's size. It ends if its client leaves."""
 
 import asyncio
 import secrets
 from collections.abc import Collection
 from contextlib import ExitStack
-from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -65,7 +64,11 @@ class Gate:
         headers, settings = request.headers, self._settings
         # Any web page can make a browser post to this machine.
         origin = headers.get("origin")
-        if origin and not {origin, "*"} & set(settings.allowed_origins) and origin.partition("://")[2] != headers.get("host"):
+        if (
+            origin
+            and not {origin, "*"} & set(settings.allowed_origins)
+            and origin.partition("://")[2] != headers.get("host")
+        ):
             raise Refusal(f"Pages from {origin:.100} may not call this server. See --allowed-origins.", 403)
         if settings.api_key and path not in _OPEN:
             scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -80,7 +83,9 @@ class Gate:
 
     def _enter(self, held: ExitStack) -> None:
         if self._inside >= self._places:
-            raise Refusal(f"The queue is full, with {self._inside} requests. Try again soon.", 429, headers=_RETRY)
+            raise Refusal(
+                f"The queue is full, with {self._inside} requests. Try again soon.", 429, headers=_RETRY
+            )
         self._count(held, requests=1)
 
     def _count(self, held: ExitStack, requests: int = 0, size: int = 0) -> None:

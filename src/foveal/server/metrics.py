@@ -14,7 +14,9 @@ class Metrics:
         self.requests = Counter(
             "foveal_requests", "By status; 499 if the client left.", ("route", "status"), registry=own
         )
-        self.open_requests = Gauge("foveal_requests_open", "Being received, queued or answered.", registry=own)
+        self.open_requests = Gauge(
+            "foveal_requests_open", "Being received, queued or answered.", registry=own
+        )
         self.running = Gauge("foveal_sequences_running", "Being read or decoded.", registry=own)
         self.waiting = Gauge("foveal_sequences_waiting", "For their turn.", registry=own)
         self._prompt = Counter("foveal_prompt_tokens", "Read, or taken from the cache.", registry=own)

@@ -1,7 +1,7 @@
 """The memory that a full server needs, settled before it takes a request."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from foveal.api.model import Model
 from foveal.errors import FovealError
@@ -39,7 +39,9 @@ def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
     on_host = _BODY_COPIES * BODIES_HELD * settings.max_body_bytes
     on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
     while True:
-        layouts = largest_request(sight.inputs if sight and sight.sees else None, framing, context, manifest.most_patches)
+        layouts = largest_request(
+            sight.inputs if sight and sight.sees else None, framing, context, manifest.most_patches
+        )
         patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
         needed, free = engine.room.scarcest(context, layouts, slots, engine.vision.limit, on_host)
         planned = Plan(context, slots, patches, needed, free)
@@ -47,6 +49,7 @@ def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
             return planned
         if not may_shorten or context // 2 < _LEAST_CONTEXT:
             raise FovealError(
-                f"{planned} Lower --context, --max-batch, --max-pixels, --cache-mb, --max-body-mb or --max-input-pixels."
+                f"{planned} Lower --context, --max-batch, --max-pixels, --cache-mb, --max-body-mb "
+                "or --max-input-pixels."
             )
         context //= 2

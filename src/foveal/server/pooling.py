@@ -32,7 +32,9 @@ async def pool(service: Service, request: protocol.Pooling, held: ExitStack) -> 
 
     def written() -> Response:
         data = [
-            each.tolist() if request.encoding_format == "float" else base64.b64encode(each.astype("<f4").tobytes()).decode()
+            each.tolist()
+            if request.encoding_format == "float"
+            else base64.b64encode(each.astype("<f4").tobytes()).decode()
             for each in vectors
         ]
         rows = [{"index": at, "object": "pooling", "data": each} for at, each in enumerate(data)]
@@ -42,7 +44,9 @@ async def pool(service: Service, request: protocol.Pooling, held: ExitStack) -> 
 
 
 async def score(service: Service, request: protocol.Score, held: ExitStack) -> Response:
-    scores, vectors = await _scores(service, request, _listed(request.queries), _listed(request.documents), held)
+    scores, vectors = await _scores(
+        service, request, _listed(request.queries), _listed(request.documents), held
+    )
     rows = [{"index": at, "object": "score", "score": each} for at, each in enumerate(scores)]
     return as_json(_head(service, "score", vectors) | {"data": rows})
 
@@ -104,9 +108,14 @@ async def _embed(
     contents, framing = Contents(service.settings), service.framing(request)
 
     def jobs_of(parts: Sequence[str | Attachment]) -> list[VectorJob]:
-        pages, text = [each for each in parts if isinstance(each, Attachment)], "\n".join(each for each in parts if isinstance(each, str))
+        pages, text = (
+            [each for each in parts if isinstance(each, Attachment)],
+            "\n".join(each for each in parts if isinstance(each, str)),
+        )
         if pages and text.strip() not in ("", _PAGE_WORDS):
-            raise Refusal("A page is embedded with the prompt that the model was trained on. Leave its text out.")
+            raise Refusal(
+                "A page is embedded with the prompt that the model was trained on. Leave its text out."
+            )
         prompts = [embedder.page_prompt(each, framing) for each in pages] or [embedder.query_prompt(text)]
         for prompt in prompts:
             service.check_planned(prompt)

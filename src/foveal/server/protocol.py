@@ -3,7 +3,16 @@
 import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from foveal.errors import explain
 from foveal.prompt.grammars import MAX_DEPTH, check_depth
@@ -21,7 +30,11 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, given: Any) -> Any:
-        return {name: each for name, each in given.items() if each is not None} if isinstance(given, dict) else given
+        return (
+            {name: each for name, each in given.items() if each is not None}
+            if isinstance(given, dict)
+            else given
+        )
 
 
 class Loose(Strict):
@@ -186,7 +199,10 @@ class Generation(Request):
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=-1)] | None = None  # llama-server's -1 is no limit
     max_completion_tokens: PositiveInt | None = None
-    stop: Annotated[str, Field(max_length=1000)] | Annotated[list[Annotated[str, Field(max_length=1000)]], Field(max_length=64)] = []
+    stop: (
+        Annotated[str, Field(max_length=1000)]
+        | Annotated[list[Annotated[str, Field(max_length=1000)]], Field(max_length=64)]
+    ) = []
     seed: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -194,7 +210,9 @@ class Generation(Request):
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    repetition_penalty: float | None = Field(None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty"))
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -246,7 +264,9 @@ class Rerank(Request):
 
 class Score(Request):
     queries: Content | list[Content] = Field(validation_alias=AliasChoices("queries", "data_1", "text_1"))
-    documents: Content | list[Content] = Field(validation_alias=AliasChoices("documents", "data_2", "text_2", "items"))
+    documents: Content | list[Content] = Field(
+        validation_alias=AliasChoices("documents", "data_2", "text_2", "items")
+    )
 
 
 def parse(kind: type[Parsed], body: bytes | bytearray) -> Parsed:

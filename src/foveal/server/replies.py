@@ -52,7 +52,9 @@ class Sorter:
                 return
 
     def finish(self) -> Iterator[Piece]:
-        if self._state == "call" or (self._form == "bare" and self._state == "content" and not self._has_content):
+        if self._state == "call" or (
+            self._form == "bare" and self._state == "content" and not self._has_content
+        ):
             if call := self._form and read_call(self._held, self._form, self._functions):
                 self._held = ""
                 yield "call", call
@@ -67,7 +69,11 @@ class Sorter:
         """Holds back what may be the start of the mark, and the white space before it."""
         before, found, rest = self._held.partition(mark)
         if not found:
-            begun = next(at for at in range(max(0, len(before) - len(mark)), len(before) + 1) if mark.startswith(before[at:]))
+            begun = next(
+                at
+                for at in range(max(0, len(before) - len(mark)), len(before) + 1)
+                if mark.startswith(before[at:])
+            )
             before = before[:begun]
         yield from self._release(kind, len(before.rstrip()))
         if found:

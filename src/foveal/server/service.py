@@ -30,7 +30,8 @@ class Service:
         self.plan = plan(model, settings, may_shorten=model._prompts.context == model._manifest.context)
         if self.plan.context < model._prompts.context:
             log.warning(
-                "The context is %s tokens, as the model's %s do not fit in memory. For more, lower --max-batch.",
+                "The context is %s tokens, as the model's %s do not fit in memory. "
+                "For more, lower --max-batch.",
                 *(f"{each:,}" for each in (self.plan.context, model._prompts.context)),
             )
         self.prompts = replace(model._prompts, context=self.plan.context, bucketed=False)
@@ -70,7 +71,11 @@ class Service:
         if grammar and request.ignore_eos:
             raise Refusal("An answer under a schema ends with it. Leave ignore_eos out.", param="ignore_eos")
         room = self.prompts.context - len(prompt.token_ids) + 1
-        limit = next(each for each in (request.max_completion_tokens, request.max_tokens, usual_limit) if each is not None)
+        limit = next(
+            each
+            for each in (request.max_completion_tokens, request.max_tokens, usual_limit)
+            if each is not None
+        )
         options: dict[str, Any] = request.model_dump(include=_SAMPLING) | {
             "top_k": request.top_k and max(request.top_k, 0),
             "max_tokens": room if limit < 0 else min(limit, room),
@@ -80,11 +85,19 @@ class Service:
         settings, jobs = checked(RequestSettings, self.model._manifest.sampling | stated(options)), []
         for choice in range(request.n):
             seed = None if request.seed in (None, -1) else ((request.seed or 0) + choice) % (1 << 64)
-            sampler = Sampler(settings.model_copy(update={"seed": seed}), self.prompts.penalised(prompt), request.logit_bias)
+            sampler = Sampler(
+                settings.model_copy(update={"seed": seed}), self.prompts.penalised(prompt), request.logit_bias
+            )
             detokenizer = self.prompts.detokenizer(prompt, settings.stop, shown, raw=raw)
             jobs.append(
                 self.model._job_of(
-                    prompt, settings, started, sampler, detokenizer=detokenizer, logprobs=logprobs, ignore_eos=request.ignore_eos
+                    prompt,
+                    settings,
+                    started,
+                    sampler,
+                    detokenizer=detokenizer,
+                    logprobs=logprobs,
+                    ignore_eos=request.ignore_eos,
                 )
             )
         return jobs
@@ -95,7 +108,9 @@ def grammar_of(request: protocol.Generation) -> Grammar | None:
     if form.type == "json_schema" and form.json_schema is None and form.body is None:
         raise Refusal("response_format of type json_schema needs json_schema.", param="response_format")
     schemas: Sequence[Any] = [
-        form.json_schema.body if form.json_schema else form.body or ({"type": "object"} if form.type != "text" else None),
+        form.json_schema.body
+        if form.json_schema
+        else form.body or ({"type": "object"} if form.type != "text" else None),
         {"type": "object"} if own.json_object else own.body,
         request.guided_json,
     ]

@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    DirectoryPath,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from foveal.manifest import user_path
 from foveal.options import SERVER_DEFAULTS, Detail
@@ -14,7 +23,9 @@ class Settings(BaseModel):
 
     api_key: Annotated[str, Field(min_length=1)] | None = None
     served_model_name: str | None = None
-    allowed_media_domains: tuple[Annotated[str, Field(pattern=r"^([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?$")], ...] = ()
+    allowed_media_domains: tuple[
+        Annotated[str, Field(pattern=r"^([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?$")], ...
+    ] = ()
     allowed_local_media_path: DirectoryPath | None = None
     allowed_origins: tuple[str, ...] = ()
     max_queue: NonNegativeInt = SERVER_DEFAULTS["max_queue"]

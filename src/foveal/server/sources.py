@@ -42,13 +42,17 @@ class Sources:
         if scheme in _PORTS:
             return await self._fetch(url)
         if scheme == "file":
-            return await run_in_threadpool(self._local, unquote(url[5:].removeprefix("//localhost").removeprefix("//")))
+            return await run_in_threadpool(
+                self._local, unquote(url[5:].removeprefix("//localhost").removeprefix("//"))
+            )
         raise MediaError(f"{name} is not a data, http, https or file URL: {url:.40}. Send a data URL.")
 
     def _local(self, name: str) -> bytes:
         folder = self._settings.allowed_local_media_path
         if folder is None:
-            raise MediaError("This server reads no files. Send a data URL, or see --allowed-local-media-path.")
+            raise MediaError(
+                "This server reads no files. Send a data URL, or see --allowed-local-media-path."
+            )
         try:
             path = Path(os.path.realpath(folder / name))
             found = path.is_relative_to(folder) and path.is_file()
@@ -73,7 +77,9 @@ class Sources:
                         url = self._allowed(response.next_request.url)
         except TimeoutError as error:
             seconds = self._settings.fetch_timeout
-            raise MediaError(f"{given:.200} did not arrive within {seconds:g} s (--fetch-timeout).") from error
+            raise MediaError(
+                f"{given:.200} did not arrive within {seconds:g} s (--fetch-timeout)."
+            ) from error
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, OverflowError) as error:
             raise MediaError(f"Cannot fetch {given:.200}: {error or type(error).__name__}.") from error
         raise MediaError(f"{given:.200} redirects more than {_MOST_REDIRECTS} times.")
