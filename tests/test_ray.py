@@ -2,9 +2,13 @@
 
 import json
 import os
+import runpy
 import signal
+import socket
 import subprocess
 import sys
+from unittest.mock import patch
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,14 +16,16 @@ import foveal
 from foveal.api import cluster as clusters
 from foveal.api import index as indexing
 from tests.checkpoints import noise
-from tests.helpers import cli
+from tests.helpers import ROOT, cli
+from tests.serving import Served, image, text_of
 from tests.test_batch import read, write
 from tests.test_index import stored, write_documents
 
 
 @pytest.fixture(scope="module")
 def two_nodes():
-    with clusters.on_loopback():
+    # Serve would keep to the replica on its own node until that is full.
+    with clusters.on_loopback(), patch.dict(os.environ, RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING="0"):
         from ray.cluster_utils import Cluster
 
         node = {"num_cpus": 1, "object_store_memory": 200 << 20}
@@ -99,6 +105,29 @@ def test_a_task_that_kills_every_worker_ends_the_run(two_nodes, folder):
         pytest.raises(foveal.FovealError, match="5 workers died"),
     ):
         list(cluster.map(lambda *_: os.kill(os.getpid(), signal.SIGKILL), [1], 1))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
+def test_the_recipe_for_replicas(two_nodes, folder, model):
+    import ray
+    from ray import serve
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with clusters.on_loopback(), ray.init(two_nodes, log_to_driver=False):
+        serve.start("HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+        try:
+            serve.run(runpy.run_path(ROOT / "examples" / "ray_serve.py")["build"]({"model": str(folder)}))
+            served, pictures = Served(f"http://127.0.0.1:{port}"), [noise(50, 50, seed) for seed in range(12)]
+            with ThreadPoolExecutor(6) as pool:
+                answers = pool.map(
+                    lambda at: text_of(served.chat(image(pictures[at]), "Hi", stream=at % 2 == 0)), range(12)
+                )
+            assert list(answers) == [model.generate("Hi", [each], max_tokens=8).text for each in pictures]
+            shares = {served.metric("foveal_requests_total", route="/v1/chat/completions") for _ in range(20)}
+            assert max(shares) < 12 and sum(shares) in (6, 12)  # each replica counts its own
+        finally:
+            serve.shutdown()
 
 
 def test_ray_is_needed_only_for_the_flag(folder, tmp_path):

@@ -228,6 +228,8 @@ class Engine:
 
     def _end(self, job: Reading, outcome: FinishReason | FovealError) -> None:
         if job.slot >= 0 and not job.token_ids:  # it was being read
+            if self._pass:
+                self._pass.cancel()  # one that has begun runs out, and is dropped
             self._passes = self._pass = self._compressed = None
             self._features.clear()
         self._scheduler.remove(job)
