@@ -1,5 +1,6 @@
 """The wheel, installed in an empty environment outside the checkout, runs the documented examples."""
 
+import json
 import re
 import shlex
 import shutil
@@ -28,6 +29,9 @@ def test_the_wheel_runs_the_main_job_without_torch(tmp_path):
     command, answer = re.search(r"^\$ scripts/foveal (.*)\n(.*)", README, re.MULTILINE).groups()
     assert "7" in answer
     assert "7" in run(python.with_name("foveal"), *shlex.split(command))
+    command, answer = re.search(r"^\$ scripts/foveal (.*--schema.*)\n(.*)", README, re.MULTILINE).groups()
+    read = json.loads(run(python.with_name("foveal"), *shlex.split(command)))
+    assert read.keys() == json.loads(answer).keys() and read["total"] == 9.8
     for page in (README, *((ROOT / "docs" / name).read_text("utf-8") for name in ("usage.md", "media.md"))):
         example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
         assert "bakery" in run(python, "-c", example).lower()

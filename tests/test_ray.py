@@ -7,8 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
-from unittest.mock import patch
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,6 +44,13 @@ def test_a_picture_whole_streamed_and_in_a_later_turn(served):
     later = served.chat(messages=messages, max_tokens=20)
     assert "bakery" in text_of(later).lower()
     assert later.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+
+
+def test_the_manuals_example(served, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "server.md").read_text(), re.DOTALL)[1]
+    exec(example.replace("http://127.0.0.1:8000", served.url).replace('"none"', '"secret"'), {})
+    assert "bakery" in capsys.readouterr().out.lower()
 
 
 def test_high_detail_is_every_tile(served):
