@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -21,6 +22,7 @@ from foveal.retrieval.search import Searcher
 from foveal.retrieval.store import Page, Store
 
 K, SOURCES = 10, 100
+OURS = ("Foveal", "Foveal --compact")
 Search = Callable[[Floats], Sequence[int]]
 Found = list[tuple[Sequence[int], float]]  # for each query: the pages, and the seconds
 
@@ -47,13 +49,16 @@ def indexed(pages: Floats, folder: Path, compact: bool) -> Search:
     return lambda query: [int(hit.path) for hit in searcher.search(record, query, K)]
 
 
-def timed(search: Search, queries: Sequence[Floats]) -> Found:
-    search(queries[0])
-    found = []
-    for query in queries:
-        started = time.perf_counter()
-        found.append((search(query), time.perf_counter() - started))
-    return found
+def timed(searches: Sequence[Search], queries: Sequence[Floats]) -> list[Found]:
+    """They take turns at each query, after one that loads the codes."""
+    os.sync()
+    found: list[Found] = [[] for _ in searches]
+    for query in [queries[0], *queries]:
+        for search, own in zip(searches, found, strict=True):
+            time.sleep(0.15)  # for BLAS's threads to stop spinning
+            started = time.perf_counter()
+            own.append((search(query), time.perf_counter() - started))
+    return [own[1:] for own in found]
 
 
 def with_fast_plaid(pages: Floats, queries: Sequence[Floats], folder: Path) -> tuple[float, Found]:
@@ -74,7 +79,12 @@ def rows(corpus: Corpus, count: int, asked: int, plaid: bool, scratch: Path) -> 
     kinds = slice(asked), slice(asked, None)
     # Brute force gets whichever size of product is fastest here.
     forms = [partial(brute_force, pages, at_once) for at_once in (1, 4, 16, 64)]
-    truth = timed(min(forms, key=lambda form: timed(form, queries[:1])[0][1]), queries)
+    searches, builds = [min(forms, key=lambda form: timed([form], queries[:1])[0][0][1])], []
+    for name in OURS:
+        started = time.perf_counter()
+        searches.append(indexed(pages, scratch / name, compact="compact" in name))
+        builds.append(time.perf_counter() - started)
+    truth, *answers = timed(searches, queries)
 
     def row(name: str, found: Found, build_s: float | None = None) -> list[object]:
         cells: list[object] = [f"{count:,}", name]
@@ -88,12 +98,7 @@ def rows(corpus: Corpus, count: int, asked: int, plaid: bool, scratch: Path) -> 
         size = sum(path.stat().st_size for path in (scratch / name).rglob("*") if path.is_file())
         return [*cells, short((size or pages.nbytes) / count / 1000), short(build_s) if build_s else ""]
 
-    made = [row("f32 brute force", truth)]
-    for name, compact in (("Foveal", False), ("Foveal --compact", True)):
-        started = time.perf_counter()
-        search = indexed(pages, scratch / name, compact)
-        build_s = time.perf_counter() - started
-        made.append(row(name, timed(search, queries), build_s))
+    made = [row("f32 brute force", truth), *map(row, OURS, answers, builds)]
     if plaid:
         build_s, found = with_fast_plaid(pages, queries, scratch / "fast-plaid")
         made.append(row("fast-plaid", found, build_s))

@@ -64,21 +64,27 @@ class CodedScores {
 
   template <int COUNT, int VECTORS>
   ALONE void match(Size first, const Half* steps) {
-    Ints sums[COUNT][VECTORS] = {};
-    for (Size start = 0; start < words; start += RUN) {
-      Ints parts[COUNT][VECTORS] = {};
-      const int8_t* bytes = query.bytes + first * query.width + 4 * start;
+    auto add_words = [&, width = query.width](Ints(&sums)[COUNT][VECTORS], Size start, Size count) INLINED {
+      const int8_t* bytes = query.bytes + first * width + 4 * start;
       const Ints* unpacked = &codes[start * TILE_VECTORS];
       accumulate(
-          parts, std::min(RUN, words - start),
-          [&, width = query.width](int r, Size word) INLINED { return splat_word(bytes + r * width, word); },
+          sums, count, [&](int r, Size word) INLINED { return splat_word(bytes + r * width, word); },
           [&](Size word, int v) INLINED { return unpacked[word * TILE_VECTORS + v]; },
           [](Ints sum, Ints ours, Ints theirs) INLINED { return dot_small(sum, theirs, ours); });
+    };
+    Ints sums[COUNT][VECTORS] = {};
+    if constexpr (!SATURATES) add_words(sums, 0, words);
+    for (Size start = 0; SATURATES && start < words; start += RUN) {
+      Ints parts[COUNT][VECTORS] = {};
+      add_words(parts, start, std::min(RUN, words - start));
       EACH_IN_TILE(COUNT, VECTORS) sums[r][v] += settle_small(parts[r][v]);
     }
-    EACH_IN_TILE(COUNT, VECTORS) {
-      Floats product = (widen(sums[r][v]) - zeros[first + r]) * load_halves(steps + v * LANES);
-      best[first + r] = larger(product, best[first + r]);
+    Floats step[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) step[v] = load_halves(steps + v * LANES);
+    UNROLL for (int r = 0; r < COUNT; ++r) {
+      Floats most = best[first + r], zero = splat(zeros[first + r]);
+      UNROLL for (int v = 0; v < VECTORS; ++v) most = larger((widen(sums[r][v]) - zero) * step[v], most);
+      best[first + r] = most;
     }
   }
 
