@@ -24,11 +24,15 @@ class CodedScores {
     const Size rows = (bytes - 4 * query.width) / (BLOCK * (2 + 3 * query.width / 8)) * BLOCK;
     if (rows <= 0) return NAN;
     const uint8_t *steps = page + 4 * query.width, *packed = steps + 2 * rows;
+    // The codes ahead are fetched a few lines at a time between products, so that no burst stalls.
+    const Size row_bytes = 3 * query.width / 8, lines = pieces(TILE_COLUMNS * row_bytes / 64, pieces(query.count, QUERIES));
     std::fill(best.begin(), best.end(), splat(-INFINITY));
     for (Size row = 0; row < rows; row += TILE_COLUMNS) {
+      const uint8_t *next = packed + row * row_bytes + AHEAD, *until = next + TILE_COLUMNS * row_bytes;
       with_constant<TILE_VECTORS>((rows - row) / LANES, [&](auto vectors) {
         for (int v = 0; v < vectors; ++v) unpack(packed, row + v * LANES, v);
         for (Size first = 0; first < query.count; first += QUERIES) {
+          for (Size line = 0; line < lines && next < until; ++line, next += 64) __builtin_prefetch(next);
           with_constant<QUERIES>(query.count - first, [&](auto count) {
             match<count, vectors>(first, reinterpret_cast<const Half*>(steps) + row);
           });
@@ -52,7 +56,6 @@ class CodedScores {
     for (Size word = 0; word < words; word += 8, from += 3 * PLANE) {
       Ints planes[3], *to = &codes[word * TILE_VECTORS + v];
       UNROLL for (int p = 0; p < 3; ++p) {
-        __builtin_prefetch(from + p * PLANE + AHEAD);
         planes[p] = load<Ints>(from + p * PLANE);
         to[2 * p * TILE_VECTORS] = planes[p] & 7 * EACH;
         to[(2 * p + 1) * TILE_VECTORS] = planes[p] >> 3 & 7 * EACH;
