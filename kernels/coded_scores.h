@@ -25,7 +25,8 @@ class CodedScores {
     if (rows <= 0) return NAN;
     const uint8_t *steps = page + 4 * query.width, *packed = steps + 2 * rows;
     // The codes ahead are fetched a few lines at a time between products, so that no burst stalls.
-    const Size row_bytes = 3 * query.width / 8, lines = pieces(TILE_COLUMNS * row_bytes / 64, pieces(query.count, QUERIES));
+    const Size row_bytes = 3 * query.width / 8;
+    const Size lines = pieces(TILE_COLUMNS * row_bytes / 64, pieces(query.count, QUERIES));
     std::fill(best.begin(), best.end(), splat(-INFINITY));
     for (Size row = 0; row < rows; row += TILE_COLUMNS) {
       const uint8_t *next = packed + row * row_bytes + AHEAD, *until = next + TILE_COLUMNS * row_bytes;

@@ -23,6 +23,7 @@ from foveal.retrieval.store import Store
 from tests.checkpoints import copy, edit_json, noise
 from tests.helpers import FOVEAL, assert_refused, cli
 from tests.retriever_checkpoints import engine_layout
+from tests.test_documents import one_page
 
 QUERY = "total revenue"
 HOSTILE = "a' OR '1'='1\" <img src=x onerror=alert(1)> %_ #? {{ 7 * 7 }} 한글"
@@ -113,10 +114,15 @@ def test_other_paths_stay_until_they_are_known_to_be_gone(index, documents, tmp_
     assert index.update([more]).pages == 8
     assert "out of reach: 4" in caplog.text
     assert "does not exist" in index.html(QUERY, index.search(QUERY, 8))
-    assert index.update([documents]) == foveal.IndexReport(1, 1, 0, 7, [])
+    with pytest.raises(foveal.MediaError, match="--drop-missing"):
+        index.update([documents])
+    documents.mkdir()  # as a mount point stays
+    assert index.update([more]).pages == 8
+    assert index.update([], drop_missing=True) == foveal.IndexReport(1, 1, 0, 7, [])
     more.unlink()
-    assert index.update([]).pages == 0
+    assert index.update([more]).pages == 0
     assert index.search(QUERY) == []
+    assert index.update([tmp_path / "unplugged"], max_pixels=5000).pages == 7  # an empty index is not bound
 
 
 def test_an_unreadable_file_is_reported_and_the_rest_go_on(col, documents, tmp_path):
@@ -132,6 +138,43 @@ def test_an_unreadable_file_is_reported_and_the_rest_go_on(col, documents, tmp_p
     assert [sum(name in error for error in report.errors) for name in names] == [1] * len(report.errors)
     again = foveal.Index(documents / "inside", col).update([documents])
     assert (again.pages, again.added, len(again.errors)) == (8, 0, 6)
+
+
+def test_links_lead_to_each_file_once(index, documents, tmp_path):
+    documents.rename(moved := tmp_path / "big disk")
+    documents.symlink_to(moved)
+    for name, target in [("outer", tmp_path / "elsewhere"), ("current", moved / ".store")]:
+        target.mkdir()
+        noise(30, 30, len(name)).save(target / "a.png")
+        (moved / name).symlink_to(target)
+    assert index.update([documents]) == foveal.IndexReport(6, 9, 2, 0, [])
+    assert index.update([documents / "outer"]) == foveal.IndexReport(6, 9, 0, 0, [])
+
+
+def test_what_only_looks_like_a_document_is_left_out(index, documents):
+    shutil.make_archive(documents / "bundle", "tar", documents, "report.PDF")
+    (documents / "cars.txt").write_text("BMW and others, with a note on %PDF-1.7 files and so on and so on")
+    (documents / "cropped.pdf").write_bytes(one_page(b"/CropBox [700 900 800 990]"))
+    report = index.update([documents])
+    assert report.pages == 7 and ["cropped to nothing" in each for each in report.errors] == [True]
+
+
+def test_a_file_that_is_closed_for_now_keeps_its_pages(index, documents, monkeypatch):
+    def refusing(path, *mode, opened=Path.open, **options):
+        if path.name == "report.PDF":
+            raise PermissionError(13, "Permission denied")
+        return opened(path, *mode, **options)
+
+    monkeypatch.setattr(Path, "open", refusing)
+    report = index.update([documents])
+    assert (report.pages, report.dropped, len(report.errors)) == (7, 0, 1)
+
+
+def test_an_open_index_notices_that_it_was_made_anew(index, col, documents, tmp_path):
+    index.search(QUERY)
+    shutil.rmtree(tmp_path / "index")
+    foveal.Index(tmp_path / "index", col).update([documents / "deep"])
+    assert {name for name, _ in places(index.search(QUERY))} == {"fax.tif", "scan"}
 
 
 def test_a_file_that_changes_midway_is_not_stored_under_its_old_content(col, tmp_path, monkeypatch):
@@ -194,7 +237,7 @@ def test_a_killed_update_goes_on_where_it_was(index, col, compiled, documents, t
     killed = foveal.Index(tmp_path / "killed", col)
     assert len(killed.search(QUERY, 9)) == 3
     assert "may lack some pages" in caplog.text
-    assert killed.update([documents]).added == 4
+    assert killed.update([documents / "photo.jpg"]).added == 4
     assert stored(tmp_path / "killed") == stored(tmp_path / "index")
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -99,6 +100,25 @@ def test_a_task_that_kills_every_worker_ends_the_run(two_nodes, folder):
         pytest.raises(foveal.FovealError, match="5 workers died"),
     ):
         list(cluster.map(lambda *_: os.kill(os.getpid(), signal.SIGKILL), [1], 1))
+
+
+@pytest.mark.proof
+def test_a_local_cluster_fills_an_index(retriever, tmp_path):
+    documents = write_documents(tmp_path / "documents")
+    result = cli("index", tmp_path / "index", documents, "-m", retriever(), "--ray", "local", "--json")
+    assert json.loads(result.stdout)["added"] == 7
+    assert "Warning" not in result.stderr
+
+
+def test_a_dead_address_is_reported_at_once(folder):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        with (
+            pytest.raises(foveal.FovealError, match="Cannot reach Ray"),
+            clusters.connected(address, {"model": folder}),
+        ):
+            pass
 
 
 def test_ray_is_needed_only_for_the_flag(folder, tmp_path):

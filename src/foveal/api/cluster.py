@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import socket
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,10 +11,12 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from foveal.api.choices import recipe_for
 from foveal.api.loading import load
 from foveal.api.model import Model
+from foveal.api.settings import LoadSettings, checked
 from foveal.errors import FovealError, extra
 from foveal.manifest import is_folder, read_manifest, user_path
 from foveal.placement import Wishes
@@ -26,6 +29,7 @@ Result = TypeVar("Result")
 LOCAL = "local"
 _MOST_TRIES = 5  # Ray tries a dead worker's task for ever, even one that kills each worker
 _MOST_BLOCKS = 4096
+_KNOCK_S = 5
 
 
 class Cluster:
@@ -155,6 +159,7 @@ class _Worker:
 @contextmanager
 def connected(address: str, loading: Mapping[str, Any]) -> Iterator[Cluster]:
     """A program that is already connected to Ray stays so."""
+    checked(LoadSettings, {"cache_mb": 0, **loading})
     with ExitStack() as stack:
         # Ray's core prints errors about how Ray Data uses it.
         stack.enter_context(patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ}))
@@ -166,10 +171,12 @@ def connected(address: str, loading: Mapping[str, Any]) -> Iterator[Cluster]:
         if not ray.is_initialized():
             own = {"include_dashboard": False, "num_cpus": usable_cores()} if address == LOCAL else {}
             try:
+                _knock(address)
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
             except (OSError, ValueError, RuntimeError) as error:
                 raise FovealError(
-                    f"Cannot reach Ray at {address:.200}: {error} Give the head's HOST:PORT, auto or local."
+                    f"Cannot reach Ray at {address:.200}: {str(error).rstrip('.')}. "
+                    "Give the head's HOST:PORT, auto or local."
                 ) from error
             stack.callback(ray.shutdown)
             context = ray.data.DataContext.get_current()
@@ -178,6 +185,15 @@ def connected(address: str, loading: Mapping[str, Any]) -> Iterator[Cluster]:
         cluster = Cluster(ray, loading)
         log.info("Workers on the Ray cluster: %d.", cluster.workers)
         yield cluster
+
+
+def _knock(address: str) -> None:
+    """Ray would try a dead address for a quarter of an hour."""
+    if address not in (LOCAL, "auto"):
+        place = urlsplit(address if "://" in address else f"//{address}")
+        if not place.hostname or not place.port:
+            raise ValueError("it has no host or no port")
+        socket.create_connection((place.hostname, place.port), _KNOCK_S).close()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from foveal.api.cluster import connected
 from foveal.api.loading import load
 from foveal.api.model import Model
 from foveal.api.pages import Retriever, describe, embed_wanted, heat_of
-from foveal.api.settings import IndexSettings, checked, listed, stated
+from foveal.api.settings import IndexSettings, LoadSettings, checked, listed, stated
 from foveal.engine.job import Answer
 from foveal.errors import FovealError, MediaError, ModelError, RequestError
 from foveal.manifest import is_folder, user_path
@@ -50,8 +50,9 @@ class Index:
         ):
             raise RequestError(f"Wrong option: {min(stray)} is unknown, or is not for a loaded model.")
         self._options["cache_mb"] = 0  # no page comes twice
-        self._store = Store(user_path(folder).absolute())
-        self._searcher = Searcher(Store(self._store.folder), options.get("threads"))
+        checked(LoadSettings, self._options)
+        self._folder = user_path(folder).absolute()
+        self._searcher = Searcher(Store(self._folder), options.get("threads"))
         self._given, self._own = model, list[Model]()
         self._loading_lock = threading.Lock()
 
@@ -62,25 +63,33 @@ class Index:
         compact: bool | None = None,
         detail: Detail | None = None,
         max_pixels: int | None = None,
+        drop_missing: bool = False,
         ray: str | None = None,
     ) -> IndexReport:
         """Add what is new or changed in these files and folders, and drop what was deleted.
 
         `compact` keeps only the codes, a sixth of the size. It, `detail` and `max_pixels` are set for good
-        by the first update. `ray` is the address of a Ray cluster, or "local".
+        by the first pages. `drop_missing` also drops files whose whole folder is gone.
+        `ray` is the address of a Ray cluster, or "local".
         """
         asked = checked(IndexSettings, {"compact": compact, "detail": detail, "max_pixels": max_pixels})
-        store, named = self._store, list(listed(paths, "paths"))
-        lancedb()
-        held = store.record()
-        roots = roots_of(named, store.files() if held else {})
-        self._loading(held)  # a missing model is reported before the folder is made
+        store, named = Store(self._folder), list(listed(paths, "paths"))
+        loading = self._loading(held := store.record())
         with ExitStack() as stack:
+            # Ray forks, so it starts before LanceDB has threads.
+            cluster = None if ray is None else stack.enter_context(connected(ray, loading))
+            lancedb()
+            roots = roots_of(named, store.files() if held else {}, drop_missing)
             stack.enter_context(store.alone())
             loading = self._loading(held := store.record())  # another process may have made it meanwhile
+            if held and store.is_empty():  # so nothing binds it yet
+                asked = checked(
+                    IndexSettings,
+                    held.model_dump(include=set(IndexSettings.model_fields)) | stated(asked.model_dump()),
+                )
+                held = None
             if held:
                 held.check_settings(**asked.model_dump(), precision=loading.get("precision"))
-            cluster = None if ray is None else stack.enter_context(connected(ray, loading))
             if isinstance(self._given, Model):
                 retriever = Retriever.loaded(self._given)
             else:
@@ -92,8 +101,7 @@ class Index:
                     return cluster.map(partial(embed_wanted, record=record), wanted, _PAGES_A_TASK)
                 return embed_wanted(self._model(record), wanted, record)
 
-            with store.changing(record):
-                return update(store, roots, embed)
+            return update(store, roots, embed, record, drop_missing)
 
     def search(self, query: str, k: int = DEFAULT_HITS) -> list[Hit]:
         """The `k` pages that match best, best first."""
@@ -142,8 +150,8 @@ class Index:
         self.close()
 
     def _record(self) -> Record:
-        if (record := self._store.record()) is None:
-            raise FovealError(f"There is no index at {self._store.folder}. Make one with foveal index.")
+        if (record := Store(self._folder).record()) is None:
+            raise FovealError(f"There is no index at {self._folder}. Make one with foveal index.")
         lancedb()
         return record
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictBool, Vali
 
 from foveal.engine.sampling import Sampling
 from foveal.errors import RequestError, explain
-from foveal.options import DEFAULT_MAX_TOKENS, Detail, Precision, Target
+from foveal.options import DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, Detail, Precision, Target
 from foveal.prompt.inputs import Framing
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -34,7 +34,7 @@ class RequestSettings(Sampling, Framing):
 class LoadSettings(BaseModel):
     precision: Precision | None = None
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
-    max_batch: Annotated[int, Field(gt=0, le=1024)]
+    max_batch: Annotated[int, Field(gt=0, le=1024)] = DEFAULT_MAX_BATCH
     cache_mb: Annotated[int, Field(ge=0)]
     prompt_lookup: StrictBool | None = None
     hico: StrictBool | None = None

@@ -160,7 +160,10 @@ def index(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="PDFs, pictures and folders.")],
     model: flags.Retriever = None,
     compact: Annotated[
-        bool, typer.Option("--compact", help="Keep only the codes: a sixth of the size, with close scores.")
+        bool, typer.Option("--compact", help="Keep only the codes: a sixth of the size, and a rougher order.")
+    ] = False,
+    drop_missing: Annotated[
+        bool, typer.Option("--drop-missing", help="Also drop files whose whole folder is gone.")
     ] = False,
     ray: flags.Ray = None,
     as_json: flags.Json = False,
@@ -183,7 +186,9 @@ def index(
     from foveal.cli.searching import update_index
 
     choices = {"compact": compact or None, "detail": detail, "max_pixels": max_pixels, "ray": ray}
-    update_index(folder, paths, flags.for_load(call.params), as_json=as_json, **choices)
+    update_index(
+        folder, paths, flags.for_load(call.params), as_json=as_json, drop_missing=drop_missing, **choices
+    )
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """`foveal index` and `foveal search`."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -39,7 +40,7 @@ def search_index(
     html: Path | None,
     answering: Mapping[str, Any] | None,
 ) -> None:
-    if html and (html.is_dir() or not html.parent.is_dir()):
+    if html and (os.path.isdir(html) or not os.path.isdir(html.parent)):  # noqa: PTH112  (see user_path)
         raise FovealError(f"--html cannot write {html}. Name a file in a directory that exists.")
     with Index(folder, **loading) as index:
         hits, answer = index.search(query, k), None

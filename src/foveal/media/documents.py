@@ -21,6 +21,7 @@ DPI = 200
 LONG_SIDES = (1024, 4096)  # in pixels; a smaller or larger page is rendered at another resolution
 MAX_PAGES = 100_000
 _POINTS_AN_INCH = 72
+_SIGNATURE = b"%PDF-"
 _HEADER_BYTES = 1024  # readers allow this much before the signature
 _PDFIUM = threading.Lock()  # it is not safe on two threads, even for different documents
 
@@ -38,12 +39,18 @@ class Document:
 def is_pdf(file: BinaryIO) -> bool:
     """Of a file that is no picture, as a picture's metadata can quote the signature."""
     file.seek(0)
-    return b"%PDF-" in file.read(_HEADER_BYTES)
+    return _SIGNATURE in file.read(_HEADER_BYTES)
 
 
 def is_document(path: Path) -> bool:
-    with open_file(path) as file:
-        return bool(pictures.format_of(file, str(path))) or is_pdf(file)
+    """Beyond doubt, for a file whose name does not say so. An archive can hold a PDF's first bytes."""
+    try:
+        if not path.is_file():
+            return False
+        with open_file(path) as file:
+            return file.read(len(_SIGNATURE)) == _SIGNATURE or bool(pictures.format_of(file, str(path)))
+    except (MediaError, OSError):
+        return False
 
 
 def open_document(path: Path, name: str) -> Document:
@@ -70,7 +77,10 @@ def from_pdf(source: Path | bytes, name: str) -> Document:
 
     def page(index: int) -> Picture:
         with _page(source, name, index) as shown:
-            size, scale = _rendered_size(shown.get_size())
+            points = shown.get_size()
+        if not 0 < min(points) <= max(points) < math.inf:
+            raise MediaError(f"Page {index + 1} of {name} is cropped to nothing. Mend its crop box.")
+        size, scale = _rendered_size(points)
 
         def decode() -> Image.Image:
             with _page(source, name, index) as shown, closing(shown.render(scale)) as bitmap:

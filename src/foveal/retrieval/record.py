@@ -1,10 +1,11 @@
 """`index.json`: all that shaped an index's vectors. Pages that were shaped otherwise cannot join them."""
 
 import json
+import secrets
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from foveal.errors import FovealError, ModelError, RequestError, explain
 from foveal.manifest import Manifest, RetrievalPrompts
@@ -21,6 +22,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format: int = FORMAT
+    id: str = Field(default_factory=lambda: secrets.token_hex(8))  # tells a new index from one it replaced
     model: str  # a hub id, or a full path
     revision: str | None  # the commit, for a hub id
     identity: str  # of the weights
@@ -43,7 +45,7 @@ class Record(BaseModel):
             part = "weights"
         elif manifest.retrieval != self.prompts:
             part = "prompts"
-        elif inputs != type(inputs).model_validate(self.inputs):
+        elif inputs != self._inputs(type(inputs)):
             part = "preprocessing"
         else:
             return
@@ -51,6 +53,14 @@ class Record(BaseModel):
             f"The index was made with {self.model}, and {manifest.source} is another model: it differs in "
             f"its {part}. Use the index's model, {_NEW_INDEX}."
         )
+
+    def _inputs(self, kind: type[Inputs]) -> Inputs:
+        try:
+            return kind.model_validate(self.inputs)
+        except ValidationError as error:
+            raise FovealError(
+                f"The index's {RECORD} is damaged: {explain(error)}. Make a new index."
+            ) from error
 
     def check_settings(self, **asked: object) -> None:
         for name, value in asked.items():

@@ -105,6 +105,7 @@ class Searcher:
     def __init__(self, store: Store, threads: int | None = None) -> None:
         self._store, self._threads = store, threads or usable_cores()
         self._snapshot: _Snapshot | None = None
+        self._id: str | None = None
         self._turn = threading.Lock()
 
     def search(self, record: Record, query: Floats, k: int) -> list[Hit]:
@@ -124,6 +125,9 @@ class Searcher:
 
     def _ask(self, record: Record, question: Callable[[_Snapshot], Result]) -> Result:
         with self._turn:
+            if self._id not in (None, record.id):
+                self._store, self._snapshot = Store(self._store.folder), None
+            self._id = record.id
             while True:
                 versions = self._store.versions()
                 try:

@@ -109,6 +109,11 @@ class Store:
         rows = self._read("files", ["path", "digest"]).to_pydict()
         return dict(zip(map(os.fsdecode, rows["path"]), rows["digest"], strict=True))
 
+    def is_empty(self) -> bool:
+        self.versions()
+        with self._faults():
+            return not self._table("pages").count_rows()
+
     def columns(self, *names: str) -> Any:
         """An Arrow table, with a row for each page."""
         return self._read("pages", names)

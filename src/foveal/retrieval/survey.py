@@ -1,8 +1,9 @@
 """Which files an index should hold, given the paths that a user names and those that it holds."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from PIL import Image
@@ -25,92 +26,114 @@ class Survey:
     files: dict[str, str] = field(default_factory=dict)  # the digest of each path
     documents: dict[str, tuple[str, int]] = field(default_factory=dict)  # by digest: a path, and its pages
     errors: list[str] = field(default_factory=list)
+    closed: set[Path] = field(
+        default_factory=set
+    )  # the system would not read these, so they may be unchanged
 
     def fail(self, message: str) -> None:
         log.warning("Skipped: %s", message)
         self.errors.append(message)
 
+    def read(self, path: Path) -> None:
+        try:
+            if not os.path.isfile(path):  # noqa: PTH113  (see user_path)
+                raise MediaError(f"{path} is a broken link, or not a regular file.")
+            document = open_document(path, str(path))
+        except MediaError as error:
+            self.closed |= {path} if getattr(error.__cause__, "errno", None) else set()
+            self.fail(str(error))
+        else:
+            self.files[str(path)] = document.digest
+            self.documents.setdefault(document.digest, (str(path), document.count))
 
-def roots_of(paths: Sequence[str | os.PathLike[str]], held: Mapping[str, str]) -> list[Path]:
-    """A path that is gone is a mistake, unless the index has files from there."""
+
+def roots_of(
+    paths: Iterable[str | os.PathLike[str]], held: Mapping[str, str], drop_missing: bool
+) -> list[Path]:
     roots = []
     for given in paths:
         path = user_path(given).absolute()
-        try:
-            root = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-            found = os.fspath(given) and (os.path.lexists(root) or any(_under(each, [root]) for each in held))
-        except (OSError, ValueError, RuntimeError) as error:
-            raise MediaError(f"Cannot read {given!s:.200}: {error}. Check the path.") from error
-        if not found:
-            raise MediaError(f"{given or repr(given)} does not exist. Check the path.")
+        root = Path(os.path.realpath(path)) if os.path.isdir(path) else _place(path)  # noqa: PTH112
+        if not os.fspath(given) or not os.path.lexists(root):
+            if not os.fspath(given) or not any(_under(each, {root}) for each in held):
+                raise MediaError(f"{given or repr(given)!s:.300} does not exist. Check the path.")
+            if not drop_missing and not (str(root) in held and _in_reach(root.parent)):
+                raise MediaError(
+                    f"{given} is missing, and the index has pages from there. If its disk is unplugged, plug "
+                    "it in. If it was deleted, add --drop-missing."
+                )
         roots.append(root)
     return roots
 
 
-def survey(roots: Sequence[Path], held: Mapping[str, str]) -> Survey:
-    found, others, closed = Survey(), [], list[Path]()
-    paths = dict.fromkeys(path for root in roots for path in _walk(root, found, closed))
-    for path in Bar(paths, desc="Reading files", unit="file"):
-        try:
-            if not path.is_file() and (path in roots or path.suffix.lower() in _SUFFIXES):
-                raise MediaError(f"{path} is a broken link, or not a regular file.")
-            if path in roots or path.suffix.lower() in _SUFFIXES or (path.is_file() and is_document(path)):
-                document = open_document(path, str(path))
-                found.files[str(path)] = document.digest
-                found.documents.setdefault(document.digest, (str(path), document.count))
-            else:
-                others.append(path)
-        except MediaError as error:
-            found.fail(str(error))
-        except OSError as error:
-            found.fail(f"Cannot read {path}: {error.strerror}.")
+def survey(roots: Sequence[Path], held: Mapping[str, str], drop_missing: bool) -> Survey:
+    found, others, named, in_reach = Survey(), [], set(roots), cache(_in_reach)
+    paths = dict[Path, Path]()  # by its real place, the first way that led to each file
+    for path in (path for root in roots for path in _walk(root, found)):
+        paths.setdefault(_place(path), path)
+    for path in Bar(paths.values(), desc="Reading files", unit="file"):
+        if path in named or path.suffix.lower() in _SUFFIXES or is_document(path):
+            found.read(path)
+        else:
+            others.append(path)
     if others:
         log.info(
             "Files that are not PDFs or pictures, and were left out: %d, such as %s", len(others), others[0]
         )
 
-    unseen = {name: digest for name, digest in held.items() if Path(name) not in paths}
-    found.files |= {
-        name: digest
-        for name, digest in unseen.items()
-        if _under(name, closed) or _stays(name, _under(name, roots) or digest in found.documents)
-    }
-    if away := [name for name in unseen if name in found.files and not os.path.lexists(name)]:
+    away = []
+    for name, digest in held.items():
+        if _under(name, found.closed) or (_place(Path(name)) not in paths and os.path.lexists(name)):
+            found.files.setdefault(name, digest)
+        elif not os.path.lexists(name):
+            moved = digest in found.documents
+            if not (drop_missing or moved or _under(name, named) or in_reach(Path(name).parent)):
+                found.files[name] = digest
+                away.append(name)
+    if away:
         log.warning(
             "Files that are kept, though their folder is out of reach: %d, such as %s. "
-            "If it was deleted, name it once more, and they are dropped.",
+            "If it was deleted, add --drop-missing.",
             len(away),
             away[0],
         )
     return found
 
 
-def _stays(name: str, accounted_for: bool) -> bool:
-    """Of a file that was indexed earlier. A missing folder may be on a disk that is not plugged in."""
-    return os.path.lexists(name) or not (accounted_for or os.path.lexists(Path(name).parent))
+def _place(path: Path) -> Path:
+    """A link to a file keeps its own name."""
+    return Path(os.path.realpath(path.parent), path.name)
 
 
-def _under(name: str, folders: Sequence[Path]) -> bool:
-    return any(map(Path(name).is_relative_to, folders))
+def _in_reach(folder: Path) -> bool:
+    """An unplugged disk leaves no folder, or an empty one."""
+    try:
+        return any(folder.iterdir())
+    except OSError:
+        return False
 
 
-def _walk(root: Path, found: Survey, closed: list[Path]) -> Iterator[Path]:
+def _under(name: str, places: Collection[Path]) -> bool:
+    return any(each in places for each in (Path(name), *Path(name).parents))
+
+
+def _walk(root: Path, found: Survey) -> Iterator[Path]:
     """Follows links, but enters each directory once. Hidden entries and indexes are passed over."""
     if not root.is_dir():
         yield from [root] if os.path.lexists(root) else []
         return
 
     def report(error: OSError) -> None:
-        closed.append(Path(error.filename))
+        found.closed.add(Path(error.filename))
         found.fail(f"Cannot read {error.filename}: {error.strerror}.")
 
-    entered = set()
-    for folder, below, names in os.walk(root, onerror=report, followlinks=True):
-        real = Path(folder).resolve()
-        again = real in entered or (real != Path(folder) and real.is_relative_to(root))
-        if again or (RECORD in names and "pages.lance" in below):
-            below.clear()
-            continue
-        entered.add(real)
-        below[:] = sorted(name for name in below if not name.startswith("."))
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+    entered, starts = set(), [root]
+    for start in starts:  # links come last, so that a file goes by its plain path
+        for folder, below, names in os.walk(start, onerror=report):
+            if (real := os.path.realpath(folder)) in entered or (RECORD in names and "pages.lance" in below):
+                below.clear()
+                continue
+            entered.add(real)
+            below[:] = sorted(name for name in below if not name.startswith("."))
+            starts += filter(os.path.islink, (Path(folder, name) for name in below))
+            yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))

@@ -1,5 +1,6 @@
 """Brings an index in line with its files. Wherever it is killed, the next run goes on from there."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.progress import Bar
+from foveal.retrieval.record import Record
 from foveal.retrieval.store import Page, Store
 from foveal.retrieval.survey import survey
 
@@ -33,10 +35,21 @@ class IndexReport:
     errors: list[str]  # for each file or page that could not be read
 
 
-def update(store: Store, roots: Sequence[Path], embed: Embed) -> IndexReport:
-    store.versions()
+def update(
+    store: Store, roots: Sequence[Path], embed: Embed, record: Record, drop_missing: bool
+) -> IndexReport:
+    """For one who is alone with the store."""
+    resuming = store.unfinished
+    with store.changing(record):
+        store.versions()
+        # A run that was stopped may have had other paths.
+        begun = [Path(name) for name in store.files() if os.path.lexists(name)] if resuming else []
+        return _update(store, [*roots, *begun], embed, drop_missing)
+
+
+def _update(store: Store, roots: Sequence[Path], embed: Embed, drop_missing: bool) -> IndexReport:
     held = store.files()
-    found = survey(roots, held)
+    found = survey(roots, held, drop_missing)
     if found.files != held:
         store.set_files(found.files)  # first, so that no search finds what is gone
 
