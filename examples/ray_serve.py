@@ -21,6 +21,7 @@ def build(arguments: dict[str, str]) -> serve.Application:
         num_replicas=int(arguments.get("replicas", 2)),
         ray_actor_options={"num_cpus": threads, "num_gpus": int(device == "cuda")},
         max_ongoing_requests=8,  # a full batch; the router then turns to another replica
+        max_queued_requests=64,  # past these, Serve answers 503
         graceful_shutdown_timeout_s=300,
     )
     @serve.ingress(app)

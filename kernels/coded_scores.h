@@ -24,11 +24,16 @@ class CodedScores {
     const Size rows = (bytes - 4 * query.width) / (BLOCK * (2 + 3 * query.width / 8)) * BLOCK;
     if (rows <= 0) return NAN;
     const uint8_t *steps = page + 4 * query.width, *packed = steps + 2 * rows;
+    // The codes ahead are fetched a few lines at a time between products, so that no burst stalls.
+    const Size row_bytes = 3 * query.width / 8;
+    const Size lines = pieces(TILE_COLUMNS * row_bytes / 64, pieces(query.count, QUERIES));
     std::fill(best.begin(), best.end(), splat(-INFINITY));
     for (Size row = 0; row < rows; row += TILE_COLUMNS) {
+      const uint8_t *next = packed + row * row_bytes + AHEAD, *until = next + TILE_COLUMNS * row_bytes;
       with_constant<TILE_VECTORS>((rows - row) / LANES, [&](auto vectors) {
         for (int v = 0; v < vectors; ++v) unpack(packed, row + v * LANES, v);
         for (Size first = 0; first < query.count; first += QUERIES) {
+          for (Size line = 0; line < lines && next < until; ++line, next += 64) __builtin_prefetch(next);
           with_constant<QUERIES>(query.count - first, [&](auto count) {
             match<count, vectors>(first, reinterpret_cast<const Half*>(steps) + row);
           });
@@ -52,7 +57,6 @@ class CodedScores {
     for (Size word = 0; word < words; word += 8, from += 3 * PLANE) {
       Ints planes[3], *to = &codes[word * TILE_VECTORS + v];
       UNROLL for (int p = 0; p < 3; ++p) {
-        __builtin_prefetch(from + p * PLANE + AHEAD);
         planes[p] = load<Ints>(from + p * PLANE);
         to[2 * p * TILE_VECTORS] = planes[p] & 7 * EACH;
         to[(2 * p + 1) * TILE_VECTORS] = planes[p] >> 3 & 7 * EACH;
@@ -64,21 +68,27 @@ class CodedScores {
 
   template <int COUNT, int VECTORS>
   ALONE void match(Size first, const Half* steps) {
-    Ints sums[COUNT][VECTORS] = {};
-    for (Size start = 0; start < words; start += RUN) {
-      Ints parts[COUNT][VECTORS] = {};
-      const int8_t* bytes = query.bytes + first * query.width + 4 * start;
+    auto add_words = [&, width = query.width](Ints(&sums)[COUNT][VECTORS], Size start, Size count) INLINED {
+      const int8_t* bytes = query.bytes + first * width + 4 * start;
       const Ints* unpacked = &codes[start * TILE_VECTORS];
       accumulate(
-          parts, std::min(RUN, words - start),
-          [&, width = query.width](int r, Size word) INLINED { return splat_word(bytes + r * width, word); },
+          sums, count, [&](int r, Size word) INLINED { return splat_word(bytes + r * width, word); },
           [&](Size word, int v) INLINED { return unpacked[word * TILE_VECTORS + v]; },
           [](Ints sum, Ints ours, Ints theirs) INLINED { return dot_small(sum, theirs, ours); });
+    };
+    Ints sums[COUNT][VECTORS] = {};
+    if constexpr (!SATURATES) add_words(sums, 0, words);
+    for (Size start = 0; SATURATES && start < words; start += RUN) {
+      Ints parts[COUNT][VECTORS] = {};
+      add_words(parts, start, std::min(RUN, words - start));
       EACH_IN_TILE(COUNT, VECTORS) sums[r][v] += settle_small(parts[r][v]);
     }
-    EACH_IN_TILE(COUNT, VECTORS) {
-      Floats product = (widen(sums[r][v]) - zeros[first + r]) * load_halves(steps + v * LANES);
-      best[first + r] = larger(product, best[first + r]);
+    Floats step[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) step[v] = load_halves(steps + v * LANES);
+    UNROLL for (int r = 0; r < COUNT; ++r) {
+      Floats most = best[first + r], zero = splat(zeros[first + r]);
+      UNROLL for (int v = 0; v < VECTORS; ++v) most = larger((widen(sums[r][v]) - zero) * step[v], most);
+      best[first + r] = most;
     }
   }
 

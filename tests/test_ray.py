@@ -130,6 +130,25 @@ def test_the_recipe_for_replicas(two_nodes, folder, model):
             serve.shutdown()
 
 
+@pytest.mark.proof
+def test_a_local_cluster_fills_an_index(retriever, tmp_path):
+    documents = write_documents(tmp_path / "documents")
+    result = cli("index", tmp_path / "index", documents, "-m", retriever(), "--ray", "local", "--json")
+    assert json.loads(result.stdout)["added"] == 7
+    assert "Warning" not in result.stderr
+
+
+def test_a_dead_address_is_reported_at_once(folder):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        with (
+            pytest.raises(foveal.FovealError, match="Cannot reach Ray"),
+            clusters.connected(address, {"model": folder}),
+        ):
+            pass
+
+
 def test_ray_is_needed_only_for_the_flag(folder, tmp_path):
     write(tmp_path / "in.jsonl", [{"id": 1, "prompt": "Hi", "max_tokens": 1}])
     hidden = "import sys; sys.modules['ray'] = None; import foveal.__main__"

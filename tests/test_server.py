@@ -1,7 +1,9 @@
 """The server's answers are the library's, on small random models."""
 
 import base64
+import json
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,8 +90,38 @@ def test_the_other_ways_to_steer_an_answer(served, model):
         "yes",
         'n"o',
     )
-    assert text_of(served.chat("Hi", extra_body={"structured_outputs": {"regex": r"a/\d\d"}}))[:2] == "a/"
-    assert text_of(served.chat("Hi", response_format={"type": "json_object"})).startswith("{")
+    assert re.fullmatch(r"a/\d\d", text_of(served.chat("Hi", extra_body={"guided_regex": r"a/\d\d"})))
+    closing = {model._prompts.tokenizer.token_id(each): 30 for each in '"}'}
+    answer = served.chat("Hi", response_format={"type": "json_object"}, logit_bias=closing, max_tokens=99)
+    assert isinstance(json.loads(text_of(answer)), dict)
+    assert (
+        served.chat(
+            "Hi", logit_bias={token: 100}, extra_body={"stop_token_ids": [token]}
+        ).usage.completion_tokens
+        == 1
+    )
+
+
+def test_what_other_clients_add_changes_nothing(served):
+    said = {
+        "role": "assistant",
+        "content": "Yes",
+        "provider_specific_fields": {"refusal": None},
+        "function_call": None,
+    }
+    usual = {
+        "min_tokens": 0,
+        "skip_special_tokens": True,
+        "add_generation_prompt": True,
+        "top_k": -1,
+        "user": "a",
+    }
+    usual |= {
+        "mm_processor_kwargs": {"do_sample_frames": True},
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    plain = served.chat(messages=[user("Hi"), {"role": "assistant", "content": "Yes"}, user("Why?")])
+    assert text_of(served.chat(messages=[user("Hi"), said, user("Why?")], extra_body=usual)) == text_of(plain)
 
 
 def test_completions_take_a_prompt_as_it_is(served, alone):

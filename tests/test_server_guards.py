@@ -182,6 +182,8 @@ def test_a_mistake_is_named(stream, model):
         for content, options, words in [
             ([image(data_url(PNG[:900]))], {}, "Medium 1 (image_url) is damaged"),
             (["Hi"], {"extra_body": {"mirostat": 2}}, "mirostat is not a known name"),
+            (["Hi"], {"extra_body": {"guided_regex": "("}}, "cannot be enforced"),
+            (["Hi"], {"messages": [user("")] * 4097}, "at most 4096"),
             (["Hi"], {"top_p": 7}, "top_p"),
             (["Hi"], {"n": 17}, "n is 17"),
             (["Hi"], {"max_tokens": 0}, "max_tokens"),
@@ -194,4 +196,7 @@ def test_a_mistake_is_named(stream, model):
         for body in ("", "[]", "[" * 100_000, json.dumps({"messages": [user("\ud800")]}), '{"\\ud800": 1}'):
             answer = served.http.post("/v1/chat/completions", content=body)
             assert (answer.status_code, answer.json()["error"]["type"]) == (400, "invalid_request_error")
+        assert served.http.post("/v1/completions", json={"prompt": [1 << 32]}).status_code == 400
+        renamed = {"Host": "stranger.test:8000", "Origin": "http://stranger.test:8000"}
+        assert "--allowed-origins" in refusal(served, "Hi", extra_headers=renamed)
         assert served.http.get("/v1/absent").json()["error"]["type"] == "not_found_error"

@@ -123,6 +123,10 @@ def test_a_forced_call_and_a_schema_wait_for_the_reasoning(taught, monkeypatch):
     )
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": PARAMETERS}}
     jsonschema.validate(json.loads(text_of(served.chat("Hi", response_format=form, **options))), PARAMETERS)
+    for text, calls in [(CALL, 1), (json.dumps(ARGUMENTS), 0)]:  # either may come, when both are asked for
+        dictate(monkeypatch, tokenizer, text)
+        message = served.chat("Hi", tools=TOOLS, response_format=form, max_tokens=200).choices[0].message
+        assert (len(message.tool_calls or ()), message.content) == (calls, None if calls else text)
     monkeypatch.undo()
     assert (
         served.chat("Hi", tools=TOOLS, tool_choice="required", max_tokens=200).choices[0].message.tool_calls

@@ -54,14 +54,14 @@ def load(
         model, wishes, precision=precision, hico=hico, revision=revision, token=token, offline=offline
     )
     manifest = read_whole_folder(folder)
-    context = usable_context(context, manifest.context)
+    tokens = usable_context(context, manifest.context)
     if prompt_lookup and manifest.buckets:
         raise RequestError("A static folder decodes one token at a time, so it has no prompt lookup.")
     backends = started(placed_folder(folder, manifest, wishes), settings.threads)
     if manifest.precision == "f32" and (narrow := [each.name for each in backends if each.in_f16]):
         log.warning("The weights are in f32, but this device (%s) computes in f16.", narrow[0])
     slots = 1 if manifest.retrieval else settings.max_batch  # only answers run side by side
-    graphs = Graphs(folder, manifest, backends, slots, context)
+    graphs = Graphs(folder, manifest, backends, slots, tokens)
     engine = Engine(
         graphs,
         cache_bytes=settings.cache_mb << 20,

@@ -1,7 +1,7 @@
 """A loaded model."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -39,11 +39,18 @@ class Model:
     """Made by `foveal.load`. Threads can share one, and their requests are batched."""
 
     def __init__(
-        self, folder: Path, manifest: Manifest, engine: Engine, context: int, started: float, given: str
+        self,
+        folder: Path,
+        manifest: Manifest,
+        engine: Engine,
+        context: int | None,
+        started: float,
+        given: str,
     ) -> None:
         self._given = given
         self._manifest = manifest
-        self._prompts = _prompt_builder(folder, manifest, context)
+        self._prompts = _prompt_builder(folder, manifest, context or manifest.context)
+        self._context_was_chosen = context is not None
         self._open_engine: Engine | None = engine
         self._load_s = time.perf_counter() - started
 
@@ -231,7 +238,7 @@ class Model:
         *,
         detokenizer: Detokenizer | None = None,
         logprobs: int | None = None,
-        ignore_eos: bool = False,
+        stops: Collection[int] | None = None,
     ) -> Job:
         if max(built.token_ids) >= self._manifest.decoder.vocabulary:
             raise RequestError(
@@ -252,7 +259,7 @@ class Model:
             detokenizer or self._prompts.detokenizer(built, settings.stop),
             partial(self._prompts.boxes, built),
             max_tokens=max_tokens,
-            stop_token_ids=() if ignore_eos else self._manifest.stop_token_ids,
+            stop_token_ids=self._manifest.stop_token_ids if stops is None else stops,
             started=started,
             logprobs=logprobs,
         )

@@ -163,6 +163,9 @@ def serve(
     model: flags.Model = DEFAULT_MODEL,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    drain_timeout: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="For open requests to finish after SIGTERM.")
+    ] = 300,
     api_key: Annotated[
         str | None, typer.Option(envvar="FOVEAL_API_KEY", metavar="KEY", help="That callers must send.")
     ] = None,
@@ -217,7 +220,7 @@ def serve(
     from foveal.cli.serving import run_server
 
     options = {name: call.params[name] for name in ServerOptions.__optional_keys__}
-    run_server(host, port, flags.for_load(call.params), options)
+    run_server(host, port, drain_timeout, flags.for_load(call.params), options)
 
 
 @app.command()
@@ -227,7 +230,10 @@ def index(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="PDFs, pictures and folders.")],
     model: flags.Retriever = None,
     compact: Annotated[
-        bool, typer.Option("--compact", help="Keep only the codes: a sixth of the size, with close scores.")
+        bool, typer.Option("--compact", help="Keep only the codes: a sixth of the size, and a rougher order.")
+    ] = False,
+    drop_missing: Annotated[
+        bool, typer.Option("--drop-missing", help="Also drop files whose whole folder is gone.")
     ] = False,
     ray: flags.Ray = None,
     as_json: flags.Json = False,
@@ -250,7 +256,9 @@ def index(
     from foveal.cli.searching import update_index
 
     choices = {"compact": compact or None, "detail": detail, "max_pixels": max_pixels, "ray": ray}
-    update_index(folder, paths, flags.for_load(call.params), as_json=as_json, **choices)
+    update_index(
+        folder, paths, flags.for_load(call.params), as_json=as_json, drop_missing=drop_missing, **choices
+    )
 
 
 @app.command()

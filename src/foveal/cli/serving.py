@@ -3,7 +3,9 @@
 import ipaddress
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -23,33 +25,51 @@ class _Server(uvicorn.Server):
             host, port, *_ = each.getsockname()
             log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        super().handle_exit(sig, frame)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Finishing the open requests. Ctrl-C stops at once.")
         await super().shutdown(sockets)
 
 
-def run_server(host: str, port: int, loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+def run_server(
+    host: str, port: int, drain_timeout: int, loading: Mapping[str, Any], options: Mapping[str, Any]
+) -> None:
     checked(Settings, stated(options))
     with _bound(host, port) as listener:  # first, so that a port in use is reported before a long load
         if not options["api_key"] and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Anyone who can reach %s can use this server. Consider --api-key.", host)
         with load(**loading) as model:
             config = uvicorn.Config(
-                create_app(model, **options), log_level="warning", access_log=False, ws="none"
+                create_app(model, **options),
+                log_level="warning",
+                access_log=False,
+                ws="none",
+                timeout_graceful_shutdown=drain_timeout,
             )
             # Once it has drained, uvicorn raises the signal again.
             signal.signal(signal.SIGTERM, lambda *_: None)
+            with _listening(host, port):  # another server may have begun meanwhile
+                listener.listen()
             _Server(config).run([listener])
 
 
 def _bound(host: str, port: int) -> socket.socket:
     """Not yet listening, so that callers are refused, and do not hang, while the model loads."""
-    try:
+    with _listening(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+    return listener
+
+
+@contextmanager
+def _listening(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise FovealError(f"Cannot listen on {host}:{port}: {reason}. Change --host or --port.") from error
-    return listener

@@ -42,7 +42,9 @@ class PromptBuilder:
         )
         attachments = [part for turn in turns for part in turn.parts if isinstance(part, Attachment)]
         layouts = [self.lay_out(each, framing) for each in attachments]
-        return self.of_text(self._render(turns, thinking, tools), layouts)
+        text = self._render(turns, thinking, tools)
+        self.check_characters(len(self.tokenizer.unmarked(text)))  # tools, and very many turns, count too
+        return self.of_text(text, layouts)
 
     def of_text(self, text: str, layouts: Sequence[Layout]) -> Prompt:
         """`text` has a slot for each medium, and what a user typed in it is protected."""

@@ -46,11 +46,12 @@ def of_schema(schema: object) -> Grammar:
     return replace(_checked(f"start: {_json(schema)}"), parse=json.loads)
 
 
-def of_calls(parameters: Mapping[str, Any]) -> Grammar:
-    """An object with the `name` of one of these functions, and its `arguments`."""
+def of_calls(parameters: Mapping[str, Any], otherwise: Grammar | None = None) -> Grammar:
+    """An object with the `name` of one of these functions and its `arguments`; or what is `otherwise`."""
     starts = (json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in parameters)
     calls = (f'{start} {_json(each)} "}}"' for start, each in zip(starts, parameters.values(), strict=True))
-    return _checked(f"start: {' | '.join(calls)}")
+    other = [otherwise.lark.removeprefix(f"{_OPTIONS}start: ")] if otherwise else []
+    return _checked(f"start: {' | '.join([*calls, *other])}")
 
 
 def of_choices(choices: Sequence[str]) -> Grammar:

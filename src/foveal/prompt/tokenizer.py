@@ -68,6 +68,9 @@ class Tokenizer:
     def protect(self, text: str) -> str:
         return self._typed.sub(self._mark, text)
 
+    def unmarked(self, text: str) -> str:
+        return text.replace(self._mark, "")
+
     def split(self, text: str, slots: Iterable[str]) -> list[str]:
         """Cut `text` at each unmarked slot. The slots stay, at the odd indices."""
         return re.split(f"(?<!{self._mark})({_any_of(slots)})", text)

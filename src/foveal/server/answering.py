@@ -5,7 +5,6 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from starlette.responses import Response, StreamingResponse
@@ -14,6 +13,7 @@ from foveal.engine.job import Job
 from foveal.engine.sampling import Chances
 from foveal.server import protocol
 from foveal.server.errors import as_json, body_of, refusal_of
+from foveal.server.gate import Held
 from foveal.server.service import Service
 
 
@@ -30,11 +30,11 @@ class Choice(ABC):
                 self.job.unread,
                 self.job.chances,
             )  # it ends after its last text
+            if isinstance(ended, Exception):
+                raise ended
             self._ended = bool(ended)
             text = "".join([unread.popleft() for _ in range(len(unread))])
-            yield from self.chunks(
-                text, [chances.popleft() for _ in range(len(chances))], str(ended) if ended else None
-            )
+            yield from self.chunks(text, [chances.popleft() for _ in range(len(chances))], ended)
 
     @abstractmethod
     def chunks(self, text: str, chances: list[Chances], reason: str | None) -> Iterator[dict[str, Any]]: ...
@@ -44,7 +44,7 @@ class Choice(ABC):
 
 
 async def respond(
-    service: Service, request: protocol.Generation, choices: Sequence[Choice], held: ExitStack
+    service: Service, request: protocol.Generation, choices: Sequence[Choice], held: Held
 ) -> Response:
     jobs, chat = [each.job for each in choices], isinstance(request, protocol.Chat)
     head = {
@@ -62,11 +62,13 @@ async def respond(
         return as_json(head | {"choices": whole, **_totals(jobs, request.n)})
 
     def news() -> str:
-        for job in jobs:
-            if isinstance(job.outcome, Exception):
-                raise job.outcome
         chunks = ({"index": at, **chunk} for at, each in enumerate(choices) for chunk in each.news())
-        return "".join(_event(head | {"choices": [chunk]}) for chunk in chunks)
+        so_far = (
+            {"usage": _totals(jobs, request.n)["usage"]}
+            if request.stream_options.continuous_usage_stats
+            else {}
+        )
+        return "".join(_event(head | {"choices": [chunk]} | so_far) for chunk in chunks)
 
     async def events() -> AsyncIterator[str]:
         try:
@@ -102,6 +104,6 @@ def _totals(jobs: Sequence[Job], choices: int) -> dict[str, Any]:
             "prompt_ms": 1000 * first.first_token_s,
             "predicted_n": len(first.token_ids),
             "predicted_ms": 1000 * first.decode_s,
-            "predicted_per_second": later and later / first.decode_s,
+            "predicted_per_second": later / first.decode_s if later > 0 else 0,
         },
     }

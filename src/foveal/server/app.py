@@ -1,7 +1,6 @@
 """The routes."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from importlib.resources import files
 from typing import Any, Unpack
 
@@ -20,12 +19,12 @@ from foveal.server import protocol
 from foveal.server.chat import chat
 from foveal.server.completions import complete
 from foveal.server.errors import Refusal, as_json, response_of
-from foveal.server.gate import Gate
+from foveal.server.gate import Gate, Held
 from foveal.server.pooling import pool, rerank, score
 from foveal.server.service import Service
 from foveal.server.settings import Settings
 
-Handler = Callable[[Service, Any, ExitStack], Awaitable[Response]]
+Handler = Callable[[Service, Any, Held], Awaitable[Response]]
 
 _POSTS: list[tuple[tuple[str, ...], type[protocol.Request], Handler]] = [
     (("/v1/chat/completions", "/chat/completions"), protocol.Chat, chat),

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -16,11 +15,12 @@ from foveal.prompt import grammars
 from foveal.prompt.grammars import check_depth
 from foveal.prompt.marks import MARKS, THOUGHT_END
 from foveal.prompt.messages import Turn
-from foveal.prompt.template import THINKING, ChatTemplate
+from foveal.prompt.template import THINKING
 from foveal.server import protocol
 from foveal.server.answering import Choice, respond
 from foveal.server.contents import Contents
 from foveal.server.errors import Refusal
+from foveal.server.gate import Held
 from foveal.server.replies import Sorter
 from foveal.server.service import Service, grammar_of
 from foveal.server.tools import form_of
@@ -85,9 +85,9 @@ class _ChatChoice(Choice):
         }
 
 
-async def chat(service: Service, request: protocol.Chat, held: ExitStack) -> Response:
+async def chat(service: Service, request: protocol.Chat, held: Held) -> Response:
     service.model._check_generates()
-    started, contents, turns = time.perf_counter(), Contents(service.settings), []
+    started, contents, turns = time.perf_counter(), Contents(service.settings, held), []
     uses_tools = any(each.tool_calls or each.role == "tool" for each in request.messages)
     if (uses_tools or (request.tools and request.tool_choice != "none")) and not form_of(
         service.prompts.template
@@ -127,14 +127,18 @@ def _choices(service: Service, request: protocol.Chat, turns: list[Turn], starte
             )
         grammar, form = grammars.of_calls(functions), "bare"
     elif grammar and tools:
-        raise Refusal(
-            "An answer that fits response_format can call no tool. Set tool_choice to none.", param="tools"
-        )
+        grammar, form = grammars.of_calls(functions, otherwise=grammar), "bare"
 
     offered = [each.model_dump(exclude_none=True) for each in tools] or None
-    prompt = prompts.build(turns, service.framing(request), _thinking(request, template), offered)
+    wish, switched = _thinking(request), template is not None and not template.variables.isdisjoint(THINKING)
+    prompt = prompts.build(turns, service.framing(request), wish if switched else None, offered)
     logprobs = request.top_logprobs if request.logprobs else None
     thinking = prompts.opens_thought(prompt)
+    if not switched and wish not in (None, thinking):
+        raise Refusal(
+            f"The model's chat template has no switch for thinking, "
+            f"which is always {'on' if thinking else 'off'}."
+        )
     may_think = template is not None and THOUGHT_END in template.source and not grammar
     shown = MARKS if form or thinking or may_think else ()
     jobs = service.jobs(
@@ -152,8 +156,7 @@ def _choices(service: Service, request: protocol.Chat, turns: list[Turn], starte
     ]
 
 
-def _thinking(request: protocol.Chat, template: ChatTemplate | None) -> bool | None:
-    """A switch that turns off what the model does not have asks for nothing."""
+def _thinking(request: protocol.Chat) -> bool | None:
     wishes = {request.reasoning_effort != "none"} if request.reasoning_effort else set()
     for name, value in request.chat_template_kwargs.items():
         if name not in THINKING or not isinstance(value, bool):
@@ -165,8 +168,7 @@ def _thinking(request: protocol.Chat, template: ChatTemplate | None) -> bool | N
         wishes.add(value == THINKING[name])
     if len(wishes) > 1:
         raise Refusal("The request turns thinking both on and off.", param="chat_template_kwargs")
-    switched = template is not None and not template.variables.isdisjoint(THINKING)
-    return wishes.pop() if wishes and (switched or True in wishes) else None
+    return wishes.pop() if wishes else None
 
 
 def _fields(message: protocol.Message) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +14,7 @@ from foveal.engine.sampling import Chances
 from foveal.server import protocol
 from foveal.server.answering import Choice, respond
 from foveal.server.errors import Refusal
+from foveal.server.gate import Held
 from foveal.server.service import Service, grammar_of
 
 
@@ -53,7 +53,7 @@ class _TextChoice(Choice):
         }
 
 
-async def complete(service: Service, request: protocol.Completion, held: ExitStack) -> Response:
+async def complete(service: Service, request: protocol.Completion, held: Held) -> Response:
     return await respond(service, request, await run_in_threadpool(_choices, service, request), held)
 
 

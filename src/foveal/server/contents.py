@@ -16,6 +16,7 @@ from foveal.options import Detail
 from foveal.prompt.messages import Attachment, checked_text
 from foveal.server import protocol
 from foveal.server.errors import Refusal
+from foveal.server.gate import Held
 from foveal.server.settings import Settings
 from foveal.server.sources import Sources, from_base64
 
@@ -27,11 +28,15 @@ _MOST_FRAMES = 1024
 class Contents:
     """For one request."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._sources, self._count = settings, Sources(settings), 0
+    def __init__(self, settings: Settings, held: Held) -> None:
+        self._settings, self._sources, self._count = settings, Sources(settings, held), 0
+        self._parts = 0
 
     async def read(self, parts: protocol.Parts) -> list[str | Attachment]:
         read: list[str | Attachment] = []
+        self._parts += len(parts)
+        if self._parts > 4 * protocol.MOST_PARTS:
+            raise Refusal(f"The request has over {4 * protocol.MOST_PARTS:,} parts. Send fewer.")
         for part in parts:
             if isinstance(part, protocol.Text):
                 read.append(checked_text(part.text))

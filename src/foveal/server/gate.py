@@ -1,6 +1,7 @@
 """What each request passes first: the key, the queue and its body's size. It ends if its client leaves."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -14,9 +15,23 @@ from foveal.server.settings import Settings
 
 BODIES_HELD = 8  # all bodies in memory together may be as large as this many of the largest
 _OPEN = ("/", "/health")
-_BODY_PAUSE_S = 30
+_CLIENT_PATIENCE_S = 120  # for a whole body, and for each piece of an answer to be taken
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|::1|\[::1\])(:\d+)?")
 _RETRY = {"Retry-After": "1"}
 _CLIENT_LEFT = 499  # as nginx counts it
+
+
+class Held(ExitStack):
+    """What one request holds until it ends: its place, its bytes and its jobs."""
+
+    def __init__(self, everyone: Collection["Held"], most: int) -> None:
+        super().__init__()
+        self._everyone, self._most, self._size = everyone, most, 0
+
+    def take(self, size: int) -> None:
+        if size + sum(each._size for each in self._everyone) > self._most:
+            raise Refusal("The queue is full of large requests. Try again soon.", 429, headers=_RETRY)
+        self._size += size
 
 
 class Gate:
@@ -27,8 +42,8 @@ class Gate:
     ) -> None:
         self._app, self._settings, self._places = app, settings, places
         self._metrics, self._routes = metrics, routes
-        self._inside = self._bytes = 0
-        metrics.open_requests.set_function(lambda: self._inside)
+        self._inside: set[Held] = set()
+        metrics.open_requests.set_function(lambda: len(self._inside))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,9 +59,9 @@ class Gate:
         try:
             self._check_caller(request, path)
             if request.method == "POST":
-                with ExitStack() as request.state.held:
-                    self._enter(request.state.held)
-                    request.state.body = await self._body(request)
+                with Held(self._inside, BODIES_HELD * self._settings.max_body_bytes) as held:
+                    self._admit(held)
+                    request.state.held, request.state.body = held, await self._body(request, held)
                     await self._while_connected(scope, receive, noting)
             else:
                 await self._app(scope, receive, noting)
@@ -66,8 +81,8 @@ class Gate:
         origin = headers.get("origin")
         if (
             origin
-            and not {origin, "*"} & set(settings.allowed_origins)
-            and origin.partition("://")[2] != headers.get("host")
+            and {origin, "*"}.isdisjoint(settings.allowed_origins)
+            and not self._is_own(request, origin)
         ):
             raise Refusal(f"Pages from {origin:.100} may not call this server. See --allowed-origins.", 403)
         if settings.api_key and path not in _OPEN:
@@ -81,35 +96,30 @@ class Gate:
                     headers={"WWW-Authenticate": "Bearer"},
                 )
 
-    def _enter(self, held: ExitStack) -> None:
-        if self._inside >= self._places:
-            raise Refusal(
-                f"The queue is full, with {self._inside} requests. Try again soon.", 429, headers=_RETRY
-            )
-        self._count(held, requests=1)
+    def _is_own(self, request: Request, origin: str) -> bool:
+        """A stranger's name can be pointed at this machine's loopback, which only a key guards against."""
+        host, listening = origin.partition("://")[2], (request.scope.get("server") or [""])[0]
+        exposed = not self._settings.api_key and _LOOPBACK.fullmatch(listening)
+        return host == request.headers.get("host") and bool(not exposed or _LOOPBACK.fullmatch(host))
 
-    def _count(self, held: ExitStack, requests: int = 0, size: int = 0) -> None:
-        def add(sign: int) -> None:
-            self._inside += sign * requests
-            self._bytes += sign * size
+    def _admit(self, held: Held) -> None:
+        if (inside := len(self._inside)) >= self._places:
+            raise Refusal(f"The queue is full, with {inside} requests. Try again soon.", 429, headers=_RETRY)
+        self._inside.add(held)
+        held.callback(self._inside.remove, held)
 
-        add(1)
-        held.callback(add, -1)
-
-    async def _body(self, request: Request) -> bytearray:
+    async def _body(self, request: Request, held: Held) -> bytearray:
         limit, body, chunks = self._settings.max_body_bytes, bytearray(), request.stream()
         stated = request.headers.get("content-length", "")
-        while max(len(body), int(stated) if stated.isdecimal() else 0) <= limit:
-            if self._bytes > BODIES_HELD * limit:
-                raise Refusal("The queue is full of large requests. Try again soon.", 429, headers=_RETRY)
-            try:
-                chunk = await asyncio.wait_for(anext(chunks, None), _BODY_PAUSE_S)
-            except TimeoutError as error:
-                raise Refusal(f"The body stopped coming for {_BODY_PAUSE_S} seconds.", 408) from error
-            if chunk is None:
-                return body
-            body += chunk
-            self._count(request.state.held, size=len(chunk))
+        try:
+            async with asyncio.timeout(_CLIENT_PATIENCE_S):
+                while max(len(body), int(stated) if stated.isdecimal() else 0) <= limit:
+                    if (chunk := await anext(chunks, None)) is None:
+                        return body
+                    held.take(len(chunk))
+                    body += chunk
+        except TimeoutError as error:
+            raise Refusal(f"The body did not arrive within {_CLIENT_PATIENCE_S} seconds.", 408) from error
         raise Refusal(f"The body is over the limit of {limit:,} bytes (--max-body-mb). Send less.", 413)
 
     async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -121,7 +131,11 @@ class Gate:
         async def sending(message: Message) -> None:
             nonlocal finished
             finished = message["type"] == "http.response.body" and not message.get("more_body")
-            await send(message)
+            try:
+                async with asyncio.timeout(_CLIENT_PATIENCE_S):
+                    await send(message)
+            except TimeoutError as error:
+                raise ClientDisconnect from error
 
         work = asyncio.ensure_future(self._app(scope, never, sending))
         leaving = asyncio.ensure_future(receive())  # the body is read, so only a disconnect can come

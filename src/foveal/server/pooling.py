@@ -4,7 +4,6 @@ import base64
 import secrets
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -17,12 +16,13 @@ from foveal.retrieval.scores import maxsim
 from foveal.server import protocol
 from foveal.server.contents import Contents
 from foveal.server.errors import Refusal, as_json
+from foveal.server.gate import Held
 from foveal.server.service import Service
 
 _PAGE_WORDS = "Describe the image."  # vLLM's clients send the words of the page's prompt along
 
 
-async def pool(service: Service, request: protocol.Pooling, held: ExitStack) -> Response:
+async def pool(service: Service, request: protocol.Pooling, held: Held) -> Response:
     if bool(request.input) == bool(request.messages):
         raise Refusal("Give either input, with queries, or messages, with pages.", param="input")
     texts = [request.input] if isinstance(request.input, str) else request.input
@@ -43,7 +43,7 @@ async def pool(service: Service, request: protocol.Pooling, held: ExitStack) -> 
     return await run_in_threadpool(written)
 
 
-async def score(service: Service, request: protocol.Score, held: ExitStack) -> Response:
+async def score(service: Service, request: protocol.Score, held: Held) -> Response:
     scores, vectors = await _scores(
         service, request, _listed(request.queries), _listed(request.documents), held
     )
@@ -51,7 +51,7 @@ async def score(service: Service, request: protocol.Score, held: ExitStack) -> R
     return as_json(_head(service, "score", vectors) | {"data": rows})
 
 
-async def rerank(service: Service, request: protocol.Rerank, held: ExitStack) -> Response:
+async def rerank(service: Service, request: protocol.Rerank, held: Held) -> Response:
     documents = _listed(request.documents)
     scores, vectors = await _scores(service, request, [request.query], documents, held)
     results: list[dict[str, Any]] = []
@@ -85,7 +85,7 @@ async def _scores(
     request: protocol.Request,
     queries: list[protocol.Content],
     documents: list[protocol.Content],
-    held: ExitStack,
+    held: Held,
 ) -> tuple[list[float], list[Vectors]]:
     """One query for all documents, or one for each. A document of several pages scores as its best."""
     if not documents or len(queries) not in (1, len(documents)):
@@ -99,13 +99,13 @@ async def _scores(
 
 
 async def _embed(
-    service: Service, request: protocol.Request, items: Sequence[protocol.Content], held: ExitStack
+    service: Service, request: protocol.Request, items: Sequence[protocol.Content], held: Held
 ) -> list[list[Vectors]]:
     """For each item, the vectors of its text or of each of its pages."""
     embedder = Embedder(service.model._engine, service.prompts, retrieval_prompts(service.model._manifest))
     if len(items) > protocol.MOST_ITEMS:
         raise Refusal(f"The limit is {protocol.MOST_ITEMS} items to a request. Send fewer.")
-    contents, framing = Contents(service.settings), service.framing(request)
+    contents, framing = Contents(service.settings, held), service.framing(request)
 
     def jobs_of(parts: Sequence[str | Attachment]) -> list[VectorJob]:
         pages, text = (

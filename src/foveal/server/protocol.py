@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    Json,
     NonNegativeInt,
     PositiveInt,
     ValidationError,
@@ -19,6 +20,7 @@ from foveal.prompt.grammars import MAX_DEPTH, check_depth
 from foveal.server.errors import Refusal
 
 MOST_CHOICES = 16
+MOST_PARTS = 4096  # of a message, and messages of a request
 MOST_ITEMS = 256  # prompts, inputs or documents
 Parsed = TypeVar("Parsed", bound=BaseModel)
 Schema = dict[str, Any]
@@ -102,7 +104,7 @@ Parts = list[Annotated[Text | Image | Video | File | Embeds, Field(discriminator
 
 
 class Content(Strict):
-    content: Parts = []
+    content: Annotated[Parts, Field(max_length=MOST_PARTS)] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -124,14 +126,16 @@ class Call(Loose):
 
 
 class Message(Content):
+    model_config = ConfigDict(extra="ignore")  # clients send earlier answers back with notes of their own
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     name: str | None = None
     tool_calls: list[Call] = []
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    annotations: Any = None  # these two come back with an earlier answer
-    parsed: Any = None
+    function_call: None = None
+    audio: None = None
 
 
 class Function(Strict):
@@ -160,7 +164,7 @@ class ResponseFormat(Strict):
 
 
 class Structured(Strict):
-    body: Schema | None = Field(None, alias="json")
+    body: Schema | Json[Schema] | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Annotated[list[str], Field(min_length=1)] | None = None
@@ -169,12 +173,16 @@ class Structured(Strict):
 class StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
+    continuous_usage_stats: bool = False
 
 
 class Seeing(Strict):
+    do_sample_frames: Literal[True] = Field(True, exclude=True)
     max_pixels: PositiveInt | None = None
     fps: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
-    max_frames: PositiveInt | None = Field(None, validation_alias=AliasChoices("max_frames", "num_frames"))
+    max_frames: Annotated[int, Field(ge=-1)] | None = Field(
+        None, validation_alias=AliasChoices("max_frames", "num_frames")
+    )
 
 
 class Request(Strict):
@@ -197,7 +205,10 @@ class Generation(Request):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
-    max_tokens: Annotated[int, Field(ge=-1)] | None = None  # llama-server's -1 is no limit
+    # -1 is no limit, here and for top_k and max_frames.
+    max_tokens: Annotated[int, Field(ge=-1)] | None = Field(
+        None, validation_alias=AliasChoices("max_tokens", "n_predict")
+    )
     max_completion_tokens: PositiveInt | None = None
     stop: (
         Annotated[str, Field(max_length=1000)]
@@ -215,13 +226,20 @@ class Generation(Request):
     )
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
     ignore_eos: bool = False
+    stop_token_ids: Annotated[list[NonNegativeInt], Field(max_length=64)] = []
+    min_tokens: Literal[0] = 0
+    skip_special_tokens: Literal[True] = True
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Field(min_length=1)] | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: Structured = Structured()
-    guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
+    guided_json: Schema | Json[Schema] | None = Field(
+        None, validation_alias=AliasChoices("guided_json", "json_schema")
+    )
 
 
 class Chat(Generation):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_PARTS)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     tools: Annotated[list[Tool], Field(max_length=128)] = []
@@ -230,6 +248,8 @@ class Chat(Generation):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     modalities: list[Literal["text"]] = []
+    add_generation_prompt: Literal[True] = True
+    continue_final_message: Literal[False] = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -238,7 +258,7 @@ class Chat(Generation):
         return self
 
 
-Tokens = list[Annotated[int, Field(ge=0, strict=True)]]
+Tokens = list[Annotated[int, Field(ge=0, lt=1 << 31, strict=True)]]
 
 
 class Completion(Generation):
@@ -250,7 +270,7 @@ class Completion(Generation):
 
 class Pooling(Request):
     input: str | list[str] = []
-    messages: list[Message] = []
+    messages: Annotated[list[Message], Field(max_length=MOST_PARTS)] = []
     task: Literal["token_embed"] = "token_embed"
     encoding_format: Literal["float", "base64"] = "float"
 

@@ -13,6 +13,7 @@ from foveal.progress import log
 from foveal.prompt import grammars
 from foveal.prompt.grammars import Grammar
 from foveal.prompt.inputs import Framing, Prompt
+from foveal.prompt.messages import checked_text
 from foveal.server import protocol
 from foveal.server.errors import Refusal
 from foveal.server.metrics import Metrics
@@ -27,7 +28,7 @@ class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings, self.started = model, settings, int(time.time())
         self.name = settings.served_model_name or model._manifest.source
-        self.plan = plan(model, settings, may_shorten=model._prompts.context == model._manifest.context)
+        self.plan = plan(model, settings, may_shorten=not model._context_was_chosen)
         if self.plan.context < model._prompts.context:
             log.warning(
                 "The context is %s tokens, as the model's %s do not fit in memory. "
@@ -42,6 +43,8 @@ class Service:
         own = self.settings.model_dump(include=set(Framing.model_fields))
         asked = stated(request.mm_processor_kwargs.model_dump())
         asked |= stated(request.media_io_kwargs.get("video", protocol.Seeing()).model_dump())
+        if asked.get("max_frames", 1) < 1:
+            del asked["max_frames"]
         for name in ("max_pixels", "max_frames"):
             if own[name] and asked.get(name, 0) > own[name]:
                 raise Refusal(f"{name} is {asked[name]:,}, and this server's limit is {own[name]:,}.")
@@ -68,8 +71,8 @@ class Service:
         self.check_planned(prompt)
         if (token := max(request.logit_bias, default=0)) >= self.model._manifest.decoder.vocabulary:
             raise Refusal(f"logit_bias has the token {token}, and the model has not.", param="logit_bias")
-        if grammar and request.ignore_eos:
-            raise Refusal("An answer under a schema ends with it. Leave ignore_eos out.", param="ignore_eos")
+        if grammar and (request.ignore_eos or request.stop_token_ids):
+            raise Refusal("An answer under a schema ends with it. Leave ignore_eos and stop_token_ids out.")
         room = self.prompts.context - len(prompt.token_ids) + 1
         limit = next(
             each
@@ -83,6 +86,10 @@ class Service:
             "schema": grammar,
         }
         settings, jobs = checked(RequestSettings, self.model._manifest.sampling | stated(options)), []
+        stops = [
+            *request.stop_token_ids,
+            *(() if request.ignore_eos else self.model._manifest.stop_token_ids),
+        ]
         for choice in range(request.n):
             seed = None if request.seed in (None, -1) else ((request.seed or 0) + choice) % (1 << 64)
             sampler = Sampler(
@@ -97,7 +104,7 @@ class Service:
                     sampler,
                     detokenizer=detokenizer,
                     logprobs=logprobs,
-                    ignore_eos=request.ignore_eos,
+                    stops=stops,
                 )
             )
         return jobs
@@ -115,8 +122,12 @@ def grammar_of(request: protocol.Generation) -> Grammar | None:
         request.guided_json,
     ]
     asked = [grammars.of_schema(each) for each in schemas if each is not None]
-    asked += [] if own.regex is None else [grammars.of_pattern(own.regex)]
-    asked += [grammars.of_choices(own.choice)] if own.choice else []
+    asked += [
+        grammars.of_pattern(checked_text(each))
+        for each in (own.regex, request.guided_regex)
+        if each is not None
+    ]
+    asked += [grammars.of_choices(each) for each in (own.choice, request.guided_choice) if each]
     if len(asked) > 1:
         raise Refusal("The request constrains its answer in two ways. Keep one.", param="response_format")
     return asked[0] if asked else None

@@ -12,6 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from foveal.errors import MediaError
 from foveal.media.files import read_file
 from foveal.server.errors import Refusal
+from foveal.server.gate import Held
 from foveal.server.settings import Settings
 
 _MOST_REDIRECTS = 5
@@ -28,8 +29,8 @@ def from_base64(text: str, name: str) -> bytes:
 class Sources:
     """For one request. What it reads from files and hosts is limited as its body is."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._left = settings, settings.max_body_bytes
+    def __init__(self, settings: Settings, held: Held) -> None:
+        self._settings, self._held, self._left = settings, held, settings.max_body_bytes
         self._deadline = asyncio.get_running_loop().time() + settings.fetch_timeout
 
     async def read(self, url: str, name: str) -> bytes:
@@ -42,12 +43,13 @@ class Sources:
         if scheme in _PORTS:
             return await self._fetch(url)
         if scheme == "file":
-            return await run_in_threadpool(
-                self._local, unquote(url[5:].removeprefix("//localhost").removeprefix("//"))
-            )
+            named = unquote(url[5:].removeprefix("//localhost").removeprefix("//"))
+            path, size = await run_in_threadpool(self._local, named)
+            self._spend(size)
+            return await run_in_threadpool(read_file, path, size)
         raise MediaError(f"{name} is not a data, http, https or file URL: {url:.40}. Send a data URL.")
 
-    def _local(self, name: str) -> bytes:
+    def _local(self, name: str) -> tuple[Path, int]:
         folder = self._settings.allowed_local_media_path
         if folder is None:
             raise MediaError(
@@ -60,8 +62,7 @@ class Sources:
             found = False
         if not found:  # one message, so that it tells nothing of what lies outside
             raise MediaError(f"{name:.200} is not a file in the directory that this server may read.")
-        self._spend(path.stat().st_size)
-        return read_file(path, self._settings.max_body_bytes)
+        return path, path.stat().st_size
 
     async def _fetch(self, given: str) -> bytes:
         try:
@@ -108,3 +109,4 @@ class Sources:
         if self._left < 0:
             limit = self._settings.max_body_bytes
             raise Refusal(f"The request's media are over the limit of {limit:,} bytes (--max-body-mb).", 413)
+        self._held.take(size)
