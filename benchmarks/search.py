@@ -108,7 +108,7 @@ def rows(corpus: Corpus, count: int, asked: int, plaid: bool, scratch: Path) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pages", nargs="+", type=int, default=[1000, 10_000])
-    parser.add_argument("--queries", type=int, default=50, help="of each kind, up to 100")
+    parser.add_argument("--queries", type=int, default=30, help="of each kind, up to 100")
     parser.add_argument("--no-fast-plaid", action="store_true", help="it is slow to build on a CPU")
     given, corpus = parser.parse_args(), Corpus.of(SOURCES)
     head = ["Pages", "", "Planted: recall@10", "ms", "Text: recall@10", "ms", "KB a page", "Build, s"]

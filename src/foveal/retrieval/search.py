@@ -21,7 +21,7 @@ from foveal.runtime.host import available_bytes, usable_cores
 
 Result = TypeVar("Result")
 
-_FIRST_LOOK = 12  # pages beyond k, whose exact scores also show how far the codes err
+_FIRST_LOOK = 22  # pages beyond k, whose exact scores also show how far the codes err
 _DEVIATIONS = 3  # of that error, by which a page may be underrated
 _MOST_RESCORED = 512  # beyond k
 _AT_ONCE = 64  # pages whose vectors are in memory
@@ -95,7 +95,7 @@ class _Snapshot:
             done += len(rows)
             errors, needed = scores[ranked[:done]] - coded[:done], np.sort(scores[ranked[:done]])[-k:][0]
             hopeful = np.count_nonzero(coded + errors.mean() + _DEVIATIONS * errors.std() >= needed)
-            end = min(int(hopeful), 4 * done, k + _MOST_RESCORED)
+            end = min(int(hopeful), k + _MOST_RESCORED)
         return ranked[:done]
 
 
