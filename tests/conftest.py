@@ -10,6 +10,11 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no process is left with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_package", "test_ray", "test_real_weights"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def foveal_home(tmp_path_factory):
     os.environ["FOVEAL_HOME"] = str(tmp_path_factory.mktemp("home"))

@@ -2,14 +2,18 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import torch
 import transformers as hf
-from colpali_engine import models as colpali
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import copy, edit_json, randomise
+
+# On import it would change how transformers saves Qwen3-VL, for every other test too.
+with patch("transformers.conversion_mapping.register_checkpoint_conversion_mapping"):
+    from colpali_engine import models as colpali
 
 ENGINE_CLASSES = {"qwen2_vl": "ColQwen2", "qwen2_5_vl": "ColQwen2_5", "idefics3": "ColIdefics3"}
 ADAPTED = r"(.*(model).*(down_proj|gate_proj|up_proj|k_proj|q_proj|v_proj|o_proj).*$|.*(custom_text_proj).*$)"

@@ -51,7 +51,7 @@ def test_wrong_tensors(change, message, checkpoint):
     [
         (
             {"model_type": "mamba"},
-            "The known ones are: hyperclovax_vision_v2, idefics3, llama, qwen, qwen2, qwen2_5_vl",
+            "The known ones are: colqwen2, hyperclovax_vision_v2, idefics3, llama, qwen, qwen2",
         ),
         ({"hidden_size": ...}, "hidden_size is missing"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),

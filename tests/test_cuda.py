@@ -58,7 +58,13 @@ def test_logits_follow_the_cpus_f32(precision, cosine, load_cuda, model):
 
 
 @pytest.mark.parametrize("kind", [*FAMILIES, *WRITERS])
-@pytest.mark.parametrize(("precision", "cosine"), [("f16", 0.999), ("int8", 0.98), ("int4", 0.8)])
+@pytest.mark.parametrize(
+    ("precision", "cosine"),
+    [
+        ("f16", 0.999),
+        *(pytest.param(*each, marks=pytest.mark.proof) for each in [("int8", 0.98), ("int4", 0.8)]),
+    ],
+)
 def test_every_family_follows_the_cpus_f32(kind, precision, cosine, load_cuda, qwen, film, tmp_path):
     checkpoint = qwen(kind)
     if kind == "qwen3_vl_moe":

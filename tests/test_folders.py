@@ -103,7 +103,7 @@ def test_files_that_foveal_did_not_write_are_never_replaced(llama, tmp_path):
         (lambda folder: (folder / "decoder.onnx.data").write_bytes(b"cut"), "decoder.onnx.data"),
         (lambda folder: (folder / "foveal.json").write_text("{"), "damaged"),
         (lambda folder: edit_json(folder / "foveal.json", decoder=...), "decoder is missing"),
-        (lambda folder: edit_json(folder / "foveal.json", format=3), "Upgrade Foveal"),
+        (lambda folder: edit_json(folder / "foveal.json", format=99), "Upgrade Foveal"),
     ],
 )
 def test_a_damaged_or_newer_folder(damage, message, folder, tmp_path):

@@ -52,6 +52,7 @@ def test_smolvlm_is_transformers_smolvlm(height, tiles, smolvlm, oracle):
 
 
 @needs_media
+@pytest.mark.proof
 def test_two_real_pictures_at_one_tile_each(smolvlm, oracle):
     assert_same_model(smolvlm, oracle, real_turn(*PROOFS[-1]), tokens=32, tolerance=1e-2, detail="low")
 
@@ -68,9 +69,10 @@ def test_prompt_ids(text, smolvlm, oracle):
     ("precision", "detail"),
     [
         ("int8", "low"),
-        *(pytest.param(each, "full", marks=pytest.mark.proof) for each in ("f32", "int8", "int4")),
+        *((each, "full") for each in ("f32", "int8", "int4")),
     ],
 )
+@pytest.mark.proof
 def test_a_static_folder_reads_the_sign_on_openvino(precision, detail, tmp_path, caplog):
     shapes = {"context_buckets": 128 if detail == "low" else 1024, "batch_sizes": 1}
     folder = foveal.export(DEFAULT_MODEL, tmp_path, target="static", precision=precision, **shapes)
@@ -84,7 +86,7 @@ def test_smollm2_is_transformers_smollm2():
     assert_same_model(foveal.load(TEXT_MODEL, precision="f32"), Oracle(TEXT_MODEL), messages, tokens=32)
 
 
-@pytest.mark.parametrize("precision", ["f16", "int8", "int4"])
+@pytest.mark.parametrize("precision", [pytest.param("f16", marks=pytest.mark.proof), "int8", "int4"])
 def test_every_precision_reads_the_sign_and_prefills_only_the_next_turn(precision):
     model, messages = foveal.load(precision=precision), [user_turn("When does the bakery open?", [SIGN])]
     first = model.generate(messages, detail="low", max_tokens=30)

@@ -5,8 +5,10 @@ import json
 import numpy as np
 import onnx_ir as ir
 import pytest
+from typer.testing import CliRunner
 
 import foveal
+from foveal.cli.main import app
 from foveal.verify import report
 from tests.checkpoints import CONTROLS, copy, edit_json, text_checkpoint
 from tests.helpers import assert_refused, cli
@@ -142,12 +144,12 @@ def test_without_the_extra_the_reference_is_our_f32(qwen, tmp_path, without_the_
 def test_the_command(qwen, llama, tmp_path):
     checkpoint = qwen("qwen2_vl")
     folder = foveal.export(checkpoint, tmp_path, precision="f32")
-    sound = cli("verify", folder, "--reference", checkpoint)
-    assert (sound.returncode, sound.stdout.splitlines()[-1]) == (0, "Every stage is within its threshold.")
+    sound = CliRunner().invoke(app, ["verify", str(folder), "--reference", str(checkpoint)])
+    assert (sound.exit_code, sound.stdout.splitlines()[-1]) == (0, "Every stage is within its threshold.")
     corrupt(folder, "decoder.onnx", "layers.0.mlp.down_proj.weight")
-    spoilt = cli("verify", folder, "--reference", checkpoint, "--json")
+    spoilt = CliRunner().invoke(app, ["verify", str(folder), "--reference", str(checkpoint), "--json"])
     printed = json.loads(spoilt.stdout)
-    assert (spoilt.returncode, printed["passed"], printed["first_difference"]) == (1, False, "logits")
+    assert (spoilt.exit_code, printed["passed"], printed["first_difference"]) == (1, False, "logits")
     assert printed["stages"][-1]["value"] > printed["stages"][-1]["threshold"] == 1e-3
     assert_refused(cli("verify", folder), "--reference")
     for reference, words in ((llama, "is a llama model"), (folder, "must be a checkpoint")):
