@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Validat
 
 from foveal.architecture import Drop
 from foveal.buckets import Buckets, GraphSettings
-from foveal.errors import ModelError, explain
+from foveal.errors import FovealError, ModelError, explain
 from foveal.options import Precision, Target
 from foveal.placement import Placement, usual
 
@@ -199,15 +199,21 @@ def is_folder(path: Path) -> bool:
     return os.path.isfile(path / MANIFEST)  # noqa: PTH113  (see user_path)
 
 
+def read_versioned(path: Path, newest: int, refusal: type[FovealError]) -> Any:
+    """The JSON that describes a folder, unless a later Foveal wrote it."""
+    data = json.loads(path.read_bytes())
+    if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > newest:
+        raise refusal(
+            f"{path.parent} has format {data['format']}, and this Foveal reads up to {newest}. "
+            "Upgrade Foveal."
+        )
+    return data
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        data = json.loads(path.read_bytes())
-        if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > FORMAT:
-            raise ModelError(
-                f"{folder} has format {data['format']}, and this Foveal reads up to {FORMAT}. Upgrade Foveal."
-            )
-        return Manifest.model_validate(data)
+        return Manifest.model_validate(read_versioned(path, FORMAT, ModelError))
     except (OSError, ValueError) as error:
         reason = explain(error) if isinstance(error, ValidationError) else error
         raise ModelError(f"{path} is damaged: {reason}. Delete the folder and export it again.") from error

@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 from foveal.api.cluster import connected
 from foveal.api.loading import load
 from foveal.api.model import Model
-from foveal.api.pages import Retriever, describe, embed_wanted, heat_of
+from foveal.api.pages import Retriever, describe, embed_wanted, heat_of, typed_vectors
 from foveal.api.settings import IndexSettings, LoadSettings, checked, listed, stated
 from foveal.engine.job import Answer
 from foveal.errors import FovealError, MediaError, ModelError, RequestError
@@ -114,10 +114,11 @@ class Index:
         """One file that shows each page, under a heat map of what matched."""
         record = self._record()
         model, cards = self._model(record), []
+        typed = typed_vectors(model, query)
         for hit in hits:
             try:
                 picture = self._picture(hit)
-                heat = heat_of(model, record, query, picture, self._searcher.vectors(record, hit))
+                heat = heat_of(model, record, typed, picture, self._searcher.vectors(record, hit))
                 cards.append(Card.of(hit, picture.decode(), heat))
             except MediaError as error:
                 log.warning("%s", error)

@@ -100,9 +100,17 @@ def embed_wanted(model: Model, wanted: Sequence[Wanted], record: Record) -> Iter
                 yield f"Page {page.number} of {path}: {error}"
 
 
-def heat_of(model: Model, record: Record, query: str, page: Picture, vectors: Vectors) -> NDArray[np.float32]:
-    """[rows, columns] over the page, from 0 to 1, for the words that the user typed."""
+def typed_vectors(model: Model, query: str) -> Vectors:
+    """Of the words that the user typed."""
     embedder = model._embedder
-    prompt, (span,) = embedder.query_prompt(query), embedder.page_prompt(page, record.framing).spans
-    places = span.rows[embedder.inputs.token_map(span.layout.outline)]
-    return heat(embedder.run(prompt).vectors[embedder.typed_part(prompt)], vectors[places])
+    prompt = embedder.query_prompt(query)
+    return embedder.run(prompt).vectors[embedder.typed_part(prompt)]
+
+
+def heat_of(
+    model: Model, record: Record, typed: Vectors, page: Picture, vectors: Vectors
+) -> NDArray[np.float32]:
+    """[rows, columns] over the page, from 0 to 1."""
+    embedder = model._embedder
+    (span,) = embedder.page_prompt(page, record.framing).spans
+    return heat(typed, vectors[span.rows[embedder.inputs.token_map(span.layout.outline)]])

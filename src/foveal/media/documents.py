@@ -1,13 +1,14 @@
 """The pages of a PDF or of a picture file. Each is rendered only when its pixels are needed."""
 
 import hashlib
+import io
 import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from PIL import Image
 
@@ -36,12 +37,6 @@ class Document:
         return map(self.page, range(self.count))
 
 
-def is_pdf(file: BinaryIO) -> bool:
-    """Of a file that is no picture, as a picture's metadata can quote the signature."""
-    file.seek(0)
-    return _SIGNATURE in file.read(_HEADER_BYTES)
-
-
 def is_document(path: Path) -> bool:
     """Beyond doubt, for a file whose name does not say so. An archive can hold a PDF's first bytes."""
     try:
@@ -54,11 +49,17 @@ def is_document(path: Path) -> bool:
 
 
 def open_document(path: Path, name: str) -> Document:
-    with open_file(path) as file:
-        picture_format = pictures.format_of(file, name)
-        if not picture_format and not is_pdf(file):
-            raise MediaError(f"{name} is not a PDF or a picture that Foveal can read, or it is cut short.")
-    return from_picture_file(read_file(path), name) if picture_format else from_pdf(path, name)
+    if (document := document_in(path, name)) is None:
+        raise MediaError(f"{name} is not a PDF or a picture that Foveal can read, or it is cut short.")
+    return document
+
+
+def document_in(source: Path | bytes, name: str) -> Document | None:
+    with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as file:
+        if pictures.format_of(file, name):  # first, as a picture's metadata can quote a PDF's signature
+            return from_picture_file(source if isinstance(source, bytes) else read_file(source), name)
+        file.seek(0)
+        return from_pdf(source, name) if _SIGNATURE in file.read(_HEADER_BYTES) else None
 
 
 def from_picture_file(data: bytes, name: str) -> Document:
@@ -72,7 +73,7 @@ def from_picture_file(data: bytes, name: str) -> Document:
 
 
 def from_pdf(source: Path | bytes, name: str) -> Document:
-    stamp = None if isinstance(source, bytes) else stamp_of(source)
+    stamp = _stamp(source)
     digest = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else digest_of(source)
 
     def page(index: int) -> Picture:
@@ -85,7 +86,7 @@ def from_pdf(source: Path | bytes, name: str) -> Document:
         def decode() -> Image.Image:
             with _page(source, name, index) as shown, closing(shown.render(scale)) as bitmap:
                 image: Image.Image = bitmap.to_pil().convert("RGB")  # a copy
-            if isinstance(source, Path) and stamp_of(source) != stamp:
+            if _stamp(source) != stamp:
                 raise MediaError(f"{name} changed while it was being read. Try again.")
             return image
 
@@ -93,6 +94,13 @@ def from_pdf(source: Path | bytes, name: str) -> Document:
 
     with _opened(source, name) as pdf:
         return Document(digest, _checked(len(pdf), name), page)
+
+
+def _stamp(source: Path | bytes) -> tuple[int, ...]:
+    if isinstance(source, bytes):
+        return ()
+    with open_file(source) as file:
+        return stamp_of(file)
 
 
 def _rendered_size(points: tuple[float, float]) -> tuple[Size, float]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
+from typing import BinaryIO
 
 from foveal.errors import MediaError
 
@@ -32,10 +33,9 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def stamp_of(path: Path) -> tuple[int, ...]:
+def stamp_of(file: BinaryIO) -> tuple[int, ...]:
     """Changes whenever the file is written or replaced."""
-    with open_file(path) as file:
-        stat = os.fstat(file.fileno())
+    stat = os.fstat(file.fileno())
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 

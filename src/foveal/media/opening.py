@@ -11,7 +11,7 @@ from PIL import Image
 
 from foveal.errors import MediaError
 from foveal.media import pictures
-from foveal.media.documents import Document, from_pdf, from_picture_file, is_pdf
+from foveal.media.documents import Document, document_in
 from foveal.media.encoded import EncodedMedium, is_safetensors
 from foveal.media.files import open_file, read_file
 from foveal.media.pictures import Picture
@@ -47,12 +47,7 @@ def open_pages(medium: object) -> Opened | Document:
     if not isinstance(medium, bytes | str | os.PathLike):
         return open_medium(medium)
     source, name = _source(medium)
-    with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as file:
-        if pictures.format_of(file, name):
-            return from_picture_file(source if isinstance(source, bytes) else read_file(source), name)
-        if is_pdf(file):
-            return from_pdf(source, name)
-    return _from_file(source, name, video=False)
+    return document_in(source, name) or _from_file(source, name, video=False)
 
 
 def _source(medium: bytes | str | os.PathLike[str]) -> tuple[Path | bytes, str]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from foveal.errors import MediaError
-from foveal.media.files import open_file
+from foveal.media.files import open_file, stamp_of
 from foveal.media.pictures import TO_UPRIGHT, check_size
 from foveal.media.videos import Video
 from foveal.progress import log
@@ -119,8 +118,7 @@ def _unchanging(path: Path) -> Callable[[], AbstractContextManager[BinaryIO]]:
     @contextmanager
     def opened() -> Iterator[BinaryIO]:
         with open_file(absolute) as file:
-            stat = os.fstat(file.fileno())
-            states.add((stat.st_ino, stat.st_size, stat.st_mtime_ns))
+            states.add(stamp_of(file))
             if len(states) > 1:
                 raise MediaError(f"{path} changed while it was in use. Give it again.")
             yield file

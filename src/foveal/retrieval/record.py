@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from foveal.errors import FovealError, ModelError, RequestError, explain
-from foveal.manifest import Manifest, RetrievalPrompts
+from foveal.manifest import Manifest, RetrievalPrompts, read_versioned
 from foveal.options import Detail, Precision
 from foveal.prompt.inputs import Framing, Inputs
 
@@ -77,12 +77,7 @@ class Record(BaseModel):
 def read_record(folder: Path) -> Record | None:
     path = folder / RECORD
     try:
-        data = json.loads(path.read_bytes())
-        if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > FORMAT:
-            raise FovealError(
-                f"{folder} has format {data['format']}, and this Foveal reads up to {FORMAT}. Upgrade Foveal."
-            )
-        return Record.model_validate(data)
+        return Record.model_validate(read_versioned(path, FORMAT, FovealError))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from foveal.progress import log
 from foveal.retrieval.codes import Floats, decode
 from foveal.retrieval.record import Record
 from foveal.retrieval.scans import Scans, widened
-from foveal.retrieval.store import Store
+from foveal.retrieval.store import Blobs, Store
 from foveal.runtime.host import available_bytes, usable_cores
 
 Result = TypeVar("Result")
@@ -47,8 +48,12 @@ class _Snapshot:
         pages = store.columns("digest", "number", "tokens").to_pydict()
         self._keys = list(zip(pages["digest"], pages["number"], strict=True))
         self._live = np.flatnonzero([digest in self._paths for digest in pages["digest"]])
-        size = sum(pages["tokens"]) * record.width // 2
-        self._codes = list(store.codes()) if size < available_bytes() // _MEMORY_SHARE else None
+        self._code_bytes = sum(pages["tokens"]) * record.width // 2
+
+    @cached_property
+    def _codes(self) -> list[Blobs] | None:
+        """Only a search needs them."""
+        return list(self._store.codes()) if self._code_bytes < available_bytes() // _MEMORY_SHARE else None
 
     def search(self, query: Floats, k: int) -> list[Hit]:
         if not len(self._live):
