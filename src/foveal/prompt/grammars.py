@@ -48,8 +48,7 @@ def of_schema(schema: object) -> Grammar:
 
 def of_calls(parameters: Mapping[str, Any], otherwise: Grammar | None = None) -> Grammar:
     """An object with the `name` of one of these functions and its `arguments`; or what is `otherwise`."""
-    starts = (json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in parameters)
-    calls = (f'{start} {_json(each)} "}}"' for start, each in zip(starts, parameters.values(), strict=True))
+    calls = (_call(name, schema) for name, schema in parameters.items())
     other = [otherwise.lark.removeprefix(f"{_OPTIONS}start: ")] if otherwise else []
     return _checked(f"start: {' | '.join([*calls, *other])}")
 
@@ -71,6 +70,12 @@ def check_depth(value: object, name: str, most: int = MAX_DEPTH) -> None:
         level = [inner for each in nested for inner in (each.values() if isinstance(each, Mapping) else each)]
     if nested:
         raise RequestError(f"{name} is nested more than {most} deep. Flatten it, as with $ref.")
+
+
+def _call(name: str, parameters: object) -> str:
+    """In JSON's own lexemes. The lexer never goes back, so a longer one would rule other objects out."""
+    start = ("{", '"name"', ": ", json.dumps(name), ", ", '"arguments"', ": ")
+    return f'{" ".join(map(json.dumps, start))} {_json(parameters)} "}}"'
 
 
 def _json(schema: object) -> str:
