@@ -28,7 +28,6 @@ MEASURES = (
     "One stream, tokens/s",
     "Eight streams, tokens/s",
     "Eight over one",
-    "Eight new pictures, s to the last token",
     "Prompt tokens",
 )
 
@@ -53,14 +52,14 @@ def one_round(http: httpx.Client, tokens: int, dice: random.Random) -> list[floa
     alone, *urls = (picture_url(dice) for _ in range(STREAMS + 1))
     with ThreadPoolExecutor(STREAMS) as pool:
         *_, length = stream(http, 1, alone)
-        one, begun = rate([alone]), time.perf_counter()
+        one = rate([alone])
         rate(urls)
-        cold, eight = time.perf_counter() - begun, rate(urls)  # the prompts are cached, so all start at once
-    return [one, eight, eight / one, cold, length]
+        eight = rate(urls)  # the prompts are cached, so all start at once
+    return [one, eight, eight / one, length]
 
 
 def one_tile_checkpoint(scratch: Path) -> Path:
-    """llama-server has no `detail`, so the checkpoint itself is set to one tile."""
+    """llama-server has no `detail`, so the checkpoint is set to one tile. It still adds a whole view."""
     folder = Path(shutil.copytree(checkpoint_of(DEFAULT_MODEL, scratch), scratch / "SmolVLM"))
     settings = json.loads((path := folder / "preprocessor_config.json").read_bytes())
     path.write_text(json.dumps(settings | {"do_image_splitting": False, "size": settings["max_image_size"]}))

@@ -140,15 +140,16 @@ def test_sixteen_clients_get_what_each_gets_alone():
         )
         return page
 
-    pictures, question = [numbered(10 + 3 * at) for at in range(16)], "Describe this picture in detail."
-    with foveal.load(precision="f32", cache_mb=0) as model:
-        alone = [model.generate(question, [each], detail="low", max_tokens=24).text for each in pictures]
-    with server_process("--precision", "f32") as served, ThreadPoolExecutor(16) as pool:
-        together = pool.map(
-            lambda each: served.chat(image(each, detail="low"), question, max_tokens=24), pictures
-        )
-        assert list(map(text_of, together)) == alone
-    assert len(set(alone)) == 16
+    def ask(number):
+        options = {"max_tokens": 24, "extra_body": {"ignore_eos": True}}
+        question = "What number is shown? Answer in a sentence."
+        return text_of(served.chat(image(numbered(number), detail="low"), question, **options))
+
+    numbers = range(10, 58, 3)
+    with server_process("--precision", "f32", "--cache-mb", "0") as served, ThreadPoolExecutor(16) as pool:
+        alone = list(map(ask, numbers))
+        assert list(pool.map(ask, numbers)) == alone
+    assert [text[:2] for text in alone] == list(map(str, numbers))
 
 
 def test_sigterm_lets_an_open_stream_finish(served):

@@ -14,6 +14,7 @@ from foveal.api.loading import load
 from foveal.api.settings import checked, stated
 from foveal.errors import FovealError
 from foveal.progress import log
+from foveal.runtime.host import share_one_heap
 from foveal.server.app import create_app
 from foveal.server.settings import Settings
 
@@ -38,6 +39,7 @@ def run_server(
     host: str, port: int, drain_timeout: int, loading: Mapping[str, Any], options: Mapping[str, Any]
 ) -> None:
     checked(Settings, stated(options))
+    share_one_heap()
     with _bound(host, port) as listener:  # first, so that a port in use is reported before a long load
         if not options["api_key"] and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Anyone who can reach %s can use this server. Consider --api-key.", host)

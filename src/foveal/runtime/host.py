@@ -1,14 +1,17 @@
 """The cores and the main memory that this process has."""
 
+import ctypes
 import math
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_M_ARENA_MAX = -8
 
 
 def usable_cores() -> int:
@@ -30,6 +33,21 @@ def available_bytes() -> int:
         counts = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
         limits.append(limit - used + int(counts["active_file"]) + int(counts["inactive_file"]))
     return int(min(limits))
+
+
+def share_one_heap() -> None:
+    """For the whole process, before it has threads. glibc would give each a heap that keeps its peak."""
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        _call_glibc("mallopt", _M_ARENA_MAX, 1)
+
+
+def release_freed() -> None:
+    _call_glibc("malloc_trim", 0)
+
+
+def _call_glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
 
 
 def peak_bytes() -> int:

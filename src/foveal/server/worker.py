@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -10,9 +11,12 @@ from foveal.engine.engine import Engine
 from foveal.engine.job import Reading
 from foveal.errors import FovealError
 from foveal.progress import log
+from foveal.runtime.host import release_freed
 from foveal.server.metrics import Metrics
 
 Waiter = tuple[asyncio.AbstractEventLoop, asyncio.Event]
+
+_RELEASE_EVERY_S = 5
 
 
 class Worker:
@@ -21,7 +25,7 @@ class Worker:
         self._engine, self._metrics = engine, metrics
         self._waiters: dict[Reading, Waiter] = {}
         self._lock, self._thread = threading.Lock(), ThreadPoolExecutor(1, "foveal-engine")
-        self._stepping = False
+        self._stepping, self._released = False, time.monotonic()
         engine.see_beside_steps()
         metrics.running.set_function(lambda: sum(job.slot >= 0 for job in list(self._waiters)))
         metrics.waiting.set_function(lambda: sum(job.slot < 0 for job in list(self._waiters)))
@@ -57,6 +61,9 @@ class Worker:
                 self.failure = error
             for job in list(self._waiters) if self.failure else ():
                 job.outcome = FovealError(f"The engine has failed: {self.failure!r}. Restart the server.")
+            if time.monotonic() > self._released + _RELEASE_EVERY_S:
+                release_freed()
+                self._released = time.monotonic()
 
     def _report(self) -> bool:
         """Whether no job is left."""
