@@ -1,7 +1,7 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import foveal
@@ -23,6 +23,7 @@ def matrices(draw):
 
 
 @given(matrices(), st.sampled_from([4, 8]))
+@example(np.random.default_rng(0).standard_normal((500, 1024), np.float32), 4)  # enough to meet rare blocks
 def test_blocks_are_within_a_step(rows, bits):
     codes, scales = quantize.to_blocks(rows, bits, 32)
     if bits == 4:

@@ -36,7 +36,7 @@ def _levels(shares: Floats, peak_code: float | Floats, half: int) -> Floats:
 
 
 def _searched(shares: Floats) -> tuple[Floats, Floats]:
-    """For each column, the 4-bit levels and the step that leave the least squared error."""
+    """For each column, the 4-bit levels and the step with the least squared error, and none over a step."""
     steps, fits = [], []
     for code in _PEAK_CODES:
         levels = _levels(shares, code, 8)
@@ -44,7 +44,11 @@ def _searched(shares: Floats) -> tuple[Floats, Floats]:
         steps.append(overlap / np.maximum(np.einsum("ij,ij->j", levels, levels), 1))  # by least squares
         fits.append(overlap * steps[-1])
     best = np.argmax(fits, axis=0)
-    return _levels(shares, np.array(_PEAK_CODES, np.float32)[best], 8), np.choose(best, steps)
+    levels, step = _levels(shares, np.array(_PEAK_CODES, np.float32)[best], 8), np.choose(best, steps)
+    # In one block of 500 the best fit clips the value opposite the peak by more. Plain rounding never does.
+    clipped = np.abs(levels * step - shares).max(axis=0) > np.abs(step)
+    levels[:, clipped], step[clipped] = _levels(shares[:, clipped], -8, 8), -1 / 8
+    return levels, step
 
 
 def to_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
