@@ -18,7 +18,7 @@ from foveal.options import Precision, Target
 from foveal.placement import Placement, usual
 
 FORMAT = 3  # 2 adds static shapes and stages, and 3 retrievers. A folder takes the lowest that holds it.
-EDITION = 5  # raise it when the compiler's output changes, so that cached folders are compiled again
+EDITION = 6  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
