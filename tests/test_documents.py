@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import foveal
-from foveal.media.documents import from_pdf, open_document
+from foveal.media.documents import document_in, open_document
 from tests.checkpoints import noise
 from tests.helpers import MEDIA, needs_media
 
@@ -27,7 +27,7 @@ def one_page(page=b"", content=b"", catalogue=b"", *more):
 
 
 def rendered(pdf):
-    (page,) = from_pdf(pdf, "a.pdf")
+    (page,) = document_in(pdf, "a.pdf")
     image = page.decode()
     assert image.size == page.size
     return np.asarray(image)

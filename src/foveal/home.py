@@ -9,7 +9,9 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from foveal.errors import writing
-from foveal.manifest import user_path
+from foveal.paths import user_path
+
+MODELS, DEVICES = "models", "devices"  # compiled folders, and what accelerators have made of folders
 
 
 def home() -> Path:

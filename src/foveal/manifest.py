@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 from bisect import bisect_right
 from itertools import pairwise, product
 from pathlib import Path
@@ -15,6 +14,7 @@ from foveal.architecture import Drop
 from foveal.buckets import Buckets, GraphSettings
 from foveal.errors import FovealError, ModelError, explain
 from foveal.options import Precision, Target
+from foveal.paths import is_file
 from foveal.placement import Placement, usual
 
 FORMAT = 3  # 2 adds static shapes and stages, and 3 retrievers. A folder takes the lowest that holds it.
@@ -190,13 +190,8 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def user_path(text: str | os.PathLike[str]) -> Path:
-    """With ~ expanded. Unlike pathlib's, os.path's functions do not raise on an odd name."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111
-
-
 def is_folder(path: Path) -> bool:
-    return os.path.isfile(path / MANIFEST)  # noqa: PTH113  (see user_path)
+    return is_file(path / MANIFEST)
 
 
 def read_versioned(path: Path, newest: int, refusal: type[FovealError]) -> Any:
@@ -214,7 +209,7 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
         return Manifest.model_validate(read_versioned(path, FORMAT, ModelError))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         reason = explain(error) if isinstance(error, ValidationError) else error
         raise ModelError(f"{path} is damaged: {reason}. Delete the folder and export it again.") from error
 

@@ -1,7 +1,7 @@
 """The choices that users make. This module is light, so that `foveal --help` stays quick."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
@@ -64,7 +64,12 @@ class ServerOptions(MediaOptions, total=False):
     fetch_timeout: float | None
 
 
-class PromptOptions(MediaOptions, total=False):
+class DocumentOptions(MediaOptions, total=False):
+    pages: str | int | Iterable[int] | None
+    password: str | None
+
+
+class PromptOptions(DocumentOptions, total=False):
     thinking: bool | None
 
 

@@ -18,7 +18,8 @@ from foveal.api.loading import load
 from foveal.api.model import Model
 from foveal.api.settings import LoadSettings, checked
 from foveal.errors import FovealError, extra
-from foveal.manifest import is_folder, read_manifest, user_path
+from foveal.manifest import is_folder, read_manifest
+from foveal.paths import user_path
 from foveal.placement import Wishes
 from foveal.progress import log
 from foveal.runtime.host import usable_cores

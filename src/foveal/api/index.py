@@ -15,10 +15,11 @@ from foveal.api.pages import Retriever, describe, embed_wanted, heat_of, typed_v
 from foveal.api.settings import IndexSettings, LoadSettings, checked, listed, stated
 from foveal.engine.job import Answer
 from foveal.errors import FovealError, MediaError, ModelError, RequestError
-from foveal.manifest import is_folder, user_path
+from foveal.manifest import is_folder
 from foveal.media.documents import open_document
 from foveal.media.pictures import Picture
 from foveal.options import DEFAULT_HITS, Detail, LoadOptions, Options
+from foveal.paths import user_path
 from foveal.progress import log
 from foveal.retrieval.html import Card, render
 from foveal.retrieval.record import Record

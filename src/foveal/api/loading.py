@@ -12,8 +12,9 @@ from foveal.api.settings import ExportSettings, LoadSettings, checked, stated, u
 from foveal.buckets import Buckets
 from foveal.engine.engine import Engine
 from foveal.errors import ModelError, RequestError
-from foveal.manifest import is_folder, read_whole_folder, user_path
+from foveal.manifest import is_folder, read_whole_folder
 from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MODEL, Precision, Target
+from foveal.paths import is_directory, user_path
 from foveal.placement import Places, Wishes
 from foveal.progress import log
 from foveal.runtime.graphs import Graphs
@@ -73,7 +74,7 @@ def load(
 def full_name(model: str | os.PathLike[str]) -> str:
     """By which another process finds it."""
     path = user_path(model)
-    return str(path.resolve()) if os.path.isdir(path) else os.fspath(model)  # noqa: PTH112  (see user_path)
+    return str(path.resolve()) if is_directory(path) else os.fspath(model)
 
 
 def prepared(loading: Mapping[str, Any]) -> Path:

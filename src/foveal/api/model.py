@@ -11,7 +11,7 @@ import tokenizers
 
 from foveal import manifest as files
 from foveal.api.embedding import Embedder, each_page, retrieval_prompts
-from foveal.api.settings import MediaSettings, RequestSettings, checked, listed, stated
+from foveal.api.settings import EncodeSettings, MediaSettings, RequestSettings, checked, listed, stated
 from foveal.api.stream import Stream
 from foveal.engine.constraints import Constrained, Vocabulary
 from foveal.engine.engine import Engine
@@ -23,11 +23,12 @@ from foveal.families.registry import inputs_of
 from foveal.manifest import Manifest
 from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Medium
-from foveal.options import MediaOptions, Options, PromptOptions
+from foveal.options import DocumentOptions, MediaOptions, Options, PromptOptions
+from foveal.progress import log
 from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Prompt
-from foveal.prompt.messages import Attachment, Messages, read_medium, read_turns
+from foveal.prompt.messages import Attachment, Messages, read_medium, read_shown, read_turns
 from foveal.prompt.sight import Sight
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
@@ -73,11 +74,18 @@ class Model:
         """The logits of the answer's first token, shaped (vocabulary,)."""
         return self._forced(prompt, media, options, [0])[0]
 
-    def encode(self, medium: Medium | Sequence[Medium], **options: Unpack[MediaOptions]) -> EncodedMedium:
+    def encode(self, medium: Medium | Sequence[Medium], **options: Unpack[DocumentOptions]) -> EncodedMedium:
         """Run the vision tower alone. The result can be saved, and given in place of the medium."""
-        engine, manifest = self._engine, self._manifest
-        opened = read_medium(medium, video=isinstance(medium, list | tuple))
-        layout = self._prompts.lay_out(Attachment(opened), checked(MediaSettings, stated(options)))
+        engine, manifest, settings = self._engine, self._manifest, checked(EncodeSettings, stated(options))
+        frames = isinstance(medium, list | tuple)
+        opened, *others = [read_medium(medium, video=True)] if frames else read_shown(medium, settings)
+        if others and settings.pages:
+            raise RequestError("An encoded medium is one page. Encode each by itself, as with pages=2.")
+        if others:
+            log.warning(
+                "Only the first of %d pages is encoded. Choose one, as with pages=2.", len(others) + 1
+            )
+        layout = self._prompts.lay_out(Attachment(opened), settings)
         self._prompts.check_visual(layout.tokens)
         engine.room.fit(0, 0, [layout])
         return EncodedMedium._made(
@@ -226,7 +234,7 @@ class Model:
         self._check_generates()
         started = time.perf_counter()
         settings = checked(RequestSettings, self._manifest.sampling | stated(options))
-        built = self._prompts.build(read_turns(prompt, media), settings, settings.thinking)
+        built = self._prompts.build(read_turns(prompt, media, settings), settings, settings.thinking)
         return self._job_of(built, settings, started, choose)
 
     def _job_of(

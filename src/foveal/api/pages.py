@@ -18,7 +18,8 @@ from foveal.engine.vectors import Vectors
 from foveal.errors import MediaError, RequestError
 from foveal.families.registry import inputs_of
 from foveal.manifest import Manifest, read_whole_folder
-from foveal.media.documents import DPI, open_document
+from foveal.media.documents import open_document
+from foveal.media.pdfs import DPI
 from foveal.media.pictures import Picture
 from foveal.prompt.inputs import Inputs
 from foveal.retrieval.record import Record

@@ -20,6 +20,7 @@ from foveal.errors import RequestError, explain
 from foveal.options import DEFAULT_MAX_BATCH, DEFAULT_MAX_TOKENS, Detail, Precision, Target
 from foveal.prompt.grammars import Grammar, of_schema
 from foveal.prompt.inputs import Framing
+from foveal.prompt.messages import Viewing
 
 Settings = TypeVar("Settings", bound=BaseModel)
 Item = TypeVar("Item")
@@ -29,7 +30,11 @@ class MediaSettings(Framing):
     model_config = ConfigDict(extra="forbid")
 
 
-class RequestSettings(Sampling, Framing):
+class EncodeSettings(Viewing):
+    model_config = ConfigDict(extra="forbid")
+
+
+class RequestSettings(Sampling, Viewing):
     model_config = ConfigDict(extra="forbid")
 
     max_tokens: PositiveInt = DEFAULT_MAX_TOKENS

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ from foveal.checkpoint.lora import (
 )
 from foveal.checkpoint.shards import list_tensors
 from foveal.errors import ModelError, explain
-from foveal.manifest import user_path
+from foveal.paths import is_directory, is_file, user_path
 from foveal.progress import log
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -84,7 +83,7 @@ class Checkpoint:
         text = self.text(name)
         try:
             data = {} if text is None else json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ModelError(f"{self.file(name)} is not valid JSON: {error}.") from error
         if not isinstance(data, dict):
             raise ModelError(f"{self.file(name)} must hold a JSON object.")
@@ -199,7 +198,7 @@ def _with_base(adapter: Checkpoint, settings: LoraSettings, token: str | None, o
         raise ModelError(f"{adapter.name} is an adapter that names no base model. Set {where}.")
     # A relative path can start from the current directory, as in PEFT, or from the adapter's.
     places = [user_path(name), *([] if adapter.repository else [adapter.root / name])]
-    directory = next(filter(os.path.isdir, places), None)
+    directory = next(filter(is_directory, places), None)
     try:
         base = _find(directory or name, None if directory else settings.revision, token, offline)
     except ModelError as error:
@@ -211,9 +210,9 @@ def _with_base(adapter: Checkpoint, settings: LoraSettings, token: str | None, o
 
 def _find(source: str | Path, revision: str | None, token: str | None, offline: bool) -> Checkpoint:
     path = user_path(source)
-    if os.path.isfile(path):  # noqa: PTH113  (see user_path)
+    if is_file(path):
         raise ModelError(f"{source} is a file. Give the checkpoint's directory, or a hub id.")
-    if not os.path.isdir(path):  # noqa: PTH112
+    if not is_directory(path):
         repository = Repository(str(source), revision, token, offline)
         root = repository.snapshot()
         return Checkpoint(str(source), root.name, root, repository)

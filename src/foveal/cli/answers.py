@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.api.loading import load
+from foveal.api.settings import checked, stated
 from foveal.api.stream import Stream
 from foveal.cli.drawing import draw_boxes, picture_to_draw_on
 from foveal.cli.output import emit
@@ -14,7 +15,7 @@ from foveal.engine.job import Answer
 from foveal.errors import FovealError
 from foveal.media.outline import Outline
 from foveal.progress import log
-from foveal.prompt.messages import read_medium
+from foveal.prompt.messages import Viewing, read_shown
 
 _FIELDS = ("text", "token_ids", "prompt_tokens", "finish_reason", "timings")
 
@@ -29,7 +30,8 @@ def answer_once(
     draw: Path | None,
 ) -> None:
     # A wrong path is reported before a model is downloaded and compiled.
-    opened: list[Any] = [read_medium(path) for path in media]
+    viewing = checked(Viewing, stated(options))
+    opened: list[Any] = [each for path in media for each in read_shown(path, viewing)]
     picture = draw and picture_to_draw_on(draw, media, opened)
     with load(**{**loading, "max_batch": min(1, loading["max_batch"])}) as model:
         sight = model._prompts.sight

@@ -22,7 +22,7 @@ from foveal.prompt.messages import change_paths
 
 _REPORT_EVERY_S = 5
 # Records that earlier releases wrote lack these options, and their answers must still count.
-_IF_GIVEN = ("fps", "max_frames", "thinking", "schema")
+_IF_GIVEN = ("fps", "max_frames", "thinking", "schema", "pages")
 
 
 @dataclass
@@ -43,6 +43,7 @@ def run_batch(
     if output is not None and output.exists() and output.samefile(source):
         raise FovealError(f"{output} is the batch itself. Give another file for the answers.")
     recorded = {name: value for name, value in options.items() if value is not None or name not in _IF_GIVEN}
+    recorded.pop("password", None)  # it changes no answer
     shared = [loading["model"], loading["precision"], loading["revision"], recorded]
     shared += [] if loading["hico"] is None else [{"hico": loading["hico"]}]
     questions = {

@@ -9,16 +9,18 @@ from typing import Any
 
 from foveal.api.loading import load
 from foveal.api.model import Model
+from foveal.api.settings import checked, stated
 from foveal.cli.answers import print_stream
 from foveal.errors import MediaError, RequestError
 from foveal.media.opening import Opened
 from foveal.media.pictures import Picture
 from foveal.progress import log
-from foveal.prompt.messages import read_medium
+from foveal.prompt.messages import Viewing, read_medium, read_shown
 
 
 def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-    attached = [_attach(path) for path in media]
+    viewing = checked(Viewing, stated(options))
+    attached = [each for path in media for each in _attach(path, viewing)]
     history: list[dict[str, Any]] = []
     with load(**loading, max_batch=1) as model:
         for line in _lines():
@@ -30,8 +32,10 @@ def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[
                         return
                     case ["/clear"]:
                         history, attached = [], []
-                    case ["/image" | "/video" as command, *path]:
-                        attached.append(_attach(_unquoted("".join(path).strip()), video=command == "/video"))
+                    case ["/file" | "/image" | "/video" as command, *path]:
+                        attached += _attach(_unquoted("".join(path).strip()), viewing, command == "/video")
+                    case ["/pages", *pages]:
+                        viewing = checked(Viewing, stated({**options, "pages": "".join(pages) or None}))
                     case _:
                         history += _exchange(model, history, attached, line, options)
                         attached = []
@@ -57,13 +61,13 @@ def _exchange(
         return [question, {"role": "assistant", "content": stream.answer.text}]
 
 
-def _attach(path: str, *, video: bool = False) -> Opened:
+def _attach(path: str, viewing: Viewing, video: bool = False) -> Sequence[Opened]:
     if not path:
-        raise MediaError("Give a path: /image photo.jpg, or /video clip.mp4")
-    medium = read_medium(path, video=video)
-    if isinstance(medium, Picture):
-        medium.decode()  # a damaged file is refused now, so that it does not fail every later turn
-    return medium
+        raise MediaError("Give a path: /file report.pdf, /image photo.jpg or /video clip.mp4")
+    shown = [read_medium(path, video=True)] if video else read_shown(path, viewing)
+    if isinstance(shown[0], Picture):
+        shown[0].decode()  # a damaged file is refused now, so that it does not fail every later turn
+    return shown
 
 
 def _unquoted(path: str) -> str:
@@ -80,7 +84,7 @@ def _lines() -> Iterator[str]:
         return
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
-    log.info("/image PATH or /video PATH adds a medium, /clear starts afresh and /exit leaves.")
+    log.info("/file PATH adds a picture, a video or a PDF, /clear starts afresh and /exit leaves.")
     with suppress(EOFError):
         while True:
             if not sys.stdout.isatty():  # input() would put its prompt among the answers

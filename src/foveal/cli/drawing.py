@@ -7,9 +7,9 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from foveal.errors import FovealError, writing
-from foveal.manifest import user_path
 from foveal.media.opening import Opened
 from foveal.media.pictures import Picture
+from foveal.paths import user_path
 from foveal.progress import log
 from foveal.prompt.boxes import Box
 from foveal.prompt.messages import Attachment

@@ -12,10 +12,25 @@ from foveal.errors import FovealError
 
 MODEL_HELP = "A hub id, a checkpoint directory or a Foveal folder."
 
-Model = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP)]
+
+def compiled_names(incomplete: str) -> list[str]:
+    """For the shell. It offers files where none of these fits."""
+    from foveal.compiler.inventory import entries
+
+    return sorted({each.model for each in entries() if each.model.startswith(incomplete)})
+
+
+def hub_ids(incomplete: str) -> list[str]:
+    return [name for name in compiled_names(incomplete) if "/" in name]
+
+
+Model = Annotated[
+    str, typer.Option("--model", "-m", metavar="MODEL", help=MODEL_HELP, autocompletion=hub_ids)
+]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=hub_ids)]
 Media = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[MEDIA]...", help="Pictures, videos or encoded media.", show_default=False),
+    typer.Argument(metavar="[MEDIA]...", help="Pictures, videos, PDFs or encoded media.", show_default=False),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -79,6 +94,10 @@ Fps = Annotated[
     float | None, typer.Option(help="Frames sampled from each second of a video. Default: the model's.")
 ]
 MaxFrames = Annotated[int | None, typer.Option(help="The most frames of a video, spread over its length.")]
+Pages = Annotated[
+    str | None, typer.Option(metavar="1-3,7", help="Of each PDF or TIFF; 5- is the rest. Default: all.")
+]
+Password = Annotated[str | None, typer.Option(envvar="FOVEAL_PDF_PASSWORD", help="That opens a PDF.")]
 Thinking = Annotated[
     bool | None, typer.Option("--thinking/--no-thinking", help="Default: the chat template's.")
 ]
@@ -132,11 +151,17 @@ def for_request(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_schema(path: Path) -> Any:
+    from foveal.prompt.grammars import MAX_DEPTH
+
     try:
         schema = json.loads(path.read_bytes())
     except OSError as error:
         raise FovealError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise FovealError(
+            f"{path} is nested more than {MAX_DEPTH} deep. Flatten it, as with $ref."
+        ) from error
+    except ValueError as error:
         raise FovealError(f"{path} is not JSON: {error}. Mend it.") from error
     if not isinstance(schema, dict):
         raise FovealError(f'{path} is not a JSON schema. Write an object, such as {{"type": "string"}}.')

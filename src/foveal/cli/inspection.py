@@ -22,12 +22,12 @@ from foveal.manifest import (
     is_folder,
     read_whole_folder,
     tuned,
-    user_path,
 )
+from foveal.paths import user_path
 from foveal.placement import Wishes
-from foveal.prompt.inputs import Framing, Inputs
+from foveal.prompt.inputs import Inputs
 from foveal.prompt.largest import largest_request
-from foveal.prompt.messages import read_medium
+from foveal.prompt.messages import Viewing, read_shown
 from foveal.prompt.sight import Sight, required
 from foveal.runtime import footprint, kernels
 from foveal.runtime.devices import BACKENDS
@@ -39,7 +39,7 @@ Facts = dict[str, Any]
 def describe(
     loading: Mapping[str, Any], media: Sequence[str], options: Mapping[str, Any], *, measure: bool
 ) -> Facts:
-    framing = checked(Framing, stated(options))
+    framing = checked(Viewing, stated(options))
     facts, inputs, files = (
         _of_folder(loading) if is_folder(user_path(loading["model"])) else _of_checkpoint(loading)
     )
@@ -118,16 +118,18 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
     return facts, blueprint.vision.inputs if blueprint.vision else None, files
 
 
-def _of_medium(path: str, sight: Sight | None, framing: Framing) -> Facts:
-    layout = required(sight).lay_out(read_medium(path), framing)
-    outline = layout.outline
+def _of_medium(path: str, sight: Sight | None, viewing: Viewing) -> Facts:
+    """The grid of a document is its first page's."""
+    layouts = [required(sight).lay_out(each, viewing) for each in read_shown(path, viewing)]
+    outline = layouts[0].outline
     timing = {"frames": len(outline.times), "duration_s": round(outline.duration, 2)} if outline.times else {}
     return {
         "path": path,
         "kind": outline.kind,
-        "visual_tokens": layout.tokens,
+        "visual_tokens": sum(each.tokens for each in layouts),
         "grid": outline.grid,
         **timing,
+        **({"pages": len(layouts)} if len(layouts) > 1 else {}),
     }
 
 

@@ -56,6 +56,8 @@ def run(
     max_pixels: flags.MaxPixels = None,
     fps: flags.Fps = None,
     max_frames: flags.MaxFrames = None,
+    pages: flags.Pages = None,
+    password: flags.Password = None,
     thinking: flags.Thinking = None,
     max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
     temperature: flags.Temperature = None,
@@ -82,10 +84,11 @@ def run(
     token: flags.Token = None,
     offline: flags.Offline = False,
 ) -> None:
-    """Answer a prompt about pictures and videos, or a batch of prompts.
+    """Answer a prompt about pictures, videos and PDFs, or a batch of prompts.
 
     \b
     foveal run "What is the total?" receipt.png
+    foveal run "Sum this up." report.pdf --pages 1-2
     foveal run --batch questions.jsonl -o answers.jsonl
     """
     from foveal.cli.answers import answer_once
@@ -120,6 +123,8 @@ def chat(
     max_pixels: flags.MaxPixels = None,
     fps: flags.Fps = None,
     max_frames: flags.MaxFrames = None,
+    pages: flags.Pages = None,
+    password: flags.Password = None,
     thinking: flags.Thinking = None,
     max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
     temperature: flags.Temperature = None,
@@ -145,12 +150,13 @@ def chat(
     token: flags.Token = None,
     offline: flags.Offline = False,
 ) -> None:
-    """Talk about pictures and videos, one line a turn.
+    """Talk about pictures, videos and PDFs, one line a turn.
 
     \b
     foveal chat photo.jpg
 
-    Inside, /image PATH or /video PATH adds a medium to the next turn, /clear starts afresh and /exit leaves.
+    Inside, /file PATH adds a medium to the next turn, /pages 2-3 chooses the pages of later ones,
+    /clear starts afresh and /exit leaves.
     """
     from foveal.cli.chat import run_chat
 
@@ -370,6 +376,8 @@ def inspect(
     max_pixels: flags.MaxPixels = None,
     fps: flags.Fps = None,
     max_frames: flags.MaxFrames = None,
+    pages: flags.Pages = None,
+    password: flags.Password = None,
     precision: flags.Precision = None,
     context: flags.Context = None,
     hico: flags.Hico = None,

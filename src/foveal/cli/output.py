@@ -17,3 +17,8 @@ def emit(text: str) -> None:
             if isinstance(error, BrokenPipeError):
                 sys.exit(1)
             raise
+
+
+def printable(name: str) -> str:
+    """A line break or a terminal's control code in a name stays text."""
+    return name if name.isprintable() else repr(name)

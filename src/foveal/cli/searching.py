@@ -1,7 +1,6 @@
 """`foveal index` and `foveal search`."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Any
 
 from foveal.api.index import Index
 from foveal.api.loading import load
-from foveal.cli.output import emit
+from foveal.cli.output import emit, printable
 from foveal.errors import FovealError, writing
+from foveal.paths import is_directory
 from foveal.progress import log
 
 _FOR_EITHER_MODEL = ("device", "threads", "token", "offline")
@@ -40,7 +40,7 @@ def search_index(
     html: Path | None,
     answering: Mapping[str, Any] | None,
 ) -> None:
-    if html and (os.path.isdir(html) or not os.path.isdir(html.parent)):  # noqa: PTH112  (see user_path)
+    if html and (is_directory(html) or not is_directory(html.parent)):
         raise FovealError(f"--html cannot write {html}. Name a file in a directory that exists.")
     with Index(folder, **loading) as index:
         hits, answer = index.search(query, k), None
@@ -60,12 +60,7 @@ def search_index(
         whole = {"answer": answer.text, "cited": found[: len(cited)], "hits": found} if answer else found
         emit(json.dumps(whole) + "\n")
     elif answer:
-        sources = (f"[{n}] {_printable(hit.path)}, page {hit.page}\n" for n, hit in enumerate(cited, 1))
+        sources = (f"[{n}] {printable(hit.path)}, page {hit.page}\n" for n, hit in enumerate(cited, 1))
         emit(f"{answer.text}\n\n{''.join(sources)}")
     else:
-        emit("".join(f"{hit.score:7.3f}  {_printable(hit.path)}, page {hit.page}\n" for hit in hits))
-
-
-def _printable(name: str) -> str:
-    """A line break or a terminal's control code in a name stays text."""
-    return name if name.isprintable() else repr(name)
+        emit("".join(f"{hit.score:7.3f}  {printable(hit.path)}, page {hit.page}\n" for hit in hits))

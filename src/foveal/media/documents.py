@@ -1,37 +1,74 @@
 """The pages of a PDF or of a picture file. Each is rendered only when its pixels are needed."""
 
 import hashlib
-import io
-import math
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-from PIL import Image
 
 from foveal.errors import MediaError
 from foveal.media import pictures
-from foveal.media.files import digest_of, open_file, read_file, stamp_of
-from foveal.media.outline import Size
+from foveal.media.files import Source, bytes_of, open_file, open_source
+from foveal.media.paging import Paging
+from foveal.media.pdfs import SIGNATURE, Pdf, is_pdf
 from foveal.media.pictures import Picture
 
-DPI = 200
-LONG_SIDES = (1024, 4096)  # in pixels; a smaller or larger page is rendered at another resolution
 MAX_PAGES = 100_000
-_POINTS_AN_INCH = 72
-_SIGNATURE = b"%PDF-"
-_HEADER_BYTES = 1024  # readers allow this much before the signature
-_PDFIUM = threading.Lock()  # it is not safe on two threads, even for different documents
+
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF's tag, and its bits for what is not a page
+
+
+class _PictureFile:
+    """Only a TIFF has several pages. Of an animation, this is the first frame."""
+
+    def __init__(self, data: bytes, name: str) -> None:
+        self._data, self.name = data, name
+        with pictures.opened(data, name) as image:
+            self._paged = image.format == "TIFF"
+        self.count = _tiff_directories(data) if self._paged else 1
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self._data).hexdigest()
+
+    def pages(self, indices: Sequence[int], *, previews: bool = True) -> list[Picture]:
+        data, name, pages = self._data, self.name, []
+        if not self._paged:
+            return [pictures.from_file(data, name)]
+        with pictures.opened(data, name) as image:
+            for index in indices:
+                image.seek(index)
+                if previews or not index or not image.getexif().get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+                    pages.append(pictures.of_page(image, data, name, self.digest, index))
+        return pages
 
 
 @dataclass(frozen=True)
 class Document:
-    digest: str  # of the file
-    count: int
-    page: Callable[[int], Picture]  # by its index, from 0
+    _file: Pdf | _PictureFile
+
+    def __post_init__(self) -> None:
+        if self.count > MAX_PAGES:
+            raise MediaError(f"{self._file.name} is over the limit of {MAX_PAGES:,} pages. Split it.")
+
+    @property
+    def count(self) -> int:
+        return self._file.count
+
+    @property
+    def digest(self) -> str:
+        """Of the file."""
+        return self._file.digest
+
+    def page(self, index: int) -> Picture:
+        """From 0."""
+        return self._file.pages([index])[0]
+
+    def chosen(self, paging: Paging) -> list[Picture]:
+        """The thumbnails that a TIFF keeps among its pages come only if they are asked for."""
+        return self._file.pages(paging.indices(self.count, self._file.name), previews=bool(paging.pages))
 
     def __iter__(self) -> Iterator[Picture]:
         return map(self.page, range(self.count))
@@ -43,100 +80,36 @@ def is_document(path: Path) -> bool:
         if not path.is_file():
             return False
         with open_file(path) as file:
-            return file.read(len(_SIGNATURE)) == _SIGNATURE or bool(pictures.format_of(file, str(path)))
+            return file.read(len(SIGNATURE)) == SIGNATURE or bool(pictures.format_of(file, str(path)))
     except (MediaError, OSError):
         return False
 
 
 def open_document(path: Path, name: str) -> Document:
-    if (document := document_in(path, name)) is None:
+    """A picture is a document of one page."""
+    if (document := document_in(path, name, formats=pictures.FORMATS)) is None:
         raise MediaError(f"{name} is not a PDF or a picture that Foveal can read, or it is cut short.")
     return document
 
 
-def document_in(source: Path | bytes, name: str) -> Document | None:
-    with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as file:
-        if pictures.format_of(file, name):  # first, as a picture's metadata can quote a PDF's signature
-            return from_picture_file(source if isinstance(source, bytes) else read_file(source), name)
-        file.seek(0)
-        return from_pdf(source, name) if _SIGNATURE in file.read(_HEADER_BYTES) else None
+def document_in(
+    source: Source, name: str, password: str | None = None, formats: Sequence[str] = ("TIFF",)
+) -> Document | None:
+    """If it is a PDF, or a picture in one of `formats`."""
+    with open_source(source) as file:
+        # Pictures come first, as their metadata can quote a PDF's signature.
+        if kind := pictures.format_of(file, name):
+            return Document(_PictureFile(bytes_of(source), name)) if kind in formats else None
+        return Document(Pdf(source, name, password)) if is_pdf(file) else None
 
 
-def from_picture_file(data: bytes, name: str) -> Document:
-    """Only a TIFF has several pages. Of an animation, this is the first frame."""
-    count = _checked(pictures.page_count(data, name), name)
-    return Document(
-        hashlib.sha256(data).hexdigest(),
-        count,
-        lambda index: pictures.from_file(data, name, page=index if count > 1 else None),
-    )
-
-
-def from_pdf(source: Path | bytes, name: str) -> Document:
-    stamp = _stamp(source)
-    digest = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else digest_of(source)
-
-    def page(index: int) -> Picture:
-        with _page(source, name, index) as shown:
-            points = shown.get_size()
-        if not 0 < min(points) <= max(points) < math.inf:
-            raise MediaError(f"Page {index + 1} of {name} is cropped to nothing. Mend its crop box.")
-        size, scale = _rendered_size(points)
-
-        def decode() -> Image.Image:
-            with _page(source, name, index) as shown, closing(shown.render(scale)) as bitmap:
-                image: Image.Image = bitmap.to_pil().convert("RGB")  # a copy
-            if _stamp(source) != stamp:
-                raise MediaError(f"{name} changed while it was being read. Try again.")
-            return image
-
-        return Picture(size, hashlib.sha256(f"page {index} of {digest}".encode()).digest(), decode)
-
-    with _opened(source, name) as pdf:
-        return Document(digest, _checked(len(pdf), name), page)
-
-
-def _stamp(source: Path | bytes) -> tuple[int, ...]:
-    if isinstance(source, bytes):
-        return ()
-    with open_file(source) as file:
-        return stamp_of(file)
-
-
-def _rendered_size(points: tuple[float, float]) -> tuple[Size, float]:
-    least, most = LONG_SIDES
-    scale = min(max(DPI / _POINTS_AN_INCH, least / max(points)), most / max(points))
-    return (math.ceil(points[0] * scale), math.ceil(points[1] * scale)), scale
-
-
-def _checked(count: int, name: str) -> int:
-    if not 0 < count <= MAX_PAGES:
-        raise MediaError(f"{name} has {count:,} pages, and a document has from 1 to {MAX_PAGES:,}.")
-    return count
-
-
-@contextmanager
-def _page(source: Path | bytes, name: str, index: int) -> Iterator[Any]:
-    with _opened(source, name) as pdf:
-        pdf.init_forms()  # before any page is loaded, or the values of its fields are not drawn
-        with closing(pdf[index]) as page:
-            yield page
-
-
-@contextmanager
-def _opened(source: Path | bytes, name: str) -> Iterator[Any]:
-    """For one page at a time, since an open document keeps every font and picture that it has drawn."""
-    import pypdfium2 as pdfium
-
-    with _PDFIUM:
-        try:
-            with closing(
-                pdfium.PdfDocument(source if isinstance(source, bytes) else source.expanduser())
-            ) as pdf:
-                yield pdf
-        except pdfium.PdfiumError as error:
-            if error.err_code == pdfium.raw.FPDF_ERR_PASSWORD:
-                raise MediaError(f"{name} needs a password. Save a copy without one.") from error
-            raise MediaError(f"{name} is a damaged PDF: {error} Save or copy it again.") from error
-        except OSError as error:
-            raise MediaError(f"Cannot read {name}: {error}.") from error
+def _tiff_directories(data: bytes) -> int:
+    """Counted to just past the limit. Pillow would take minutes to get there."""
+    order, big = "<" if data.startswith(b"II") else ">", b"+" in data[2:4]
+    entries, place, entry_bytes = (order + "Q", order + "Q", 20) if big else (order + "H", order + "I", 12)
+    seen, link = set[int](), 8 if big else 4
+    with suppress(struct.error, OverflowError):  # the page where the chain breaks is refused when it is read
+        while len(seen) <= MAX_PAGES and (at := struct.unpack_from(place, data, link)[0]) and at not in seen:
+            seen.add(at)
+            link = at + struct.calcsize(entries) + entry_bytes * struct.unpack_from(entries, data, at)[0]
+    return len(seen)

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from foveal.errors import MediaError, explain, writing
-from foveal.manifest import user_path
 from foveal.media.files import read_file
 from foveal.media.outline import Kind, Outline, Size
+from foveal.paths import user_path
 
 _FORMAT = 1
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header

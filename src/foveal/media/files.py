@@ -1,9 +1,10 @@
 """Reading the files that users name."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +12,8 @@ from typing import BinaryIO
 from foveal.errors import MediaError
 
 MAX_FILE_BYTES = 1 << 30  # of a file that is held in memory
+
+Source = Path | bytes  # either can be read more than once
 
 
 @contextmanager
@@ -26,6 +29,14 @@ def open_file(path: Path) -> Iterator[BufferedReader]:
             yield file
         except OSError as error:
             raise _unreadable(path, error) from error
+
+
+def open_source(source: Source) -> AbstractContextManager[BinaryIO]:
+    return io.BytesIO(source) if isinstance(source, bytes) else open_file(source)
+
+
+def bytes_of(source: Source) -> bytes:
+    return source if isinstance(source, bytes) else read_file(source)
 
 
 def digest_of(path: Path) -> str:
@@ -50,4 +61,4 @@ def read_file(path: Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
 
 def _unreadable(path: Path, error: Exception) -> MediaError:
     reason = getattr(error, "strerror", None) or error
-    return MediaError(f"Cannot read {path!s:.200}: {reason}. Give the path of a picture or a video.")
+    return MediaError(f"Cannot read {path!s:.200}: {reason}. Give the path of a picture, a video or a PDF.")

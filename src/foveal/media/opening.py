@@ -1,6 +1,5 @@
 """Whatever a user gives as a medium, told apart by its content."""
 
-import io
 import os
 from pathlib import Path
 from typing import Any
@@ -11,26 +10,33 @@ from PIL import Image
 
 from foveal.errors import MediaError
 from foveal.media import pictures
+from foveal.media.animations import from_animation
 from foveal.media.documents import Document, document_in
 from foveal.media.encoded import EncodedMedium, is_safetensors
-from foveal.media.files import open_file, read_file
+from foveal.media.files import Source, bytes_of, open_source, read_file
+from foveal.media.pdfs import SIGNATURE
 from foveal.media.pictures import Picture
-from foveal.media.videos import Video, from_frames
+from foveal.media.videos import Video, check_frames, from_frames
+from foveal.paths import is_file, user_path
 
 Medium = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | EncodedMedium
 Opened = Picture | Video | EncodedMedium
 
+_IN_MEMORY = "The video given in memory"
+
 
 def open_medium(medium: object, *, video: bool = False) -> Opened:
-    """With `video`, a list is a video's frames and an animated GIF is a video."""
+    """With `video`, a list is a video's frames and an animation is a video."""
     match medium:
         case Picture() | Video() | EncodedMedium():
             return medium
         case bytes() | str() | os.PathLike():
-            return open_source(*_source(medium), video=video)
+            return _from_source(*_source(medium), video=video)
         case list() | tuple() if video:
+            check_frames(len(medium), _IN_MEMORY)
             return from_frames([_frame(each) for each in medium])
         case np.ndarray(ndim=4):
+            check_frames(len(medium), _IN_MEMORY)
             return from_frames([pictures.from_array(each) for each in medium])
         case np.ndarray():
             return pictures.from_array(medium)
@@ -42,24 +48,22 @@ def open_medium(medium: object, *, video: bool = False) -> Opened:
     )
 
 
-def open_pages(medium: object) -> Opened | Document:
-    """As `open_medium`, but a PDF or a picture file is a document."""
+def open_pages(medium: object, password: str | None = None, *, video: bool = False) -> Opened | Document:
+    """As `open_medium`, but a PDF or a TIFF is a document, and `video` is only for an animation."""
     if not isinstance(medium, bytes | str | os.PathLike):
         return open_medium(medium)
-    return open_source_pages(*_source(medium))
+    return open_named(*_source(medium), password, video=video)
 
 
-def open_source_pages(source: Path | bytes, name: str) -> Opened | Document:
-    return document_in(source, name) or open_source(source, name, video=False)
+def open_named(source: Source, name: str, password: str | None = None, *, video: bool) -> Opened | Document:
+    return document_in(source, name, password) or _from_source(source, name, video=video)
 
 
-def _source(medium: bytes | str | os.PathLike[str]) -> tuple[Path | bytes, str]:
-    """What can be read more than once, and its name."""
+def _source(medium: bytes | str | os.PathLike[str]) -> tuple[Source, str]:
     if isinstance(medium, bytes):
         return medium, "The medium given as bytes"
     path = Path(medium)
-    regular = os.path.isfile(os.path.expanduser(path))  # noqa: PTH111, PTH113  (see user_path)
-    return path if regular else read_file(path), os.fspath(medium)
+    return path if is_file(user_path(path)) else read_file(path), os.fspath(medium)
 
 
 def _frame(medium: object) -> Picture:
@@ -69,14 +73,21 @@ def _frame(medium: object) -> Picture:
     return frame
 
 
-def open_source(source: Path | bytes, name: str, *, video: bool) -> Opened:
-    with io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as file:
-        encoded = is_safetensors(file.read(16))
+def _from_source(source: Source, name: str, *, video: bool) -> Opened:
+    with open_source(source) as file:
+        if not (start := file.read(16)):
+            raise MediaError(f"{name} is empty, so it is not a picture, a video or a PDF. Copy it again.")
+        encoded = is_safetensors(start)
         picture_format = None if encoded else pictures.format_of(file, name)
     if encoded:
         return EncodedMedium._parse(source, name) if isinstance(source, bytes) else EncodedMedium.load(source)
-    if picture_format and not (video and picture_format == "GIF"):
-        return pictures.from_file(source if isinstance(source, bytes) else read_file(source), name)
+    if picture_format:
+        data = bytes_of(source)
+        return (from_animation if video and pictures.is_animation(data, name) else pictures.from_file)(
+            data, name
+        )
+    if start.startswith(SIGNATURE):
+        raise MediaError(f"{name} is a PDF, and not a video or a frame. Give it as a medium of its own.")
 
     from foveal.media.video_files import NotVideoError, open_video  # FFmpeg takes a moment to load
 
@@ -85,5 +96,5 @@ def open_source(source: Path | bytes, name: str, *, video: bool) -> Opened:
     except NotVideoError as error:
         raise MediaError(
             f"{name} is not a picture or a video that Foveal can read, or it is cut short. Give one of: "
-            f"{', '.join(pictures.FORMATS)}; MP4, MOV, WebM, MKV, AVI, MPEG, FLV, WMV, Ogg."
+            f"{', '.join(pictures.FORMATS)}; MP4, MOV, WebM, MKV, AVI, MPEG, FLV, WMV, Ogg; PDF."
         ) from error

@@ -12,6 +12,7 @@ import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from foveal.errors import MediaError
 from foveal.media.outline import Size
@@ -21,6 +22,9 @@ MAX_PIXELS = 150_000_000
 
 # Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
+_ANIMATIONS = ("GIF", "WEBP", "PNG", "AVIF")
+_ZERO_IS_WHITE = 0
+_IN_MEMORY = "The picture given in memory"
 _PNG_METADATA = (b"eXIf", b"exif", b"XML:com.adobe.xmp")
 TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -44,52 +48,62 @@ class Picture:
 
 def format_of(file: BinaryIO, name: str) -> str | None:
     """The picture format that a file's header names, if any."""
-    with _decoding(name):
+    with decoding(name):
         try:
             return Image.open(file, formats=FORMATS).format
         except UnidentifiedImageError:
             return None
 
 
-def page_count(data: bytes, name: str) -> int:
-    with _decoding(name), Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        return int(getattr(image, "n_frames", 1)) if image.format == "TIFF" else 1
+def open_bytes(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
-def from_file(data: bytes, name: str, page: int | None = None) -> Picture:
-    @contextmanager
-    def opened() -> Iterator[Image.Image]:
-        with _decoding(name), Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            if page:
-                image.seek(page)
-            yield image
+@contextmanager
+def opened(data: bytes, name: str) -> Iterator[Image.Image]:
+    with decoding(name), open_bytes(data) as image:
+        yield image
 
-    def decode() -> Image.Image:
-        with opened() as image:
-            return _upright_rgb(image)
 
-    with opened() as image:
-        check_size(image.size, name)
-        width, height = image.size
-        # Pillow reports a TIFF's upright size itself, and it decodes a whole PNG to look for EXIF.
-        untagged = image.format == "PNG" and not any(key in data for key in _PNG_METADATA)
-        if image.format != "TIFF" and not untagged and _orientation(image) in (5, 6, 7, 8):
-            width, height = height, width
-        several = image.format != "MPO" and getattr(image, "is_animated", False)  # an MPO is a phone's JPEG
-        if several and page is None:
+def is_animation(data: bytes, name: str) -> bool:
+    with opened(data, name) as image:
+        return image.format in _ANIMATIONS and getattr(image, "is_animated", False)
+
+
+def from_file(data: bytes, name: str) -> Picture:
+    with opened(data, name) as image:
+        picture = of_page(image, data, name, hashlib.sha256(data).hexdigest())
+        if image.format != "MPO" and getattr(image, "is_animated", False):  # an MPO is a phone's JPEG
             log.warning(
                 "%s has several pages or frames. The model sees one: the first, or the main one.%s",
                 name,
-                " To show them all, give it in a video part." if image.format == "GIF" else "",
+                " To show it as a video, give --fps." if image.format in _ANIMATIONS else "",
             )
-    return Picture((width, height), hashlib.sha256(b"file%d " % (page or 0) + data).digest(), decode)
+    return picture
+
+
+def of_page(image: Image.Image, data: bytes, name: str, digest: str, page: int = 0) -> Picture:
+    """`image` is `data`, opened at that page."""
+
+    def decode() -> Image.Image:
+        with opened(data, name) as again:
+            if page:
+                again.seek(page)
+            return upright_rgb(again)
+
+    check_size(image.size, name)
+    width, height = image.size
+    # Pillow reports a TIFF's upright size itself, and it decodes a whole PNG to look for EXIF.
+    untagged = image.format == "PNG" and not any(key in data for key in _PNG_METADATA)
+    if image.format != "TIFF" and not untagged and _orientation(image) in (5, 6, 7, 8):
+        width, height = height, width
+    return Picture((width, height), hashlib.sha256(f"page {page} of {digest}".encode()).digest(), decode)
 
 
 def from_image(image: Image.Image) -> Picture:
-    name = "The picture given in memory"
-    check_size(image.size, name)
-    with _decoding(name):
-        rgb = _upright_rgb(image)  # a copy: the caller may draw on theirs afterwards
+    check_size(image.size, _IN_MEMORY)
+    with decoding(_IN_MEMORY):
+        rgb = upright_rgb(image)  # a copy: the caller may draw on theirs afterwards
     digest = hashlib.sha256(f"pixels{rgb.size}".encode())
     digest.update(rgb.tobytes())
     return Picture(rgb.size, digest.digest(), lambda: rgb)
@@ -101,6 +115,7 @@ def from_array(array: NDArray[Any]) -> Picture:
             f"An array of {array.dtype} with shape {array.shape} is not a picture. "
             "Give uint8 values, shaped (height, width) or (height, width, 1, 3 or 4 channels)."
         )
+    check_size((array.shape[1], array.shape[0]), _IN_MEMORY)
     return from_image(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
 
 
@@ -113,7 +128,7 @@ def check_size(size: Size, name: str) -> None:
 
 
 @contextmanager
-def _decoding(name: str) -> Iterator[None]:
+def decoding(name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             yield
@@ -132,14 +147,28 @@ def _orientation(image: Image.Image) -> int | None:
         return None
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
     turn = TO_UPRIGHT.get(_orientation(image) or 1)
     if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
-        raise MediaError("A picture of 32-bit values has no fixed range. Convert it to 8 or 16 bits.")
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip
-        image = Image.fromarray(np.rint(np.asarray(image) / np.float32(257)).astype(np.uint8))
+        raise MediaError(
+            "A picture of signed or 32-bit values has no fixed range. Convert it to unsigned 8 or 16 bits."
+        )
+    if image.mode.startswith("I"):
+        image = _eight_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
     return image if turn is None else image.transpose(turn)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip deeper grey, and heed neither a TIFF's tags nor a level that is clear."""
+    tags = image.tag_v2 if isinstance(image, TiffImageFile) else dict[int, Any]()
+    (bits, *_), values = tags.get(ExifTags.Base.BitsPerSample, (16,)), np.asarray(image)
+    grey = np.rint(values / np.float32((2**bits - 1) / 255)).astype(np.uint8)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _ZERO_IS_WHITE:
+        grey = ~grey
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

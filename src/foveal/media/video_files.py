@@ -18,13 +18,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from foveal.errors import MediaError
-from foveal.media.files import open_file, stamp_of
-from foveal.media.pictures import TO_UPRIGHT, check_size
-from foveal.media.videos import Video
+from foveal.media.files import Source, open_file, stamp_of
+from foveal.media.pictures import TO_UPRIGHT, check_size, upright_rgb
+from foveal.media.videos import Timeline, Video
 from foveal.progress import log
 
 # FFmpeg knows more formats, but playlists among them would make it open other files and URLs.
-_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif"
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"
+_SOUNDS = "mp3,wav,flac,aac,aiff"  # opened only to say what they are
 # The signs of a display matrix's a, b, c and d, to the EXIF orientation that means the same.
 _ORIENTATIONS = {
     (-1, 0, 0, 1): 2,
@@ -36,7 +37,6 @@ _ORIENTATIONS = {
     (0, -1, 1, 0): 8,
 }
 
-_UNEVEN_RATE = 30.0  # the least rate of the timeline for frames that come at uneven times
 
 Stamps = NDArray[np.int64]  # presentation times, in the stream's ticks
 
@@ -55,7 +55,7 @@ class _File:
         with self.open() as file:
             try:
                 # A file object, so that no name is taken for a protocol such as "concat:".
-                options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+                options = {"format_whitelist": f"{_CONTAINERS},{_SOUNDS}", "protocol_whitelist": "none"}
                 container = av.open(file, "r", container_options=options, metadata_errors="replace")
             except (av.FFmpegError, OSError, ValueError) as error:
                 raise NotVideoError(f"{self.name} cannot be opened as a video.") from error
@@ -79,7 +79,7 @@ class _File:
         return stream
 
 
-def open_video(source: Path | bytes, name: str) -> Video:
+def open_video(source: Source, name: str) -> Video:
     file = _File(name, (lambda: io.BytesIO(source)) if isinstance(source, bytes) else _unchanging(source))
     with file.stream() as (container, stream):
         first = next(_decoded(stream, container.demux(stream)), None)
@@ -94,20 +94,17 @@ def open_video(source: Path | bytes, name: str) -> Video:
         stamps = stamps[stamps >= start]  # a recording can begin before its first key frame
     if not len(stamps):
         raise MediaError(f"{name} gives its frames no times. Convert it to MP4.")
-    times = (stamps - stamps[0]) * tick
-    count, rate = _timeline(times, last_length * tick, stated_rate)
+    timeline = Timeline((stamps - stamps[0]) * tick, last_length * tick, stated_rate)
     with file.open() as opened:
         digest = hashlib.file_digest(opened, "sha256").digest()  # type: ignore[call-overload]
 
     def decode(indices: Sequence[int]) -> Iterator[Image.Image]:
-        # Stamps are rounded to ticks, so a frame that starts within half a step counts as on screen.
-        shown = np.searchsorted(times, (np.array(indices) + 0.5) / rate) - 1
-        wanted = stamps[shown].tolist()
+        wanted = stamps[timeline.on_screen(indices)].tolist()
         return map(
             _upright, _frames(file, keys[:0], wanted, stamps) if counted else _frames(file, keys, wanted)
         )
 
-    return Video(size, digest, count, rate, decode)
+    return Video(size, digest, timeline.count, timeline.rate, decode)
 
 
 def _unchanging(path: Path) -> Callable[[], AbstractContextManager[BinaryIO]]:
@@ -162,17 +159,6 @@ def _list_packets(container: InputContainer, stream: VideoStream, name: str) -> 
         length = int(length or np.median(np.diff(ordered)))
         ordered = np.arange(len(stamps)) * length
     return _Packets(ordered, np.unique(keys), length, restarts)
-
-
-def _timeline(times: NDArray[np.float64], last_length: float, stated: float) -> tuple[int, float]:
-    """A count and a rate: the frames' own if they come evenly, or else fine enough to show each in time."""
-    count = len(times)
-    duration = float(times[-1] + (last_length or times[-1] / max(count - 1, 1) or 1 / (stated or 1)))
-    for rate in filter(None, (stated, count / duration)):
-        if np.abs(times * rate - np.arange(count)).max() < 0.5 and duration * rate < count + 1:
-            return count, rate
-    count = max(count, round(duration * _UNEVEN_RATE))
-    return count, count / duration
 
 
 def _frames(
@@ -254,7 +240,10 @@ def _decoded(stream: VideoStream, packets: "Iterable[av.Packet[Any]]") -> Iterat
 
 
 def _upright(frame: av.VideoFrame) -> Image.Image:
-    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    if any(each.is_alpha for each in frame.format.components):
+        image = upright_rgb(Image.fromarray(frame.to_ndarray(format="rgba")))
+    else:
+        image = Image.fromarray(frame.to_ndarray(format="rgb24"))
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return image
     a, b, _, c, d = np.sign(np.frombuffer(bytes(matrix), np.int32)[:5]).tolist()

@@ -21,7 +21,7 @@ from foveal.prompt.tokenizer import Tokenizer
 
 # Far more than any text that fits, and little enough to tokenise in a moment.
 _MAX_CHARACTERS_PER_TOKEN = 64
-LESS_MEDIA = "Send fewer media, or use --detail low, --max-pixels, --fps or --max-frames"
+LESS_MEDIA = "Send fewer media, or use --detail low, --max-pixels, --pages, --fps or --max-frames"
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,15 @@ from foveal.media.documents import Document
 from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Medium, Opened, open_medium, open_pages
 from foveal.media.outline import Kind
+from foveal.media.paging import Paging
 from foveal.media.videos import Video
 from foveal.options import Detail
+from foveal.prompt.inputs import Framing
 
 Messages = Sequence[Mapping[str, Any]]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_DETAILS: dict[str | None, Detail | None] = {None: None, "auto": None, "high": "full", "low": "low"}
+DETAILS: dict[str | None, Detail | None] = {None: None, "auto": None, "high": "full", "low": "low"}
 
 
 @dataclass(frozen=True)
@@ -38,25 +40,30 @@ class Turn:
     fields: Mapping[str, Any] = field(default_factory=dict)  # others for the template, such as tool_calls
 
 
-def read_turns(prompt: str | Messages, media: Sequence[Medium]) -> list[Turn]:
+class Viewing(Framing, Paging):
+    """All that a request says about its media."""
+
+
+def read_turns(prompt: str | Messages, media: Sequence[Medium], viewing: Viewing | None = None) -> list[Turn]:
     """`media` go first in the last user turn."""
+    viewing = viewing or Viewing()
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list | tuple) or not prompt:
         raise RequestError("A prompt is a string, or a list of one or more messages.")
     if not isinstance(media, list | tuple):
         raise RequestError(f"media is a list, not {type(media).__name__}. Put a single medium in a list.")
-    turns = [_turn(message) for message in prompt]
+    turns = [_turn(message, viewing) for message in prompt]
     if media:
         last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
         if last is None:
             raise RequestError("The media need a user message to go in. Add one.")
-        attachments = [Attachment(read_medium(medium)) for medium in media]
+        attachments = [Attachment(each) for medium in media for each in read_shown(medium, viewing)]
         turns[last] = Turn("user", (*attachments, *turns[last].parts))
     return turns
 
 
-def _turn(message: object) -> Turn:
+def _turn(message: object, viewing: Viewing) -> Turn:
     if not isinstance(message, Mapping) or "role" not in message or "content" not in message:
         raise RequestError(f"A message has a role and a content, and this has not: {message!r:.80}.")
     role, content = _ROLES.get(str(message["role"])), message["content"]
@@ -69,13 +76,13 @@ def _turn(message: object) -> Turn:
         content = [{"type": "text", "text": content}]
     if not isinstance(content, list | tuple) or not content:
         raise RequestError("A message's content is a string, or a list of one or more parts.")
-    return Turn(role, tuple(_part(part) for part in content))
+    return Turn(role, tuple(each for part in content for each in _parts(part, viewing)))
 
 
-def _part(part: object) -> str | Attachment:
+def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:
     match part, _medium_in(part):
         case {"type": "text", "text": str(text)}, _:
-            return checked_text(text)
+            return [checked_text(text)]
         case {"type": str(kind), **beside}, (holder, key):
             inside = holder.keys() - {"url", "detail"} if key == "url" else set()
             if kind.startswith("video") and (stray := beside.keys() - {kind} | inside):
@@ -83,20 +90,27 @@ def _part(part: object) -> str | Attachment:
                     f"A video part cannot have {min(map(str, stray))!r:.40}. Give it as an option."
                 )
             detail = holder.get("detail") if key == "url" else None
-            if not isinstance(detail, str | None) or detail not in _DETAILS:
+            if not isinstance(detail, str | None) or detail not in DETAILS:
                 raise RequestError(f"The detail of {kind} is low, high or auto, not {detail!r:.40}.")
-            return Attachment(read_medium(holder[key], video=kind.startswith("video")), _DETAILS[detail])
+            medium = holder[key]
+            shown = (
+                [read_medium(medium, video=True)] if kind.startswith("video") else read_shown(medium, viewing)
+            )
+            return [Attachment(each, DETAILS[detail]) for each in shown]
     raise RequestError(
         f"This is not a part of a message: {part!r:.80}. "
-        'Use {"type": "text", "text": ...}, {"type": "image", "image": ...} '
-        'or {"type": "image_url", "image_url": {"url": ...}}, or the last two with video for image.'
+        'Use {"type": "text", "text": ...}, {"type": "image", "image": ...}, '
+        '{"type": "image_url", "image_url": {"url": ...}}, the last two with video for image, '
+        'or {"type": "file", "file": ...}.'
     )
 
 
 def _medium_in(part: Any) -> tuple[Any, str] | None:
     """The mapping that holds a part's medium, and its key there."""
     match part:
-        case {"type": "image" | "video" as kind} if kind in part:
+        case {"type": "file", "file": {"file_data": str()} as holder}:
+            return holder, "file_data"
+        case {"type": "image" | "video" | "file" as kind} if kind in part:
             return part, kind
         case {"type": "image_url" | "video_url" as kind} if kind in part:
             match part[kind]:
@@ -137,6 +151,12 @@ def read_medium(medium: Any, *, video: bool = False) -> Opened:
 
 def read_pages(medium: Any) -> Opened | Document:
     return open_pages(_from_url(medium))
+
+
+def read_shown(medium: Any, viewing: Viewing) -> Sequence[Opened]:
+    """A document's chosen pages, or else the medium. To ask for frames is to take an animation as a video."""
+    opened = open_pages(_from_url(medium), viewing.password, video=bool(viewing.fps or viewing.max_frames))
+    return opened.chosen(viewing) if isinstance(opened, Document) else [opened]
 
 
 def _from_url(medium: Any) -> Any:

@@ -7,7 +7,7 @@ from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Opened
 from foveal.media.pictures import Picture
 from foveal.media.stillness import steadied
-from foveal.media.videos import Video
+from foveal.media.videos import MAX_FRAMES, Video, check_frames
 from foveal.prompt.inputs import Framing, Inputs, Layout
 
 
@@ -28,7 +28,10 @@ class Sight:
         if isinstance(medium, Picture):
             return replace(self.inputs.lay_out_picture(medium, framing), size=medium.size, skips_repeats=auto)
         if isinstance(medium, Video):
+            if framing.max_frames:  # so that choosing them is quick, and an excess still shows
+                framing = framing.model_copy(update={"max_frames": min(framing.max_frames, 2 * MAX_FRAMES)})
             layout = self.inputs.lay_out_video(steadied(medium) if auto else medium, framing)
+            check_frames(len(layout.outline.times), "The sample of a video", "Lower --fps or --max-frames")
             return replace(layout, skips_repeats=auto)
         return self._lay_out_encoded(medium)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from PIL import Image
 
 from foveal.errors import MediaError
-from foveal.manifest import user_path
 from foveal.media import pictures
 from foveal.media.documents import is_document, open_document
+from foveal.paths import is_directory, is_file, user_path
 from foveal.progress import Bar, log
 from foveal.retrieval.record import RECORD
 
@@ -36,15 +36,15 @@ class Survey:
 
     def read(self, path: Path) -> None:
         try:
-            if not os.path.isfile(path):  # noqa: PTH113  (see user_path)
+            if not is_file(path):
                 raise MediaError(f"{path} is a broken link, or not a regular file.")
-            document = open_document(path, str(path))
+            digest = (document := open_document(path, str(path))).digest
         except MediaError as error:
             self.closed |= {path} if getattr(error.__cause__, "errno", None) else set()
             self.fail(str(error))
         else:
-            self.files[str(path)] = document.digest
-            self.documents.setdefault(document.digest, (str(path), document.count))
+            self.files[str(path)] = digest
+            self.documents.setdefault(digest, (str(path), document.count))
 
 
 def roots_of(
@@ -53,7 +53,7 @@ def roots_of(
     roots = []
     for given in paths:
         path = user_path(given).absolute()
-        root = Path(os.path.realpath(path)) if os.path.isdir(path) else _place(path)  # noqa: PTH112
+        root = Path(os.path.realpath(path)) if is_directory(path) else _place(path)
         if not os.fspath(given) or not os.path.lexists(root):
             if not os.fspath(given) or not any(_under(each, {root}) for each in held):
                 raise MediaError(f"{given or repr(given)!s:.300} does not exist. Check the path.")

@@ -10,17 +10,16 @@ from foveal.errors import MediaError
 from foveal.media import pictures
 from foveal.media.documents import Document
 from foveal.media.encoded import EncodedMedium
-from foveal.media.opening import Opened, open_source, open_source_pages
+from foveal.media.opening import Opened, open_named
+from foveal.media.paging import Paging
 from foveal.media.videos import from_frames
-from foveal.options import Detail
-from foveal.prompt.messages import Attachment, checked_text
+from foveal.prompt.messages import DETAILS, Attachment, checked_text
 from foveal.server import protocol
 from foveal.server.errors import Refusal
 from foveal.server.gate import Held
 from foveal.server.settings import Settings
 from foveal.server.sources import Sources, from_base64
 
-_DETAILS: dict[str, Detail | None] = {"auto": None, "low": "low", "high": "full", "original": "full"}
 _FRAMES = "data:video/jpeg;base64,"  # vLLM's form for frames that are already sampled
 _MOST_FRAMES = 1024
 
@@ -52,23 +51,24 @@ class Contents:
             return [Attachment(await run_in_threadpool(_embedded, part.image_embeds, name))]
         if isinstance(part, protocol.File):
             url = part.file.file_data
-            data = await self._sources.read(url if url.startswith("data:") else f"data:;base64,{url}", name)
-            return await run_in_threadpool(self._pages, data, name)
-        link, video = (part.video_url, True) if isinstance(part, protocol.Video) else (part.image_url, False)
-        if video and link.url.startswith(_FRAMES):
-            opened = await run_in_threadpool(_frames, link.url.removeprefix(_FRAMES), name)
+            link = protocol.Link(url=url if url.startswith("data:") else f"data:;base64,{url}")
         else:
-            opened = await run_in_threadpool(
-                open_source, await self._sources.read(link.url, name), name, video=video
+            link = part.video_url if isinstance(part, protocol.Video) else part.image_url
+        if (video := isinstance(part, protocol.Video)) and link.url.startswith(_FRAMES):
+            shown = [await run_in_threadpool(_frames, link.url.removeprefix(_FRAMES), name)]
+        else:
+            shown = await run_in_threadpool(
+                self._shown, await self._sources.read(link.url, name), name, video
             )
-        return [Attachment(self._checked(opened, name), _DETAILS[link.detail])]
+        detail = DETAILS["high" if link.detail == "original" else link.detail]
+        return [Attachment(self._checked(each, name), detail) for each in shown]
 
-    def _pages(self, data: bytes, name: str) -> list[Attachment]:
-        opened = open_source_pages(data, name)
+    def _shown(self, data: bytes, name: str, video: bool) -> list[Opened]:
+        opened = open_named(data, name, video=video)
         if not isinstance(opened, Document):
-            return [Attachment(self._checked(opened, name))]
+            return [opened]
         self._add(opened.count - 1)
-        return [Attachment(self._checked(page, name)) for page in opened]
+        return [*opened.chosen(Paging())]
 
     def _add(self, count: int) -> None:
         self._count += count

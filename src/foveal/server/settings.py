@@ -14,8 +14,8 @@ from pydantic import (
     field_validator,
 )
 
-from foveal.manifest import user_path
 from foveal.options import SERVER_DEFAULTS, Detail
+from foveal.paths import user_path
 
 
 class Settings(BaseModel):

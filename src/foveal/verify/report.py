@@ -16,8 +16,9 @@ from foveal.compiler.recipe import Recipe
 from foveal.errors import FovealError, RequestError
 from foveal.families.family import Blueprint
 from foveal.families.registry import family_of
-from foveal.manifest import Manifest, checksum, is_folder, read_whole_folder, user_path
+from foveal.manifest import Manifest, checksum, is_folder, read_whole_folder
 from foveal.options import Precision
+from foveal.paths import user_path
 from foveal.progress import log
 from foveal.verify.cases import MAX_TOKENS, Case, cases
 from foveal.verify.stages import Stage, compare, stage

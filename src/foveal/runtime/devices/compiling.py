@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.errors import writing
-from foveal.home import home, locked
+from foveal.home import DEVICES, home, locked
 from foveal.manifest import MANIFEST, checksum
 from foveal.progress import log
 from foveal.runtime.devices.cpu import InMainMemory
@@ -30,7 +30,7 @@ class Compiling(InMainMemory):
     def open(self, graph: Path, *, busy: bool = False) -> Any:
         content = graph.with_name(MANIFEST).read_bytes()  # it has every file's checksum
         name = f"{self.name}-{hashlib.sha256(self.compiler.encode() + content).hexdigest()[:24]}"
-        directory = home() / "devices" / name / graph.stem
+        directory = home() / DEVICES / name / graph.stem
         say_why = partial(log.info, "Waiting for another process to compile %s", graph.name)
         with locked(home() / "locks" / f"{name}-{graph.stem}", when_busy=say_why), writing(directory):
             if (found := _recorded_difference(directory)) is None:
@@ -38,6 +38,8 @@ class Compiling(InMainMemory):
                 shutil.rmtree(directory, ignore_errors=True)
                 directory.mkdir(parents=True)
                 self.compile(graph, directory)
+            if not (label := directory.with_name(MANIFEST)).is_file():  # for `foveal list`
+                label.write_bytes(content)
             session = self.open_compiled(directory)
             if found is None:
                 found = difference(graph, self.threads, partial(self.call, session))
