@@ -20,18 +20,35 @@ from foveal.options import (
     DEFAULT_MODEL,
     SERVER_DEFAULTS,
     Detail,
+    Precision,
     ServerOptions,
     Target,
 )
 
 app = typer.Typer(
     help='Compile vision-language models to ONNX and run them.\n\nTry: foveal run "What is this?" photo.jpg',
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        emit(f"foveal {version('foveal')}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_a_command(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -366,7 +383,7 @@ def export(
 @app.command()
 def inspect(
     call: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    model: flags.ModelArgument,
     media: flags.Media = None,
     as_json: flags.Json = False,
     measure: Annotated[
@@ -403,7 +420,7 @@ def inspect(
 @app.command()
 def verify(
     call: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=flags.MODEL_HELP)],
+    model: flags.ModelArgument,
     reference: Annotated[
         str | None, typer.Option(metavar="CHECKPOINT", help="Default: the one that MODEL was compiled from.")
     ] = None,
@@ -431,6 +448,39 @@ def verify(
     result = report.verify(flags.for_load(call.params), reference)
     emit(render(result, as_json=as_json) + "\n")
     raise typer.Exit(1 if result.first_difference else 0)
+
+
+@app.command("list")
+def list_models(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Show the compiled models that are kept under FOVEAL_HOME."""
+    from foveal.cli.inventory import print_entries
+
+    print_entries(as_json=as_json)
+
+
+@app.command()
+def remove(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="A name or a path that list shows, or a checkpoint directory.",
+            autocompletion=flags.compiled_names,
+        ),
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every model.")] = False,
+    precision: Annotated[Precision | None, typer.Option(help="Only this one. Default: each.")] = None,
+) -> None:
+    """Delete compiled models from FOVEAL_HOME. Checkpoints and exported folders stay.
+
+    \b
+    foveal remove HuggingFaceTB/SmolVLM-256M-Instruct --precision f32
+    """
+    from foveal.cli.inventory import remove_entries
+
+    if bool(models) == every:
+        raise FovealError("Give either the models to remove, or --all. foveal list shows them.")
+    remove_entries(models or [], precision)
 
 
 def main() -> None:

@@ -1,16 +1,15 @@
 """Checkpoints are compiled on first use, and kept under FOVEAL_HOME."""
 
-import hashlib
-import os
 import re
-import shutil
 from functools import partial
 from pathlib import Path
 
 from foveal.checkpoint.source import Checkpoint
+from foveal.compiler.inventory import origin_of
 from foveal.compiler.recipe import Recipe
+from foveal.compiler.staging import discard
 from foveal.families.registry import family_of
-from foveal.home import home, locked
+from foveal.home import MODELS, home, locked
 from foveal.manifest import EDITION, is_folder
 from foveal.progress import log
 
@@ -18,13 +17,14 @@ from foveal.progress import log
 def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
     recipe = recipe.general()
     name = re.sub(r"[^\w.-]", "--", checkpoint.name, flags=re.ASCII)[-100:]
-    origin = hashlib.sha256(os.fsencode(checkpoint.root)).hexdigest()[:8]  # a directory, or a hub commit
     variant, hico = "", recipe.hico
     if hico is not None:
         blueprint = family_of(checkpoint).read(checkpoint)
         variant = "" if blueprint.chosen(hico=hico).decoder == blueprint.decoder else f"hico-{hico}-"
-    series = f"{name}-{origin}-{variant}{recipe.layout}{recipe.precision}-{recipe.target}-"
-    folder = home() / "models" / f"{series}{EDITION}-{checkpoint.identity()}"
+    series = (
+        f"{name}-{origin_of(checkpoint.root)}-{variant}{recipe.layout}{recipe.precision}-{recipe.target}-"
+    )
+    folder = home() / MODELS / f"{series}{EDITION}-{checkpoint.identity()}"
     if is_folder(folder):
         return folder
 
@@ -35,5 +35,5 @@ def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
         if not is_folder(folder):
             compile_folder(checkpoint, folder, recipe)
             for outdated in set(folder.parent.glob(f"{series}*")) - {folder}:
-                shutil.rmtree(outdated, ignore_errors=True)
+                discard(outdated)
     return folder

@@ -14,7 +14,7 @@ from foveal.errors import FovealError, writing
 from foveal.manifest import MANIFEST, is_folder, read_manifest
 
 _PREFIX = ".foveal-partial-"
-_LOCK = "lock"
+_DRAFT, _LOCK = "draft", "lock"
 
 
 @contextmanager
@@ -26,18 +26,29 @@ def staged(folder: Path) -> Iterator[Path]:
             raise FovealError(f"{folder} is in use, so it cannot be replaced. Choose a name inside it.")
         _check_replaceable(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(folder.parent)
-        workshop = folder.with_name(_PREFIX + secrets.token_hex(6))
-        workshop.mkdir()
-        try:
-            with FileLock(workshop / _LOCK):
-                draft = workshop / "draft"
-                draft.mkdir()
-                yield draft
-                _flush(draft)
-                _move_into_place(draft, folder)
-        finally:
-            shutil.rmtree(workshop, ignore_errors=True)
+        with _workshop(folder.parent) as workshop:
+            (draft := workshop / _DRAFT).mkdir()
+            yield draft
+            _flush(draft)
+            _move_into_place(draft, folder)
+
+
+def discard(folder: Path) -> None:
+    """It leaves its place at once, so a kill leaves no half of it there."""
+    with writing(folder), _workshop(folder.parent) as workshop, suppress(FileNotFoundError):
+        folder.rename(workshop / _DRAFT)
+
+
+@contextmanager
+def _workshop(parent: Path) -> Iterator[Path]:
+    _remove_abandoned(parent)
+    workshop = parent / (_PREFIX + secrets.token_hex(6))
+    workshop.mkdir()
+    try:
+        with FileLock(workshop / _LOCK):
+            yield workshop
+    finally:
+        shutil.rmtree(workshop, ignore_errors=True)
 
 
 def _check_replaceable(folder: Path) -> None:
@@ -68,7 +79,7 @@ def _identity(folder: Path) -> tuple[int, int] | None:
 
 def _remove_abandoned(parent: Path) -> None:
     """Clear away what killed exports left. A live export holds its lock from before it has a draft."""
-    for draft in parent.glob(f"{_PREFIX}*/draft"):
+    for draft in parent.glob(f"{_PREFIX}*/{_DRAFT}"):
         with suppress(Timeout, OSError):
             with FileLock(draft.with_name(_LOCK), timeout=0):
                 pass

@@ -1,0 +1,47 @@
+"""`foveal list` and `foveal remove`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from foveal.cli.output import emit, printable
+from foveal.compiler.inventory import Entry, entries
+from foveal.compiler.staging import discard
+from foveal.errors import FovealError
+from foveal.home import home
+from foveal.options import Precision
+from foveal.progress import log
+
+_HEAD = ("MODEL", "REVISION", "PRECISION", "TARGET", "SIZE")
+
+
+def print_entries(*, as_json: bool) -> None:
+    held = list(entries())
+    if as_json:
+        emit(json.dumps([asdict(each) | {"bytes": each.size()} for each in held], default=str) + "\n")
+    elif held:
+        rows = [_HEAD, *map(_cells, held)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        emit("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))
+    else:
+        log.info("There is no compiled model under %s.", home())
+
+
+def remove_entries(names: Sequence[str], precision: Precision | None) -> None:
+    """With no names, every one. Nothing goes unless each name is found."""
+    held = [each for each in entries() if precision in (None, each.precision)]
+    for name in names:
+        if not any(each.answers_to(name) for each in held):
+            raise FovealError(
+                f"{home()} has no compiled form of {name}{f' in {precision}' if precision else ''}. "
+                "foveal list shows what it has."
+            )
+    for entry in [each for each in held if not names or any(map(each.answers_to, names))]:
+        line = " ".join(_cells(entry))
+        discard(entry.path)
+        emit(f"Removed {line}\n")
+
+
+def _cells(entry: Entry) -> tuple[str, ...]:
+    facts = (entry.model, (entry.revision or "")[:8], entry.precision, entry.target)
+    return *(printable(each or "-") for each in facts), f"{entry.size() / 1e6:,.1f} MB"

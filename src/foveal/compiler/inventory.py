@@ -1,0 +1,61 @@
+"""What FOVEAL_HOME holds: compiled folders, and the forms that accelerators have made of folders."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from foveal.errors import ModelError
+from foveal.home import DEVICES, MODELS, home
+from foveal.manifest import read_manifest
+from foveal.paths import is_directory, user_path
+
+# FOVEAL_HOME can be a directory in which users keep other things too.
+_OUR_NAMES = {MODELS: r".*-[0-9a-f]{8}-.+-\d+-[0-9a-f]{16}", DEVICES: r"[a-z]+-[0-9a-f]{24}"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One whose manifest cannot be read goes by its directory's name."""
+
+    path: Path
+    model: str
+    revision: str | None = None
+    precision: str | None = None
+    target: str | None = None  # or the accelerator
+
+    def size(self) -> int:
+        total = 0
+        for path in self.path.rglob("*"):
+            with suppress(FileNotFoundError):  # another process is removing it
+                total += path.lstat().st_size if path.is_file() else 0
+        return total
+
+    def answers_to(self, name: str) -> bool:
+        if name in (self.model, self.path.name):
+            return True
+        if not is_directory(given := user_path(name)):
+            return False
+        return given.resolve() == self.path.resolve() or f"-{origin_of(given.resolve())}-" in self.path.name
+
+
+def origin_of(root: Path) -> str:
+    """Tells a checkpoint's directory, or a hub commit, from others of the same name."""
+    return hashlib.sha256(os.fsencode(root)).hexdigest()[:8]
+
+
+def entries() -> Iterator[Entry]:
+    for kind, ours in _OUR_NAMES.items():
+        for path in sorted((home().absolute() / kind).glob("*/")):
+            if not re.fullmatch(ours, path.name):
+                continue
+            try:
+                manifest = read_manifest(path)
+            except ModelError:
+                yield Entry(path, path.name)
+            else:
+                target = manifest.target if kind == MODELS else path.name.partition("-")[0]
+                yield Entry(path, manifest.source, manifest.revision, manifest.precision, target)
