@@ -1,0 +1,1 @@
+"""What earlier releases wrote and offered. See docs/compatibility.md."""

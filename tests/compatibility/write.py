@@ -1,0 +1,57 @@
+"""Writes what users store, as this version does: python -m tests.compatibility.write NAME"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import foveal
+from foveal.retrieval.store import Store
+from tests.checkpoints import edit_json, noise, vision_checkpoint
+from tests.films import write_film
+from tests.retriever_checkpoints import engine_layout
+
+STORED = Path(__file__).parent / "stored"
+PROMPT, QUERY = "What is in this picture?", "a cat"
+
+
+def results(stored):
+    """A later release must get these from the same files."""
+    pages, found = stored / "pages.tif", {}
+    for name in ("folder", "static"):
+        with foveal.load(stored / name) as model:
+            found[f"{name} pages"] = model.logits(PROMPT, [pages], detail="low")
+            found[f"{name} encoded"] = model.logits(PROMPT, sorted(stored.glob("*.safetensors")))
+    for name in ("index", "compact"):
+        with foveal.Index(stored / name, stored / "retriever") as index:
+            found[name] = np.array([(hit.page, hit.score) for hit in index.search(QUERY)])
+    return found
+
+
+def write(stored, scratch):
+    checkpoint = vision_checkpoint(scratch / "vlm")
+    foveal.export(checkpoint, stored / "folder", precision="int8")
+    shapes = {"context_buckets": 256, "batch_sizes": 1, "prefill_chunk": 32}
+    foveal.export(checkpoint, stored / "static", precision="f16", target="static", **shapes)
+    foveal.export(engine_layout(checkpoint, scratch / "col"), stored / "retriever", precision="f16")
+
+    noise(30, 40).save(pages := stored / "pages.tif", append_images=[noise(40, 30, 1), noise(30, 30, 2)])
+    with foveal.load(stored / "folder") as model:
+        model.encode(noise(40, 30), detail="low").save(stored / "picture.safetensors")
+        model.encode(write_film(scratch / "film.mp4", 20)).save(stored / "video.safetensors")
+
+    for name in ("index", "compact"):
+        with foveal.Index(stored / name, stored / "retriever") as index:
+            index.update([pages], compact=name == "compact", detail="low")
+        store = Store(stored / name)  # as if it came from another machine
+        store.set_files({"/documents/pages.tif": store.files()[str(pages)]})
+        store.tidy()
+        edit_json(stored / name / "index.json", model="/models/retriever")
+    np.savez(stored / "results.npz", **results(stored))
+
+
+if __name__ == "__main__":
+    (new := STORED.resolve() / sys.argv[1]).mkdir(parents=True)  # an earlier one is never written again
+    with tempfile.TemporaryDirectory() as scratch:
+        write(new, Path(scratch))
