@@ -1,4 +1,4 @@
-"""The wheel, installed in an empty environment outside the checkout, runs the documented examples."""
+"""Foveal, installed in an empty environment outside the checkout, runs the documented examples."""
 
 import json
 import re
@@ -7,22 +7,31 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from foveal.runtime import kernels
 from tests.helpers import ROOT
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def test_the_wheel_runs_the_main_job_without_torch(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.proof)])
+def test_an_installation_runs_the_main_job_without_torch(source, tmp_path):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     run(sys.executable, "-m", "venv", "env")
     python = tmp_path / "env" / "bin" / "python"
-    run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
-    run(python, "-m", "pip", "install", "--quiet", "--no-compile", *tmp_path.glob("foveal-*.whl"))
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
+        run(python, "-m", "pip", "install", "--quiet", "--no-compile", *tmp_path.glob("foveal-*.whl"))
+    else:  # of the last commit, and with bytecode, as pip does it for a user
+        run(python, "-m", "pip", "install", "--quiet", f"git+{ROOT.resolve().as_uri()}")
     assert not re.search(r"^(torch|transformers)\b", run(python, "-m", "pip", "freeze"), re.MULTILINE)
+    size = sum(path.lstat().st_size for path in (tmp_path / "env").rglob("*"))
+    print(f"The environment from {source} takes {size / 1e6:.0f} MB.")
+    assert size < 600e6
     builds = run(python, "-c", "from foveal.runtime import kernels; print(*kernels.runnable())")
     assert builds.split() == kernels.runnable()
 
