@@ -135,6 +135,15 @@ def test_an_answer_to_another_question_is_not_reused(batch, model, tmp_path):
     assert changed["token_ids"] == model.generate("Dogs and more dogs", max_tokens=6).token_ids
 
 
+def test_a_damaged_record_of_the_questions_is_named(batch, tmp_path):
+    write(tmp_path / "in.jsonl", [{"id": 1, "prompt": "Hi"}])
+    home = {"FOVEAL_HOME": str(tmp_path / "home")}
+    assert batch(env=home).returncode == 0
+    (record,) = (each for each in (tmp_path / "home" / "batches").iterdir() if not each.suffix)
+    record.write_bytes(b"")
+    assert_refused(batch(env=home), record.name, "damaged")
+
+
 def test_two_batches_cannot_share_an_output(batch, tmp_path):
     write(tmp_path / "in.jsonl", [{"id": 1, "prompt": "Hi"}])
     with open_results(tmp_path / "out.jsonl", {}):

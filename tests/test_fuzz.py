@@ -164,3 +164,33 @@ def test_an_encoded_medium(rounds, model, film, tmp_path):
         for at in range(200 * rounds)
     }
     assert outcomes == {True, False}
+
+
+@ROUNDS
+@pytest.mark.parametrize("name", ["config.json", "processor_config.json", "tokenizer_config.json"])
+def test_the_settings_of_a_checkpoint(rounds, name, vlm, tmp_path):
+    own = copy(vlm, tmp_path / "own")
+    fuzz_json(own / name, lambda: answer(foveal.export(own, tmp_path / "out", precision="f32")), 8 * rounds)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "path", "value", "words"),
+    [
+        (None, "foveal.json", "decoder.layers", 10**12, "decoder.layers"),
+        (None, "foveal.json", "decoder.kv_heads", 10**12, "decoder.kv_heads"),
+        ("qwen3_vl", "config.json", "vision_config.depth", 10**12, "depth"),
+        ("qwen2_5_vl", "config.json", "architectures", 1, "architectures"),
+        ("qwen3_vl", "processor_config.json", "image_processor", "x", "image_processor"),
+        ("qwen3_vl", "tokenizer_config.json", "extra_special_tokens", [{}], "extra_special_tokens"),
+        ("qwen3_vl", "tokenizer_config.json", "added_tokens_decoder", {"x": "y"}, "added_tokens_decoder"),
+        ("qwen2_5_vl", "config.json", "text_config.rope_parameters.mrope_section", [1, 10**12, 1], "mrope"),
+        ("qwen_vl", "config.json", "visual.image_size", 10**12, "image_size"),
+        ("videochat_flash", "config.json", "hidden_size", 1, "heads of size 0"),
+    ],
+)
+def test_what_fuzzing_found(kind, name, path, value, words, folder, qwen, tmp_path):
+    """Each was a traceback or a hang."""
+    file = copy(qwen(kind) if kind else folder, tmp_path / "own") / name
+    file.write_text(changed(file.read_text(), path.split("."), value))
+    with pytest.raises(foveal.ModelError, match=words):
+        answer(file.parent)

@@ -6,9 +6,17 @@ import math
 from bisect import bisect_right
 from itertools import pairwise, product
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from foveal.architecture import Drop
 from foveal.buckets import Buckets, GraphSettings
@@ -28,6 +36,10 @@ EMBEDDING = "embedding.onnx"
 DECODER = "decoder.onnx"
 TUNED_HEAD_STEP = 16  # a decoder has a `tuned` graph only if its head size is a multiple of this
 _GENAI_SETTINGS = ("genai_config.json", "processor_config.json", "tokenizer_config.json")
+
+Count = Annotated[
+    int, Field(gt=0, le=1 << 14)
+]  # of layers, heads or the like. More is damage, and would hang.
 
 
 def stage_file(index: int) -> str:
@@ -59,10 +71,10 @@ class DecoderShape(BaseModel):
 
     vocabulary: PositiveInt
     width: PositiveInt
-    layers: PositiveInt
-    heads: PositiveInt
-    kv_heads: PositiveInt
-    head_size: PositiveInt
+    layers: Count
+    heads: Count
+    kv_heads: Count
+    head_size: Count
     context: PositiveInt
     mlp_width: NonNegativeInt = 0
     additions: NonNegativeInt = 0
@@ -98,7 +110,7 @@ class TowerShape(BaseModel):
 
     width: PositiveInt
     mlp_width: PositiveInt
-    layers: PositiveInt
+    layers: Count
     gated: bool
 
 

@@ -49,6 +49,11 @@ _SMALL_FILES = (
 )
 
 
+class _Processors(BaseModel):
+    image_processor: dict[str, Any] | None = None
+    video_processor: dict[str, Any] | None = None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # a hub id, or a directory's name
@@ -98,10 +103,11 @@ class Checkpoint:
     def processor(self, medium: Literal["image", "video"]) -> dict[str, Any]:
         """The settings of the image or video processor, from the first file that transformers would use."""
         for layer in self.layers():
-            nested = layer.json("processor_config.json").get(f"{medium}_processor")
+            both = layer.parse(_Processors, layer.json("processor_config.json"), "processor_config.json")
+            nested = both.video_processor if medium == "video" else both.image_processor
             own = layer.json("video_preprocessor_config.json") if medium == "video" else None
             if stated := nested or own:
-                return dict(stated)
+                return stated
             if medium == "image" and (stated := layer.json("preprocessor_config.json")):
                 return stated
         if medium == "video":

@@ -44,6 +44,21 @@ class Generation(BaseModel):
         return {"temperature": 1.0, "top_k": 50} | stated if self.do_sample else stated | {"temperature": 0.0}
 
 
+class _Token(BaseModel):
+    content: str
+    single_word: bool | None = None
+    lstrip: bool | None = None
+    rstrip: bool | None = None
+    normalized: bool | None = None
+    special: bool | None = None
+
+
+class _Declared(BaseModel):
+    added_tokens_decoder: dict[int, str | _Token] | None = None
+    extra_special_tokens: list[str | _Token] | dict[str, str | _Token] | None = None
+    additional_special_tokens: list[str | _Token] | dict[str, str | _Token] | None = None
+
+
 def read_generation(checkpoint: Checkpoint) -> Generation:
     config = checkpoint.json("config.json")
     data = checkpoint.json("generation_config.json")
@@ -65,11 +80,13 @@ def read_chat_template(checkpoint: Checkpoint) -> str | None:
     template = next(filter(None, templates), None) or checkpoint.json("tokenizer_config.json").get(
         "chat_template"
     )
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        if template is None:
-            raise ModelError(f"{checkpoint.name} has several chat templates, and none is named default.")
-    return template
+    if template is None or isinstance(template, str):
+        return template
+    for entry in template if isinstance(template, list) else ():
+        match entry:
+            case {"name": "default", "template": str(default)}:
+                return default
+    raise ModelError(f"{checkpoint.name} has several chat templates, and none is named default.")
 
 
 def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
@@ -88,7 +105,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     tokenizer = _stored_tokenizer(checkpoint, str(settings.get("tokenizer_class")))
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    _add_declared_tokens(tokenizer, settings, read_special_tokens(checkpoint).values())
+    declared = checkpoint.parse(_Declared, settings, "tokenizer_config.json")
+    _add_declared_tokens(tokenizer, declared, read_special_tokens(checkpoint).values())
     _follow_tokenizer_class(tokenizer, settings)
     return tokenizer
 
@@ -108,21 +126,20 @@ def _stored_tokenizer(checkpoint: Checkpoint, class_name: str) -> Any:
     )
 
 
-def _add_declared_tokens(tokenizer: Any, settings: dict[str, Any], named: Iterable[str]) -> None:
+def _add_declared_tokens(tokenizer: Any, declared: _Declared, named: Iterable[str]) -> None:
     """A fine-tune may declare tokens in tokenizer_config.json alone. They take the next ids, in order."""
-    numbered = sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    declared = [
-        *(token for _, token in numbered),
+    numbered = declared.added_tokens_decoder or {}
+    extra = declared.extra_special_tokens or declared.additional_special_tokens or []
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for each in (
+        *(numbered[key] for key in sorted(numbered)),
         *named,
         *(extra.values() if isinstance(extra, dict) else extra),
-    ]
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    for token in declared:
-        fields = {"content": token, "special": True} if isinstance(token, str) else token
-        if fields["content"] not in known:
-            known.add(fields["content"])
-            tokenizer.add_tokens([AddedToken(**{key: fields[key] for key in fields.keys() - {"__type"}})])
+    ):
+        token = _Token(content=each, special=True) if isinstance(each, str) else each
+        if token.content not in known:
+            known.add(token.content)
+            tokenizer.add_tokens([AddedToken(**token.model_dump(exclude_none=True))])
 
 
 def _follow_tokenizer_class(tokenizer: Any, settings: dict[str, Any]) -> None:

@@ -83,7 +83,13 @@ def _claimed(path: Path) -> Iterator[Path]:
 def _resume(path: Path, record: Path, questions: Mapping[Id | None, Question]) -> dict[Id, bytes]:
     """Leave only answers that still hold. Errors, and answers to a changed question, are tried again."""
     answers = dict(_earlier_answers(path)) if path.exists() else {}
-    asked = dict(json.loads(record.read_bytes())) if answers and record.exists() else {}
+    try:
+        asked = dict(json.loads(record.read_bytes())) if answers and record.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise FovealError(
+            f"{record}, which says what the answers in {path} were asked, is damaged. "
+            "Delete it to keep those answers, or give another file."
+        ) from error
     asking = asked | {id_: question.digest for id_, question in questions.items()}
     kept = {id_: line for id_, line in answers.items() if id_ not in asked or asked[id_] == asking[id_]}
     if len(kept) < len(answers):
@@ -111,7 +117,7 @@ def _earlier_answers(path: Path) -> Iterable[tuple[Id, bytes]]:
     for number, line in enumerate(lines, 1):
         try:
             result = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             result = None
         match result:
             case {"id": str(id_) | int(id_), "text": _, "finish_reason": _}:

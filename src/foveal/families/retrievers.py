@@ -27,6 +27,10 @@ class _WrapperSettings(BaseModel):
     embedding_dim: PositiveInt = _USUAL_WIDTH
 
 
+class _Classes(BaseModel):
+    architectures: list[str] | None = None
+
+
 class _ProcessorSettings(BaseModel):
     visual_prompt_prefix: str | None = None
     query_prefix: str | None = None
@@ -40,8 +44,8 @@ def with_retrievers(family: Family) -> Family:
     def read(checkpoint: "Checkpoint") -> Blueprint:
         blueprint, shapes = family.read(checkpoint), checkpoint.tensors_at_hand()
         weight = f"{form.projection}.weight"
-        classes = checkpoint.json("config.json").get("architectures") or ()
-        if weight not in shapes and not any(str(each).startswith("Col") for each in classes):
+        classes = checkpoint.parse(_Classes, checkpoint.json("config.json"), "config.json").architectures
+        if weight not in shapes and not any(each.startswith("Col") for each in classes or ()):
             return blueprint
         own = _processor(checkpoint)
         prefix = _QUERY_PREFIX if own.query_prefix is None else own.query_prefix

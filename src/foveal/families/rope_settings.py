@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import Rope
+from foveal.manifest import Count
 
 Frequencies = NDArray[np.float32]
 
@@ -58,7 +59,7 @@ class RopeSettings(BaseModel):
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
-    mrope_section: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    mrope_section: tuple[Count, Count, Count] | None = None
     mscale: None = None
     mscale_all_dim: None = None
 

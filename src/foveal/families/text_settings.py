@@ -10,6 +10,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import Activation, DecoderConfig, DecoderNames
 from foveal.families.rope_settings import RopeSettings, gather_rope_settings
+from foveal.manifest import Count
 
 TEXT_MODEL_NAMES = DecoderNames(body="model", head="lm_head")
 
@@ -20,10 +21,10 @@ class TextSettings(BaseModel, ABC):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
+    num_hidden_layers: Count
+    num_attention_heads: Count
     num_key_value_heads: PositiveInt | None
-    head_dim: PositiveInt | None = None
+    head_dim: Count | None = None
     max_position_embeddings: PositiveInt
     hidden_act: Activation = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
@@ -40,10 +41,10 @@ class TextSettings(BaseModel, ABC):
 
     @model_validator(mode="after")
     def _runnable(self) -> "TextSettings":
-        if self.head_size % 8 or self.num_attention_heads % self.kv_heads:
+        if self.head_size not in range(8, 1025, 8) or self.num_attention_heads % self.kv_heads:
             raise ValueError(
                 f"{self.num_attention_heads} heads of size {self.head_size} share {self.kv_heads} key heads; "
-                "the size must be a multiple of 8, and the key heads must divide the heads"
+                "the size must be a multiple of 8 up to 1,024, and the key heads must divide the heads"
             )
         return self
 

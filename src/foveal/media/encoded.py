@@ -121,7 +121,7 @@ class EncodedMedium:
             return cls._described(tensors["embeddings"], _Description.model_validate(stated))
         except safetensors.SafetensorError as error:
             raise MediaError(f"{name} is not a whole safetensors file ({error}). Save it again.") from error
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise MediaError(
                 f"{name} is not an encoded medium. Wrap embeddings in foveal.EncodedMedium, and save that."
             ) from error

@@ -12,6 +12,7 @@ from foveal.families.family import Blueprint, Vision
 from foveal.families.idefics3.inputs import FrameSettings, TiledInputs
 from foveal.families.processor_settings import ColourSettings
 from foveal.families.text_settings import LlamaSettings
+from foveal.manifest import Count
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
@@ -21,10 +22,10 @@ if TYPE_CHECKING:
 class VisionSettings(BaseModel):
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt = 3072
-    num_hidden_layers: PositiveInt = 12
+    num_hidden_layers: Count = 12
     num_attention_heads: PositiveInt = 16
     num_channels: Literal[3] = 3
-    image_size: PositiveInt = 224
+    image_size: Count = 224
     patch_size: PositiveInt = 32
     hidden_act: Activation = "gelu_pytorch_tanh"
     layer_norm_eps: PositiveFloat = 1e-6

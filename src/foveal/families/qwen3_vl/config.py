@@ -11,6 +11,7 @@ from foveal.families.family import Blueprint
 from foveal.families.qwen3_vl.inputs import StampedInputs
 from foveal.families.qwen_tower.config import Areas, TowerSettings, VideoSettings, input_fields
 from foveal.families.qwen_tower.qwen_config import Settings, ThreeAxisSettings
+from foveal.manifest import Count
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
@@ -22,7 +23,7 @@ class VisionSettings(TowerSettings):
     mlp_names = ("linear_fc1", "linear_fc2")
     merger_names = ("norm", "linear_fc1", "linear_fc2")
 
-    depth: PositiveInt = 27
+    depth: Count = 27
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt = 4304
     out_hidden_size: PositiveInt = 3584

@@ -10,6 +10,7 @@ from foveal.errors import ModelError
 from foveal.families.processor_settings import CLIP_MEAN, CLIP_STD, ColourSettings
 from foveal.families.qwen_tower.inputs import Sizing, VideoSizing
 from foveal.families.rope_settings import plain_frequencies
+from foveal.manifest import Count
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
@@ -28,7 +29,7 @@ class TowerSettings(BaseModel, ABC):
     mlp_names: ClassVar[tuple[str, ...]]  # in, then out; a gated MLP has its gate before them
     merger_names: ClassVar[tuple[str, str, str]] = ("ln_q", "mlp.0", "mlp.2")
 
-    depth: PositiveInt = 32
+    depth: Count = 32
     num_heads: PositiveInt = 16
     hidden_act: Activation
     in_channels: Literal[3] = Field(3, validation_alias=AliasChoices("in_channels", "in_chans"))

@@ -10,6 +10,7 @@ from foveal.errors import ModelError
 from foveal.families.family import Blueprint, Vision
 from foveal.families.qwen_vl.inputs import SquareInputs
 from foveal.families.rope_settings import plain_frequencies
+from foveal.manifest import Count
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
@@ -31,10 +32,10 @@ _NAMES = DecoderNames(
 
 
 class VisualSettings(BaseModel):
-    image_size: PositiveInt
-    patch_size: PositiveInt
+    image_size: Count
+    patch_size: Count
     width: PositiveInt
-    layers: PositiveInt
+    layers: Count
     heads: PositiveInt
     mlp_ratio: PositiveFloat
     output_dim: int = Field(512, ge=128)
@@ -60,9 +61,9 @@ class Settings(BaseModel):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt  # of the gate and the layer beside it, together
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    kv_channels: PositiveInt = Field(128, multiple_of=8)
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    kv_channels: Count = Field(128, multiple_of=8)
     layer_norm_epsilon: PositiveFloat = 1e-6
     max_position_embeddings: PositiveInt = 8192
     seq_length: int = Field(gt=1)  # that the model was trained on
