@@ -133,3 +133,13 @@ def test_the_last_layers_of_a_deep_decoder_stay_at_eight_bits(tmp_path):
     graph = ir.load(foveal.export(checkpoint, tmp_path / "folder", precision="int4") / "decoder.onnx").graph
     bits = [node.attributes.get_int("bits") for node in graph if node.op_type == "MatMulNBits"]
     assert bits[-9:] == [8, 4, 4, 4, 8, 4, 8, 8, 8]
+
+
+def test_the_tower_keeps_8_bits_in_int4(vlm):
+    """Small print is the first thing that a 4-bit tower loses."""
+    seen = {}
+    for precision in ("int4", "int8"):
+        with foveal.load(vlm, precision=precision) as model:
+            seen[precision] = model.encode(noise(60, 40)).embeddings, model.logits("Hi")
+    np.testing.assert_array_equal(seen["int4"][0], seen["int8"][0])
+    assert not np.array_equal(seen["int4"][1], seen["int8"][1])
