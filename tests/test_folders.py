@@ -101,6 +101,12 @@ def test_files_that_foveal_did_not_write_are_never_replaced(llama, tmp_path):
     [
         (lambda folder: (folder / "vision.onnx").unlink(), "vision.onnx is missing"),
         (lambda folder: (folder / "decoder.onnx.data").write_bytes(b"cut"), "decoder.onnx.data"),
+        (
+            lambda folder: (file := folder / "chat_template.jinja").write_bytes(
+                b"\xff" * file.stat().st_size
+            ),
+            "jinja",
+        ),
         (lambda folder: (folder / "foveal.json").write_text("{"), "damaged"),
         (lambda folder: edit_json(folder / "foveal.json", decoder=...), "decoder is missing"),
         (lambda folder: edit_json(folder / "foveal.json", format=99), "Upgrade Foveal"),

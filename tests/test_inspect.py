@@ -5,7 +5,8 @@ import json
 import pytest
 
 import foveal
-from foveal.runtime import devices
+from foveal.cli.main import app
+from foveal.runtime import devices, footprint
 from tests.checkpoints import copy, edit_json, noise
 from tests.helpers import assert_refused, built, cli, count_work
 from tests.oracle import Oracle, user_turn
@@ -60,6 +61,22 @@ def test_measuring(qwen):
     memory = inspect(qwen("qwen3_vl"), "--measure", "--context", 600)["memory"]
     assert memory["context"] == 600
     assert memory["measured_mb"] > memory["weights_mb"] + memory["kv_cache_mb"]
+
+
+def test_measuring_a_text_only_model_with_three_axes(qwen, tmp_path):
+    folder = foveal.export(qwen("qwen2_5_vl"), tmp_path / "text", text_only=True)
+    assert inspect(folder, "--measure", "--context", 64)["memory"]["measured_mb"] > 0
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16"])
+def test_the_estimate_for_blocks_is_what_they_take(precision, llama, tmp_path, monkeypatch):
+    shapes = {"context_buckets": 128, "batch_sizes": 1}
+    folder = foveal.export(llama, tmp_path / "static", precision=precision, target="static", **shapes)
+    asked, real = [], footprint.request_footprint
+    monkeypatch.setattr(footprint, "request_footprint", lambda *given: asked.append(given[3]) or real(*given))
+    app(["inspect", str(folder)], standalone_mode=False)
+    with foveal.load(folder) as model:
+        assert asked == [model._engine.graphs.memory.token_bytes]
 
 
 def test_a_request_that_cannot_fit_is_refused_before_any_work(qwen, monkeypatch):

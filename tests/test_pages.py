@@ -59,6 +59,7 @@ def test_every_way_to_give_a_pdf(model, tmp_path):
     for part in (
         {"type": "file", "file": path},
         {"type": "file", "file": {"file_data": url, "filename": "a.pdf"}},
+        {"type": "file", "file": {"file_data": url.partition(",")[2].rstrip("=")}},
         {"type": "image", "image": PDF},
     ):
         message = {"role": "user", "content": [part, *user_turn("What?", [SCANS[0]])["content"]]}

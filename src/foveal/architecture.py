@@ -1,5 +1,6 @@
 """The numbers that define a model's shared parts, and where a checkpoint keeps their tensors."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -71,6 +72,10 @@ class DecoderConfig:
     experts: Experts | None = None
     additions: int = 0  # further visual features, of which number k is added after layer k (DeepStack)
     drops: tuple[Drop, ...] = ()
+
+    @property
+    def attention_scale(self) -> float:
+        return self.multipliers.attention or math.pow(self.head_size, -0.5)
 
     @property
     def has_experts(self) -> bool:

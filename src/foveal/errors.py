@@ -4,10 +4,6 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from pydantic import ValidationError
 
 
 class FovealError(Exception):
@@ -52,8 +48,12 @@ def extra(name: str, use: str) -> Iterator[None]:
         raise FovealError(f"{use} needs the extra foveal[{name}] ({error}). Install it.") from error
 
 
-def explain(error: "ValidationError") -> str:
-    """The first fault that pydantic found, as a phrase."""
+def explain(error: Exception) -> str:
+    """As a phrase. Of pydantic's faults, the first."""
+    from pydantic import ValidationError  # `foveal --help` does without it
+
+    if not isinstance(error, ValidationError):
+        return str(error)
     fault = error.errors()[0]
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "missing":

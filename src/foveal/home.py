@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -10,12 +11,20 @@ from filelock import FileLock, Timeout
 
 from foveal.errors import writing
 from foveal.paths import user_path
+from foveal.progress import log
 
 MODELS, DEVICES = "models", "devices"  # compiled folders, and what accelerators have made of folders
 
 
 def home() -> Path:
     return user_path(os.environ.get("FOVEAL_HOME") or platformdirs.user_cache_dir("foveal"))
+
+
+def compiling(key: str, name: str) -> AbstractContextManager[None]:
+    """One process at a time compiles what `key` stands for."""
+    return locked(
+        home() / "locks" / key, partial(log.info, "Waiting for another process to compile %s", name)
+    )
 
 
 @contextmanager

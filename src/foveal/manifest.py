@@ -14,7 +14,6 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
-    ValidationError,
     model_validator,
 )
 
@@ -35,11 +34,12 @@ WIDE_VISION = "vision.f32.onnx"  # for CUDA: the same weights, with f32 activati
 EMBEDDING = "embedding.onnx"
 DECODER = "decoder.onnx"
 TUNED_HEAD_STEP = 16  # a decoder has a `tuned` graph only if its head size is a multiple of this
-_GENAI_SETTINGS = ("genai_config.json", "processor_config.json", "tokenizer_config.json")
+GENAI_CONFIG = "genai_config.json"
+GENAI_PROCESSOR = "processor_config.json"
+GENAI_TOKENIZER = "tokenizer_config.json"
 
-Count = Annotated[
-    int, Field(gt=0, le=1 << 14)
-]  # of layers, heads or the like. More is damage, and would hang.
+# Of layers, heads or the like. More than this is damage, and would hang.
+Count = Annotated[int, Field(gt=0, le=1 << 14)]
 
 
 def stage_file(index: int) -> str:
@@ -64,6 +64,11 @@ def cache_names(layer: int | str) -> list[tuple[str, str]]:
 def block_type(precision: Precision) -> str:
     """Of a static folder's keys and values."""
     return "float32" if precision == "f32" else "float16"
+
+
+def never(in_f16: bool) -> float:
+    """What a mask adds to a score that must not count. The usual -10,000 is within a real score's reach."""
+    return -6e4 if in_f16 else -1e30
 
 
 class DecoderShape(BaseModel):
@@ -140,7 +145,7 @@ class Manifest(BaseModel):
     stop_token_ids: tuple[int, ...]
     sampling: dict[str, int | float]  # the checkpoint's defaults
     files: dict[str, int]  # every other file of the folder, and its size in bytes
-    # Folders of the first release lack these, and the fields of DecoderShape that have defaults.
+    # A stored folder may lack these, and the fields of DecoderShape that have defaults.
     tower: TowerShape | None = None
     fingerprint: str | None = None  # of the checkpoint's weights
     checksums: dict[str, str] = {}  # SHA-256 of each of the files
@@ -182,7 +187,7 @@ class Manifest(BaseModel):
     @property
     def editable(self) -> tuple[str, ...]:
         """Settings for another runtime, which Foveal never reads."""
-        return _GENAI_SETTINGS if self.target == "genai" else ()
+        return (GENAI_CONFIG, GENAI_PROCESSOR, GENAI_TOKENIZER) if self.target == "genai" else ()
 
     @property
     def sees(self) -> bool:
@@ -206,14 +211,17 @@ def is_folder(path: Path) -> bool:
     return is_file(path / MANIFEST)
 
 
+def check_format(name: Path | str, data: Any, newest: int, refusal: type[FovealError]) -> None:
+    if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > newest:
+        raise refusal(
+            f"{name} has format {data['format']}, and this Foveal reads up to {newest}. Upgrade Foveal."
+        )
+
+
 def read_versioned(path: Path, newest: int, refusal: type[FovealError]) -> Any:
     """The JSON that describes a folder, unless a later Foveal wrote it."""
     data = json.loads(path.read_bytes())
-    if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > newest:
-        raise refusal(
-            f"{path.parent} has format {data['format']}, and this Foveal reads up to {newest}. "
-            "Upgrade Foveal."
-        )
+    check_format(path.parent, data, newest, refusal)
     return data
 
 
@@ -222,8 +230,9 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         return Manifest.model_validate(read_versioned(path, FORMAT, ModelError))
     except (OSError, ValueError, RecursionError) as error:
-        reason = explain(error) if isinstance(error, ValidationError) else error
-        raise ModelError(f"{path} is damaged: {reason}. Delete the folder and export it again.") from error
+        raise ModelError(
+            f"{path} is damaged: {explain(error)}. Delete the folder and export it again."
+        ) from error
 
 
 def read_whole_folder(folder: Path) -> Manifest:

@@ -14,13 +14,12 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from foveal.api.choices import recipe_for
-from foveal.api.loading import load
+from foveal.api.loading import load, wishes_in
 from foveal.api.model import Model
 from foveal.api.settings import LoadSettings, checked
 from foveal.errors import FovealError, extra
 from foveal.manifest import is_folder, read_manifest
 from foveal.paths import user_path
-from foveal.placement import Wishes
 from foveal.progress import log
 from foveal.runtime.host import usable_cores
 
@@ -210,7 +209,7 @@ def on_loopback() -> Iterator[None]:
 
 
 def _gpus(loading: Mapping[str, Any]) -> int:
-    wishes = Wishes.parse(loading.get("device"), loading.get("tower_device"), loading.get("stages"))
+    wishes = wishes_in(loading)
     folder = user_path(loading["model"])
     if is_folder(folder):
         placement = wishes.settled(read_manifest(folder).default_placement)

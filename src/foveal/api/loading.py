@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from foveal.api.choices import check_choices, placed_folder, recipe_for, started
 from foveal.api.model import Model
@@ -20,6 +20,9 @@ from foveal.progress import log
 from foveal.runtime.graphs import Graphs
 
 Sizes = Sequence[int] | str  # a string lists them with commas
+
+if TYPE_CHECKING:
+    from foveal.checkpoint.source import Checkpoint
 
 
 def load(
@@ -77,12 +80,21 @@ def full_name(model: str | os.PathLike[str]) -> str:
     return str(path.resolve()) if is_directory(path) else os.fspath(model)
 
 
+def wishes_in(loading: Mapping[str, Any]) -> Wishes:
+    return Wishes.parse(*map(loading.get, ("device", "tower_device", "stages")))
+
+
+def located(loading: Mapping[str, Any]) -> "Checkpoint":
+    from foveal.checkpoint.source import locate  # a compiled folder needs no hub client
+
+    return locate(loading["model"], **{name: loading[name] for name in ("revision", "token", "offline")})
+
+
 def prepared(loading: Mapping[str, Any]) -> Path:
     """`prepare`, from the arguments of `load`."""
-    wishes = Wishes.parse(*map(loading.get, ("device", "tower_device", "stages")))
     choices: dict[str, Any] = {name: loading.get(name) for name in ("precision", "hico", "revision", "token")}
     checked(ExportSettings, {"precision": choices["precision"]})
-    return prepare(loading["model"], wishes, **choices, offline=loading.get("offline", False))
+    return prepare(loading["model"], wishes_in(loading), **choices, offline=loading.get("offline", False))
 
 
 def prepare(

@@ -253,7 +253,7 @@ class Model:
                 f"The prompt has token {max(built.token_ids)}, for which the model has no embedding. "
                 "Check that the tokenizer belongs to this model."
             )
-        room = self._prompts.context - len(built.token_ids) + 1  # the last token is never fed back
+        room = self._prompts.room_after(built)
         layouts = [span.layout for span in built.spans]
         max_tokens = self._engine.room.fit(len(built.token_ids), min(settings.max_tokens, room), layouts)
         choose = choose or Sampler(settings, self._prompts.penalised(built))
@@ -292,7 +292,12 @@ def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBui
     tokenizer = Tokenizer(backend, sight.placeholders, sight.inputs.slots()) if sight else Tokenizer(backend)
     if files.CHAT_TEMPLATE in manifest.files:
         variables = manifest.special_tokens | {"token_break": tokenizer.token_break}
-        template = ChatTemplate((folder / files.CHAT_TEMPLATE).read_text("utf-8"), variables)
+        try:
+            template = ChatTemplate((folder / files.CHAT_TEMPLATE).read_text("utf-8"), variables)
+        except (OSError, UnicodeError) as error:
+            raise ModelError(
+                f"{folder / files.CHAT_TEMPLATE} is damaged: {error}. Export it again."
+            ) from error
     bucketed = context == manifest.context < decoder.context
     return PromptBuilder(
         tokenizer, template, sight, context, decoder.rope_steps, bool(decoder.drops), bucketed

@@ -31,7 +31,7 @@ Settings = TypeVar("Settings", bound=BaseModel)
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _WEIGHTS = (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # best first
-_VOCABULARIES = ("merges.txt", "qwen.tiktoken", "vocab.json")
+_VOCABULARIES = ("merges.txt", "vocab.json")
 _SMALL_FILES = (
     _INDEX,
     ADAPTER_CONFIG,
@@ -100,10 +100,13 @@ class Checkpoint:
         except ValidationError as error:
             raise ModelError(f"Cannot compile {self.name}: in {where}, {explain(error)}.") from error
 
+    def settings(self, kind: type[Settings], name: str = "config.json") -> Settings:
+        return self.parse(kind, self.json(name), name)
+
     def processor(self, medium: Literal["image", "video"]) -> dict[str, Any]:
         """The settings of the image or video processor, from the first file that transformers would use."""
         for layer in self.layers():
-            both = layer.parse(_Processors, layer.json("processor_config.json"), "processor_config.json")
+            both = layer.settings(_Processors, "processor_config.json")
             nested = both.video_processor if medium == "video" else both.image_processor
             own = layer.json("video_preprocessor_config.json") if medium == "video" else None
             if stated := nested or own:
@@ -116,7 +119,7 @@ class Checkpoint:
 
     def lora(self) -> LoraSettings | None:
         present = self.file(ADAPTER_CONFIG)
-        return self.parse(LoraSettings, self.json(ADAPTER_CONFIG), ADAPTER_CONFIG) if present else None
+        return self.settings(LoraSettings, ADAPTER_CONFIG) if present else None
 
     def adapter(self) -> Adapter | None:
         """This call downloads its weights."""
@@ -235,7 +238,7 @@ def _fingerprint(root: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted(root.iterdir()):
         named = path.name in (*_SMALL_FILES, *_WEIGHTS, *_VOCABULARIES)
-        if path.is_file() and (named or path.suffix in (".safetensors", ".bin")):
+        if path.is_file() and (named or path.suffix in (".safetensors", ".bin", ".tiktoken")):
             stat = path.stat()
             digest.update(ascii((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
     return digest.hexdigest()[:40]

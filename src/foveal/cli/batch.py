@@ -21,7 +21,7 @@ from foveal.progress import log
 from foveal.prompt.messages import change_paths
 
 _REPORT_EVERY_S = 5
-# Records that earlier releases wrote lack these options, and their answers must still count.
+# A stored record may lack these options, and its answers must still count.
 _IF_GIVEN = ("fps", "max_frames", "thinking", "schema", "pages")
 
 

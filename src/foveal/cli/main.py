@@ -409,7 +409,8 @@ def inspect(
 
     Only --measure downloads the weights.
     """
-    from foveal.cli.inspection import describe, render
+    from foveal.api.inspection import describe
+    from foveal.cli.facts import render
 
     facts = describe(
         flags.for_load(call.params), media or [], flags.for_request(call.params), measure=measure

@@ -1,7 +1,6 @@
 """Checkpoints are compiled on first use, and kept under FOVEAL_HOME."""
 
 import re
-from functools import partial
 from pathlib import Path
 
 from foveal.checkpoint.source import Checkpoint
@@ -9,9 +8,8 @@ from foveal.compiler.inventory import origin_of
 from foveal.compiler.recipe import Recipe
 from foveal.compiler.staging import discard
 from foveal.families.registry import family_of
-from foveal.home import MODELS, home, locked
+from foveal.home import MODELS, compiling, home
 from foveal.manifest import EDITION, is_folder
-from foveal.progress import log
 
 
 def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
@@ -30,8 +28,7 @@ def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
 
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
 
-    say_why = partial(log.info, "Waiting for another process to compile %s", checkpoint.name)
-    with locked(home() / "locks" / series, when_busy=say_why):
+    with compiling(series, checkpoint.name):
         if not is_folder(folder):
             compile_folder(checkpoint, folder, recipe)
             for outdated in set(folder.parent.glob(f"{series}*")) - {folder}:

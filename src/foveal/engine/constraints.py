@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
 from foveal.engine.sampling import Logits
 from foveal.errors import ModelError, RequestError, explain
@@ -68,8 +67,9 @@ class Constrained:
         try:
             return self._grammar.parse(self._written)
         except ValueError as error:
-            reason = explain(error) if isinstance(error, ValidationError) else error
-            raise RequestError(f"The answer fits the schema, but cannot be parsed: {reason}.") from error
+            raise RequestError(
+                f"The answer fits the schema, but cannot be parsed: {explain(error)}."
+            ) from error
 
     def _think(self, piece: bytes) -> None:
         end, tail = THOUGHT_END.encode(), (self._thought or b"") + piece

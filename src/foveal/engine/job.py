@@ -35,9 +35,8 @@ class Answer:
     timings: Timings
     cached_tokens: int  # prompt tokens that came from the prefix cache
     boxes: tuple[Box, ...] = ()
-    parsed: Any = (
-        None  # under a schema: the JSON's value, or the pydantic model's instance; None if it was cut
-    )
+    # Under a schema: the JSON's value, or the pydantic model's instance. None if it was cut.
+    parsed: Any = None
 
 
 class Reading(Work):
@@ -134,18 +133,23 @@ class Job(Reading):
     def _boxes(self) -> tuple[Box, ...]:
         return self._find_boxes(self.token_ids)
 
+    @property
+    def decode_tokens_per_s(self) -> float:
+        later = len(self.token_ids) - 1
+        return later / self.decode_s if later > 0 else 0
+
     def answer(self, load_s: float) -> Answer:
         """Of a job that has ended. Raises what ended it, if that was an error."""
         assert self.outcome is not None, "the job is still running"
         if isinstance(self.outcome, FovealError):
             raise self.outcome
-        later, whole = len(self.token_ids) - 1, self.outcome == "stop"
+        whole = self.outcome == "stop"
         return Answer(
             text="".join(self._pieces),
             token_ids=self.token_ids,
             prompt_tokens=len(self.prompt.token_ids),
             finish_reason=self.outcome,
-            timings=Timings(load_s, self.first_token_s, later and later / self.decode_s),
+            timings=Timings(load_s, self.first_token_s, self.decode_tokens_per_s),
             cached_tokens=self.reused,
             boxes=self._boxes,
             parsed=self._choose.parsed() if whole and isinstance(self._choose, Constrained) else None,

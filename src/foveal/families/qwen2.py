@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def read(checkpoint: "Checkpoint") -> Blueprint:
-    settings = checkpoint.parse(Qwen2Settings, checkpoint.json("config.json"), "config.json")
+    settings = checkpoint.settings(Qwen2Settings)
     return Blueprint(settings.decoder(), TEXT_MODEL_NAMES)
 
 

@@ -35,7 +35,7 @@ class TimedInputs(ThreeAxisInputs):
 
 def read(checkpoint: "Checkpoint") -> Blueprint:
     kind = Settings[Qwen2VlTextSettings, WindowedTowerSettings]
-    settings = checkpoint.parse(kind, checkpoint.json("config.json"), "config.json")
+    settings = checkpoint.settings(kind)
     tower = settings.vision_config
     return settings.blueprint(
         TimedInputs(**input_fields(checkpoint, tower), tokens_per_second=tower.tokens_per_second)

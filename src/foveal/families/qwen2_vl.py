@@ -30,7 +30,7 @@ class VisionSettings(TowerSettings):
 
 def read(checkpoint: "Checkpoint") -> Blueprint:
     kind = Settings[Qwen2VlTextSettings, VisionSettings]
-    settings = checkpoint.parse(kind, checkpoint.json("config.json"), "config.json")
+    settings = checkpoint.settings(kind)
     return settings.blueprint(ThreeAxisInputs(**input_fields(checkpoint, settings.vision_config)))
 
 

@@ -44,7 +44,7 @@ def with_retrievers(family: Family) -> Family:
     def read(checkpoint: "Checkpoint") -> Blueprint:
         blueprint, shapes = family.read(checkpoint), checkpoint.tensors_at_hand()
         weight = f"{form.projection}.weight"
-        classes = checkpoint.parse(_Classes, checkpoint.json("config.json"), "config.json").architectures
+        classes = checkpoint.settings(_Classes).architectures
         if weight not in shapes and not any(each.startswith("Col") for each in classes or ()):
             return blueprint
         own = _processor(checkpoint)
@@ -63,7 +63,7 @@ def wrapped(family: Family, form: RetrieverForm) -> Callable[["Checkpoint"], Blu
         from foveal.checkpoint.text import read_special_tokens  # needed only to compile
 
         blueprint = family.read(replace(checkpoint, config_section=BACKBONE_CONFIG))
-        settings = checkpoint.parse(_WrapperSettings, checkpoint.json("config.json"), "config.json")
+        settings = checkpoint.settings(_WrapperSettings)
         own, pad = _processor(checkpoint), read_special_tokens(checkpoint).get("pad_token", form.pad)
         prompts = _prompts(form, own, own.query_prefix or _QUERY_PREFIX, pad * _QUERY_PADS + "\n")
         inner = dict(blueprint.naming.prefixes) | {each: each for each in blueprint.naming.prefixes.values()}
@@ -75,7 +75,7 @@ def wrapped(family: Family, form: RetrieverForm) -> Callable[["Checkpoint"], Blu
 
 def _processor(checkpoint: "Checkpoint") -> _ProcessorSettings:
     name = "processor_config.json"
-    return checkpoint.parse(_ProcessorSettings, checkpoint.json(name), name)
+    return checkpoint.settings(_ProcessorSettings, name)
 
 
 def _prompts(form: RetrieverForm, own: _ProcessorSettings, before: str, after: str) -> RetrievalPrompts:

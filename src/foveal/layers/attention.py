@@ -33,7 +33,7 @@ class CachedAttention:
             domain=FUSED,
             num_heads=config.heads,
             kv_num_heads=config.kv_heads,
-            scale=config.multipliers.attention or config.head_size**-0.5,
+            scale=config.attention_scale,
         )
         for (_, name), cache in zip(cache_names(layer), present, strict=True):
             g.output(name, cache, g.dtype, shape)

@@ -41,7 +41,7 @@ class BlockAttention:
 
     def __call__(self, layer: int, query: Value, key: Value, value: Value) -> Value:
         g, config = self._g, self._config
-        query = g.times(query, config.multipliers.attention or config.head_size**-0.5)
+        query = g.times(query, config.attention_scale)
         query, key, value = map(self._by_head, (query, key, value))
         key, value = self._kept(layer, key, value)
         shape = [config.kv_heads * g.size("blocks"), BLOCK, config.head_size]

@@ -30,6 +30,6 @@ def ranking(g: Graph, config: DecoderConfig, names: DecoderNames, layer: int) ->
 
     query = g.reshape(query, config.kv_heads, -1, size)  # [key heads, heads that share one, size]
     key = g.op("Transpose", g.reshape(key, -1, config.kv_heads, size), perm=[1, 2, 0])
-    scores = g.op("Mul", g.op("MatMul", query, key), g.constant(size**-0.5, np.float32))
+    scores = g.op("Mul", g.op("MatMul", query, key), g.constant(config.attention_scale, np.float32))
     mean = g.op("ReduceMean", g.op("Softmax", scores), g.constant([0, 1], np.int64), keepdims=0)
     g.output("attention", mean, np.float32, ["tokens"])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from foveal.graph.builder import FUSED, Graph, Value
+from foveal.manifest import never
 
 _QUERIES_AT_ONCE = 1024  # under a mask the scores are stored, and this bounds them
 
@@ -53,11 +54,10 @@ def _batched_windows(g: Graph, patches: int) -> Windows:
     rows = g.input("window_rows", np.int64, ["windows", patches])
     lengths = g.input("window_lengths", np.int32, ["windows"])
     places = g.input("window_places", np.int64, [1, "patches"])
-    never = -6e4 if g.dtype == np.float16 else -1e30  # the default, -10,000, is within a real score's reach
 
     def attend(query: Value, key: Value, value: Value, heads: int, width: int) -> Value:
         windows = [g.op("Gather", g.reshape(x, -1, width), rows) for x in (query, key, value)]
-        form = {"num_heads": heads, "mask_filter_value": never}
+        form = {"num_heads": heads, "mask_filter_value": never(g.dtype == np.float16)}
         attended = g.op("MultiHeadAttention", *windows, None, lengths, domain=FUSED, **form)
         return g.op("Gather", g.reshape(attended, -1, width), places)
 

@@ -10,9 +10,10 @@ from typing import Annotated, Any, Self
 import numpy as np
 import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt
 
 from foveal.errors import MediaError, explain, writing
+from foveal.manifest import check_format
 from foveal.media.files import read_file
 from foveal.media.outline import Kind, Outline, Size
 from foveal.paths import user_path
@@ -58,8 +59,7 @@ class EncodedMedium:
             self._description = _Description.model_validate(stated)
             self._embeddings = np.array(np.asarray(embeddings), np.float32, order="C")
         except (TypeError, ValueError, RuntimeError) as error:
-            reason = explain(error) if isinstance(error, ValidationError) else error
-            raise MediaError(f"This is not an encoded medium: {reason}.") from error
+            raise MediaError(f"This is not an encoded medium: {explain(error)}.") from error
         if self._embeddings.ndim != 2 or not np.isfinite(self._embeddings).all():
             raise MediaError(
                 f"Embeddings are finite numbers shaped (tokens, width). These are {self._embeddings.shape}, "
@@ -113,11 +113,7 @@ class EncodedMedium:
                 data[_LENGTH_BYTES : _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")]
             )
             stated: dict[str, Any] = json.loads(header["__metadata__"]["foveal"])
-            if stated["format"] > _FORMAT:
-                raise MediaError(
-                    f"{name} has format {stated['format']}, and this Foveal reads up to {_FORMAT}. "
-                    "Upgrade Foveal."
-                )
+            check_format(name, stated, _FORMAT, MediaError)
             return cls._described(tensors["embeddings"], _Description.model_validate(stated))
         except safetensors.SafetensorError as error:
             raise MediaError(f"{name} is not a whole safetensors file ({error}). Save it again.") from error

@@ -1,5 +1,6 @@
 """Reading the files that users name."""
 
+import base64
 import hashlib
 import io
 import os
@@ -57,6 +58,25 @@ def read_file(path: Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
         if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
             raise MediaError(f"{path} is over the limit of {limit:,} bytes for a picture or a pipe.")
         return data
+
+
+def from_base64(text: str, name: str) -> bytes:
+    try:
+        return base64.b64decode(text + "==")  # some clients leave the padding out
+    except ValueError as error:
+        raise MediaError(f"{name} is not base64: {error}.") from error
+
+
+def from_data_url(url: str, name: str) -> bytes:
+    head, _, data = url.partition(",")
+    if not head.lower().endswith(";base64"):
+        raise MediaError(f"{name} must have the form data:image/png;base64,...")
+    return from_base64(data, name)
+
+
+def as_data_url(file_data: str) -> str:
+    """Clients send a file part's content as a data URL or as bare base64."""
+    return file_data if file_data.startswith("data:") else f"data:;base64,{file_data}"
 
 
 def _unreadable(path: Path, error: Exception) -> MediaError:

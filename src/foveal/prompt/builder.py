@@ -12,7 +12,7 @@ from foveal.errors import ContextError, RequestError
 from foveal.progress import log
 from foveal.prompt.boxes import Box, Canvas
 from foveal.prompt.detokenizer import Detokenizer
-from foveal.prompt.inputs import Framing, Layout, Prompt, Span, running_positions
+from foveal.prompt.inputs import Framing, Inputs, Layout, Positions, Prompt, Span, running_positions
 from foveal.prompt.marks import THOUGHT_START
 from foveal.prompt.messages import Attachment, Turn, checked_text
 from foveal.prompt.sight import Sight, required
@@ -34,6 +34,11 @@ class PromptBuilder:
     compresses: bool = False
     bucketed: bool = False  # the context is that of the largest bucket, and the model's own is longer
 
+    @property
+    def seen_inputs(self) -> Inputs | None:
+        """None unless there is a tower."""
+        return self.sight.inputs if self.sight and self.sight.sees else None
+
     def build(
         self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None, tools: Any = None
     ) -> Prompt:
@@ -49,10 +54,8 @@ class PromptBuilder:
     def of_text(self, text: str, layouts: Sequence[Layout]) -> Prompt:
         """`text` has a slot for each medium, and what a user typed in it is protected."""
         if self.sight is None:
-            ids = self._encode(text, visual=0)
-            return Prompt(ids, running_positions(len(ids)), (), bisect_left(self.rope_steps, len(ids)))
+            return self._prompt(self._encode(text, visual=0))
 
-        inputs = self.sight.inputs
         self.check_visual(visual := sum(layout.tokens for layout in layouts))
         ids = self._encode(self._fill(text, self.sight, layouts), visual)
         rows = np.flatnonzero(
@@ -65,10 +68,7 @@ class PromptBuilder:
                 f"HiCo compresses one picture or video, and this prompt has {len(spans)}. "
                 "Send one, or use the model without HiCo."
             )
-        rope_choice = bisect_left(self.rope_steps, len(ids))
-        return Prompt(
-            ids, inputs.positions(len(ids), spans), spans, rope_choice, self.compresses and bool(spans)
-        )
+        return self._prompt(ids, spans)
 
     def raw(self, prompt: str | list[int]) -> Prompt:
         """With no template, so its control tokens count. It has no media, so a placeholder does not."""
@@ -80,9 +80,19 @@ class PromptBuilder:
             raise RequestError(
                 "The prompt has a placeholder's token, and no medium to fill it. Leave it out."
             )
-        count = len(self._fitting(prompt, visual=0))
-        positions = self.sight.inputs.positions(count, []) if self.sight else running_positions(count)
-        return Prompt(prompt, positions, (), bisect_left(self.rope_steps, count))
+        return self._prompt(self._fitting(prompt, visual=0))
+
+    def _prompt(self, ids: list[int], spans: Sequence[Span] = ()) -> Prompt:
+        rope_choice = bisect_left(self.rope_steps, len(ids))
+        return Prompt(
+            ids, self.positions(len(ids), spans), spans, rope_choice, self.compresses and bool(spans)
+        )
+
+    def positions(self, count: int, spans: Sequence[Span] = ()) -> Positions:
+        return self.sight.inputs.positions(count, spans) if self.sight else running_positions(count)
+
+    def room_after(self, prompt: Prompt) -> int:
+        return self.context - len(prompt.token_ids) + 1  # the last token is never fed back
 
     def lay_out(self, attachment: Attachment, framing: Framing) -> Layout:
         own = {"detail": attachment.detail} if attachment.detail else {}
@@ -100,10 +110,8 @@ class PromptBuilder:
         self, prompt: Prompt, stop: Sequence[str], shown: Collection[str] = (), *, raw: bool = False
     ) -> Detokenizer:
         """`shown` control tokens stay in the text. A `raw` prompt did not come from the template."""
-        decode, ending = (
-            partial(self.tokenizer.decode_with, shown),
-            prompt.token_ids[-4:],
-        )  # four hold any character
+        decode = partial(self.tokenizer.decode_with, shown)
+        ending = prompt.token_ids[-4:]  # four hold any character
         if raw or self.template is None or (self.sight and not self.sight.inputs.trims_answer):
             return Detokenizer(decode, stop, after=ending)
         # A template that ends in "Assistant:" leaves the separating space to the model.

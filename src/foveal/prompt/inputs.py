@@ -18,6 +18,7 @@ from foveal.options import Detail
 
 Feed = dict[str, NDArray[Any]]
 Positions = NDArray[np.int64]  # [axes, tokens]
+Fps = Annotated[float, Field(ge=1e-6, le=1000)]
 
 THOUSANDTHS = (1000, 1000)
 
@@ -27,7 +28,7 @@ class Framing(BaseModel):
 
     detail: Detail = "full"
     max_pixels: PositiveInt | None = None
-    fps: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
+    fps: Fps | None = None
     max_frames: PositiveInt | None = None
 
     def check_room(self, pixels: int, smallest: str) -> None:

@@ -1,6 +1,5 @@
 """A prompt or OpenAI-style messages, checked and with their media opened."""
 
-import base64
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from foveal.errors import MediaError, RequestError
 from foveal.media.documents import Document
 from foveal.media.encoded import EncodedMedium
+from foveal.media.files import as_data_url, from_data_url
 from foveal.media.opening import Medium, Opened, open_medium, open_pages
 from foveal.media.outline import Kind
 from foveal.media.paging import Paging
@@ -18,7 +18,13 @@ from foveal.prompt.inputs import Framing
 Messages = Sequence[Mapping[str, Any]]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-DETAILS: dict[str | None, Detail | None] = {None: None, "auto": None, "high": "full", "low": "low"}
+DETAILS: dict[str | None, Detail | None] = {
+    None: None,
+    "auto": None,
+    "high": "full",
+    "original": "full",
+    "low": "low",
+}
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,7 @@ def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:
             detail = holder.get("detail") if key == "url" else None
             if not isinstance(detail, str | None) or detail not in DETAILS:
                 raise RequestError(f"The detail of {kind} is low, high or auto, not {detail!r:.40}.")
-            medium = holder[key]
+            medium = as_data_url(holder[key]) if key == "file_data" else holder[key]
             shown = (
                 [read_medium(medium, video=True)] if kind.startswith("video") else read_shown(medium, viewing)
             )
@@ -128,7 +134,7 @@ def change_paths(messages: object, change: Callable[[str], str]) -> None:
             case {"content": list(parts)}:
                 for holder, key in filter(None, map(_medium_in, parts)):
                     match holder[key]:
-                        case str(path):
+                        case str(path) if key != "file_data":
                             holder[key] = change(path)
                         case list(frames):
                             holder[key] = [change(each) if isinstance(each, str) else each for each in frames]
@@ -161,10 +167,7 @@ def read_shown(medium: Any, viewing: Viewing) -> Sequence[Opened]:
 
 def _from_url(medium: Any) -> Any:
     if isinstance(medium, str) and medium.startswith("data:"):
-        try:
-            medium = base64.b64decode(medium.split(";base64,", 1)[1])
-        except (IndexError, ValueError) as error:
-            raise MediaError("A data URL must have the form data:image/png;base64,...") from error
-    elif isinstance(medium, str) and medium.startswith(("http://", "https://")):
+        return from_data_url(medium, "A data URL")
+    if isinstance(medium, str) and medium.startswith(("http://", "https://")):
         raise MediaError(f"Foveal fetches no URLs. Download {medium:.200} and give its path.")
     return medium

@@ -46,7 +46,7 @@ class ChatTemplate:
         try:
             tree = environment.parse(source)
             self.variables = {name.name for name in tree.find_all(Name)}
-            self.source, self._switches = source, THINKING.keys() & self.variables
+            self.source, self.switches = source, THINKING.keys() & self.variables
             self._template = environment.from_string(tree, globals=dict(variables))
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"The chat template is broken on line {error.lineno}: {error}") from error
@@ -54,11 +54,11 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Mapping[str, Any]], thinking: bool | None = None, tools: Any = None
     ) -> str:
-        if thinking is not None and not self._switches:
+        if thinking is not None and not self.switches:
             raise RequestError(
                 "This model's chat template has no switch for thinking. Leave that option out."
             )
-        switches = {name: thinking == THINKING[name] for name in self._switches if thinking is not None}
+        switches = {name: thinking == THINKING[name] for name in self.switches if thinking is not None}
         try:
             return self._template.render(
                 messages=messages, add_generation_prompt=True, tools=tools, documents=None, **switches

@@ -81,7 +81,7 @@ def read_record(folder: Path) -> Record | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:
-        reason = explain(error) if isinstance(error, ValidationError) else error
         raise FovealError(
-            f"{path} is not the record of an index, or is damaged: {reason}. Check the path, {_NEW_INDEX}."
+            f"{path} is not the record of an index, or is damaged: {explain(error)}. "
+            f"Check the path, {_NEW_INDEX}."
         ) from error

@@ -141,7 +141,6 @@ class Searcher:
                         self._snapshot = _Snapshot(self._store, record, self._threads)
                     return question(self._snapshot)
                 except FovealError:
-                    if (
-                        self._store.versions() == versions
-                    ):  # or else a writer cleared away what was being read
+                    # If they differ, a writer cleared away what was being read.
+                    if self._store.versions() == versions:
                         raise

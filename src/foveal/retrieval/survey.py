@@ -26,9 +26,8 @@ class Survey:
     files: dict[str, str] = field(default_factory=dict)  # the digest of each path
     documents: dict[str, tuple[str, int]] = field(default_factory=dict)  # by digest: a path, and its pages
     errors: list[str] = field(default_factory=list)
-    closed: set[Path] = field(
-        default_factory=set
-    )  # the system would not read these, so they may be unchanged
+    # The system would not read these, so they may be unchanged.
+    closed: set[Path] = field(default_factory=set)
 
     def fail(self, message: str) -> None:
         log.warning("Skipped: %s", message)

@@ -25,11 +25,8 @@ class Choice(ABC):
 
     def news(self) -> Iterator[dict[str, Any]]:
         if not self._ended:
-            ended, unread, chances = (
-                self.job.outcome,
-                self.job.unread,
-                self.job.chances,
-            )  # it ends after its last text
+            ended = self.job.outcome  # read first, as a job ends after its last text
+            unread, chances = self.job.unread, self.job.chances
             if isinstance(ended, Exception):
                 raise ended
             self._ended = bool(ended)
@@ -94,7 +91,7 @@ def _totals(jobs: Sequence[Job], choices: int) -> dict[str, Any]:
     """OpenAI's usage, and llama-server's timings of the first choice."""
     prompts, first = jobs[::choices], jobs[0]
     read, cached = sum(len(job.prompt.token_ids) for job in prompts), sum(job.reused for job in prompts)
-    written, later = sum(len(job.token_ids) for job in jobs), len(first.token_ids) - 1
+    written = sum(len(job.token_ids) for job in jobs)
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     return {
         "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}},
@@ -104,6 +101,6 @@ def _totals(jobs: Sequence[Job], choices: int) -> dict[str, Any]:
             "prompt_ms": 1000 * first.first_token_s,
             "predicted_n": len(first.token_ids),
             "predicted_ms": 1000 * first.decode_s,
-            "predicted_per_second": later / first.decode_s if later > 0 else 0,
+            "predicted_per_second": first.decode_tokens_per_s,
         },
     }

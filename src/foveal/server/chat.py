@@ -130,7 +130,7 @@ def _choices(service: Service, request: protocol.Chat, turns: list[Turn], starte
         grammar, form = grammars.of_calls(functions, otherwise=grammar), "bare"
 
     offered = [each.model_dump(exclude_none=True) for each in tools] or None
-    wish, switched = _thinking(request), template is not None and not template.variables.isdisjoint(THINKING)
+    wish, switched = _thinking(request), template is not None and bool(template.switches)
     prompt = prompts.build(turns, service.framing(request), wish if switched else None, offered)
     logprobs = request.top_logprobs if request.logprobs else None
     thinking = prompts.opens_thought(prompt)

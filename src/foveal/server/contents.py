@@ -10,6 +10,7 @@ from foveal.errors import MediaError
 from foveal.media import pictures
 from foveal.media.documents import Document
 from foveal.media.encoded import EncodedMedium
+from foveal.media.files import as_data_url, from_base64
 from foveal.media.opening import Opened, open_named
 from foveal.media.paging import Paging
 from foveal.media.videos import from_frames
@@ -18,7 +19,7 @@ from foveal.server import protocol
 from foveal.server.errors import Refusal
 from foveal.server.gate import Held
 from foveal.server.settings import Settings
-from foveal.server.sources import Sources, from_base64
+from foveal.server.sources import Sources
 
 _FRAMES = "data:video/jpeg;base64,"  # vLLM's form for frames that are already sampled
 _MOST_FRAMES = 1024
@@ -50,8 +51,7 @@ class Contents:
         if isinstance(part, protocol.Embeds):
             return [Attachment(await run_in_threadpool(_embedded, part.image_embeds, name))]
         if isinstance(part, protocol.File):
-            url = part.file.file_data
-            link = protocol.Link(url=url if url.startswith("data:") else f"data:;base64,{url}")
+            link = protocol.Link(url=as_data_url(part.file.file_data))
         else:
             link = part.video_url if isinstance(part, protocol.Video) else part.image_url
         if (video := isinstance(part, protocol.Video)) and link.url.startswith(_FRAMES):
@@ -60,8 +60,7 @@ class Contents:
             shown = await run_in_threadpool(
                 self._shown, await self._sources.read(link.url, name), name, video
             )
-        detail = DETAILS["high" if link.detail == "original" else link.detail]
-        return [Attachment(self._checked(each, name), detail) for each in shown]
+        return [Attachment(self._checked(each, name), DETAILS[link.detail]) for each in shown]
 
     def _shown(self, data: bytes, name: str, video: bool) -> list[Opened]:
         opened = open_named(data, name, video=video)

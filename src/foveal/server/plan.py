@@ -33,15 +33,13 @@ class Plan:
 
 def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
     """With `may_shorten`, the context is halved until it fits."""
-    engine, manifest, sight = model._engine, model._manifest, model._prompts.sight
+    engine, manifest = model._engine, model._manifest
     framing = Framing(max_pixels=settings.max_pixels)
     context, slots = model._prompts.context, len(engine.graphs.memory.lengths)
     on_host = _BODY_COPIES * BODIES_HELD * settings.max_body_bytes
     on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
     while True:
-        layouts = largest_request(
-            sight.inputs if sight and sight.sees else None, framing, context, manifest.most_patches
-        )
+        layouts = largest_request(model._prompts.seen_inputs, framing, context, manifest.most_patches)
         patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
         needed, free = engine.room.scarcest(context, layouts, slots, engine.vision.limit, on_host)
         planned = Plan(context, slots, patches, needed, free)

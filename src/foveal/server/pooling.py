@@ -1,6 +1,7 @@
 """A retriever's routes, in vLLM's forms: /pooling, /score and /rerank."""
 
 import base64
+import re
 import secrets
 import time
 from collections.abc import Sequence
@@ -18,8 +19,6 @@ from foveal.server.contents import Contents
 from foveal.server.errors import Refusal, as_json
 from foveal.server.gate import Held
 from foveal.server.service import Service
-
-_PAGE_WORDS = "Describe the image."  # vLLM's clients send the words of the page's prompt along
 
 
 async def pool(service: Service, request: protocol.Pooling, held: Held) -> Response:
@@ -102,17 +101,18 @@ async def _embed(
     service: Service, request: protocol.Request, items: Sequence[protocol.Content], held: Held
 ) -> list[list[Vectors]]:
     """For each item, the vectors of its text or of each of its pages."""
-    embedder = Embedder(service.model._engine, service.prompts, retrieval_prompts(service.model._manifest))
+    own = retrieval_prompts(service.model._manifest)
+    embedder = Embedder(service.model._engine, service.prompts, own)
+    # vLLM's clients send the words of the page's prompt along.
+    own_words = {"", *(each.strip() for each in re.split(r"<[^<>]+>", own.page))}
     if len(items) > protocol.MOST_ITEMS:
         raise Refusal(f"The limit is {protocol.MOST_ITEMS} items to a request. Send fewer.")
     contents, framing = Contents(service.settings, held), service.framing(request)
 
     def jobs_of(parts: Sequence[str | Attachment]) -> list[VectorJob]:
-        pages, text = (
-            [each for each in parts if isinstance(each, Attachment)],
-            "\n".join(each for each in parts if isinstance(each, str)),
-        )
-        if pages and text.strip() not in ("", _PAGE_WORDS):
+        pages = [each for each in parts if isinstance(each, Attachment)]
+        text = "\n".join(each for each in parts if isinstance(each, str))
+        if pages and text.strip() not in own_words:
             raise Refusal(
                 "A page is embedded with the prompt that the model was trained on. Leave its text out."
             )

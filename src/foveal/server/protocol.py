@@ -17,6 +17,7 @@ from pydantic import (
 
 from foveal.errors import explain
 from foveal.prompt.grammars import MAX_DEPTH, check_depth
+from foveal.prompt.inputs import Fps
 from foveal.server.errors import Refusal
 
 MOST_CHOICES = 16
@@ -179,7 +180,7 @@ class StreamOptions(Strict):
 class Seeing(Strict):
     do_sample_frames: Literal[True] = Field(True, exclude=True)
     max_pixels: PositiveInt | None = None
-    fps: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
+    fps: Fps | None = None
     max_frames: Annotated[int, Field(ge=-1)] | None = Field(
         None, validation_alias=AliasChoices("max_frames", "num_frames")
     )

@@ -29,13 +29,14 @@ class Service:
         self.model, self.settings, self.started = model, settings, int(time.time())
         self.name = settings.served_model_name or model._manifest.source
         self.plan = plan(model, settings, may_shorten=not model._context_was_chosen)
+        self.prompts = model._prompts
         if self.plan.context < model._prompts.context:
             log.warning(
                 "The context is %s tokens, as the model's %s do not fit in memory. "
                 "For more, lower --max-batch.",
                 *(f"{each:,}" for each in (self.plan.context, model._prompts.context)),
             )
-        self.prompts = replace(model._prompts, context=self.plan.context, bucketed=False)
+            self.prompts = replace(model._prompts, context=self.plan.context, bucketed=False)
         self.metrics = Metrics()
         self.worker = Worker(model._engine, self.metrics)
 
@@ -73,7 +74,7 @@ class Service:
             raise Refusal(f"logit_bias has the token {token}, and the model has not.", param="logit_bias")
         if grammar and (request.ignore_eos or request.stop_token_ids):
             raise Refusal("An answer under a schema ends with it. Leave ignore_eos and stop_token_ids out.")
-        room = self.prompts.context - len(prompt.token_ids) + 1
+        room = self.prompts.room_after(prompt)
         limit = next(
             each
             for each in (request.max_completion_tokens, request.max_tokens, usual_limit)

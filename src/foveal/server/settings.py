@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import (
-    BaseModel,
     ConfigDict,
     DirectoryPath,
     Field,
@@ -14,11 +13,14 @@ from pydantic import (
     field_validator,
 )
 
-from foveal.options import SERVER_DEFAULTS, Detail
+from foveal.options import SERVER_DEFAULTS
 from foveal.paths import user_path
+from foveal.prompt.inputs import Framing
 
 
-class Settings(BaseModel):
+class Settings(Framing):
+    """Its framing is a request's default. A request cannot raise max_pixels or max_frames."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     api_key: Annotated[str, Field(min_length=1)] | None = None
@@ -33,11 +35,6 @@ class Settings(BaseModel):
     max_media: NonNegativeInt = SERVER_DEFAULTS["max_media"]
     max_input_pixels: PositiveInt = SERVER_DEFAULTS["max_input_pixels"]
     fetch_timeout: PositiveFloat = SERVER_DEFAULTS["fetch_timeout"]
-    # Defaults for a request. It can lower the last two, and not raise them.
-    detail: Detail = "full"
-    fps: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
-    max_pixels: PositiveInt | None = None
-    max_frames: PositiveInt | None = None
 
     @field_validator("allowed_local_media_path", mode="before")
     @classmethod

@@ -1,7 +1,6 @@
 """The bytes that a medium's URL stands for. Only data URLs, unless the settings allow more."""
 
 import asyncio
-import base64
 import os
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,20 +9,13 @@ import httpx2
 from starlette.concurrency import run_in_threadpool
 
 from foveal.errors import MediaError
-from foveal.media.files import read_file
+from foveal.media.files import from_data_url, read_file
 from foveal.server.errors import Refusal
 from foveal.server.gate import Held
 from foveal.server.settings import Settings
 
 _MOST_REDIRECTS = 5
 _PORTS = {"http": 80, "https": 443}
-
-
-def from_base64(text: str, name: str) -> bytes:
-    try:
-        return base64.b64decode(text + "==")
-    except ValueError as error:
-        raise MediaError(f"{name} is not base64: {error}.") from error
 
 
 class Sources:
@@ -36,10 +28,7 @@ class Sources:
     async def read(self, url: str, name: str) -> bytes:
         scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
-            head, _, data = url.partition(",")
-            if not head.lower().endswith(";base64"):
-                raise MediaError(f"{name} must have the form data:image/png;base64,...")
-            return await run_in_threadpool(from_base64, data, name)
+            return await run_in_threadpool(from_data_url, url, name)
         if scheme in _PORTS:
             return await self._fetch(url)
         if scheme == "file":

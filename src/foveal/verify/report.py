@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from foveal.api.loading import load, prepared
+from foveal.api.loading import load, located, prepared
 from foveal.api.model import Model
 from foveal.checkpoint.source import Checkpoint, locate
 from foveal.compiler.cache import compiled
@@ -41,9 +41,7 @@ class Report:
 
 def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
     if loading["precision"] == "f32" and not is_folder(user_path(loading["model"])):
-        checkpoint = locate(
-            loading["model"], **{name: loading[name] for name in ("revision", "token", "offline")}
-        )
+        checkpoint = located(loading)
         _lack(family_of(checkpoint).read(checkpoint), "f32")  # before a long download and compiling
     placing: dict[str, Any] = {name: loading.get(name) for name in ("device", "tower_device", "stages")}
     folder = prepared(loading)

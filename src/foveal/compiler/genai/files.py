@@ -16,10 +16,10 @@ from foveal.errors import ModelError
 from foveal.families.family import Blueprint, Family
 from foveal.families.genai import GenaiVision
 from foveal.graph.builder import Graph
+from foveal.manifest import GENAI_CONFIG, GENAI_PROCESSOR, GENAI_TOKENIZER
 from foveal.progress import log
 from foveal.prompt.tokenizer import required_id
 
-_PROCESSOR = "processor_config.json"
 _MAX_LENGTH = 4096  # by default. It takes the KV memory for all of them at the start.
 
 
@@ -74,13 +74,13 @@ class Genai:
             build(graph := Graph(folder / _own(name), AssumedTensors(), "f32", "cpu"))
             graph.save()
         settings = {
-            "genai_config.json": {"model": self._model(tokenizer, stops), "search": self._search(sampling)},
-            "tokenizer_config.json": self._tokenizer_settings(checkpoint),
+            GENAI_CONFIG: {"model": self._model(tokenizer, stops), "search": self._search(sampling)},
+            GENAI_TOKENIZER: self._tokenizer_settings(checkpoint),
         }
         if self.vision:
             steps = [{"name": kind, "type": kind, "attrs": attrs} for kind, attrs in self.vision.steps]
             transforms = [{"operation": step} for step in steps]
-            settings[_PROCESSOR] = {"processor": {"name": self.type, "transforms": transforms}}
+            settings[GENAI_PROCESSOR] = {"processor": {"name": self.type, "transforms": transforms}}
         for name, content in settings.items():
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         if named := checkpoint.file("special_tokens_map.json"):
@@ -144,7 +144,7 @@ class Genai:
             },
             "vision": {
                 "filename": _own(manifest.VISION),
-                "config_filename": _PROCESSOR,
+                "config_filename": GENAI_PROCESSOR,
                 "outputs": _same("image_features"),
                 **self.vision.settings,
             },

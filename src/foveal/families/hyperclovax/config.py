@@ -37,9 +37,8 @@ class DecoderSettings(LlamaSettings):
     attention_multiplier: PositiveFloat | None = None
     residual_multiplier: PositiveFloat = 1.0
     logits_scaling: PositiveFloat = 1.0
-    use_post_norm: bool | None = (
-        None  # the authors' default is off and transformers' is on, so ask the tensors
-    )
+    # The authors' default is off and transformers' is on, so None asks the tensors.
+    use_post_norm: bool | None = None
 
     def decoder(self) -> DecoderConfig:
         multipliers = Multipliers(

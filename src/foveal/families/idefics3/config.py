@@ -83,7 +83,7 @@ class VideoProcessorSettings(ColourSettings):
 
 
 def read(checkpoint: "Checkpoint") -> Blueprint:
-    settings = checkpoint.parse(Settings, checkpoint.json("config.json"), "config.json")
+    settings = checkpoint.settings(Settings)
     decoder = settings.text_config.decoder()
     if settings.tie_word_embeddings:
         decoder = replace(decoder, tied_head=True)

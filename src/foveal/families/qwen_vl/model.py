@@ -41,9 +41,8 @@ def _block(g: Graph, stream: Residual, name: str, tower: TowerConfig) -> None:
     width, size = tower.width, tower.width // tower.heads
     x = stream.layer_norm(f"{name}.ln_1")
     x = linear(g, x, f"{name}.attn.in_proj", width, 3 * width, bias=True, role=Role.TOWER)
-    by_head = g.split(
-        g.reshape(x, 1, -1, tower.heads, 3 * size), size, size, size
-    )  # each has its own q, k, v
+    # Each head has its own query, key and value.
+    by_head = g.split(g.reshape(x, 1, -1, tower.heads, 3 * size), size, size, size)
     query, key, value = (g.reshape(each, 1, -1, width) for each in by_head)
     x = full_attention(g, query, key, value, tower.heads)
     stream.add(linear(g, x, f"{name}.attn.out_proj", width, width, bias=True, role=Role.TOWER_UNEVEN))

@@ -53,7 +53,7 @@ class _Generation(BaseModel):
 
 def text_form(checkpoint: Checkpoint, image_start_id: int) -> TextForm:
     name = "generation_config.json"
-    form = checkpoint.parse(_Generation, checkpoint.json(name), name).chat_format
+    form = checkpoint.settings(_Generation, name).chat_format
     if form is None:
         log.warning("%s states no chat_format in %s, so it is taken as chatml.", checkpoint.name, name)
     template, stops = (_RAW, _CONTROLS[:1]) if form == "raw" else (_CHAT, _CONTROLS[:3])

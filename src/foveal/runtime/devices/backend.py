@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.manifest import never
 from foveal.options import Device, Precision
 from foveal.runtime.host import usable_cores
 
@@ -34,8 +35,7 @@ class Backend(ABC):
 
     @property
     def never(self) -> float:
-        """A mask adds this to a score that must not count."""
-        return -6e4 if self.in_f16 else -1e30
+        return never(self.in_f16)
 
     def block_type(self, declared: str) -> str:
         """In which it wants the KV memory of a static graph."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.errors import writing
-from foveal.home import DEVICES, home, locked
+from foveal.home import DEVICES, compiling, home
 from foveal.manifest import MANIFEST, checksum
 from foveal.progress import log
 from foveal.runtime.devices.cpu import InMainMemory
@@ -31,8 +31,7 @@ class Compiling(InMainMemory):
         content = graph.with_name(MANIFEST).read_bytes()  # it has every file's checksum
         name = f"{self.name}-{hashlib.sha256(self.compiler.encode() + content).hexdigest()[:24]}"
         directory = home() / DEVICES / name / graph.stem
-        say_why = partial(log.info, "Waiting for another process to compile %s", graph.name)
-        with locked(home() / "locks" / f"{name}-{graph.stem}", when_busy=say_why), writing(directory):
+        with compiling(f"{name}-{graph.stem}", graph.name), writing(directory):
             if (found := _recorded_difference(directory)) is None:
                 log.info("Compiling %s for %s", graph.name, self.name)
                 shutil.rmtree(directory, ignore_errors=True)

@@ -11,7 +11,7 @@ import numpy as np
 from foveal.api.loading import load, prepared
 from foveal.errors import RequestError
 from foveal.progress import bar
-from foveal.prompt.inputs import Framing, running_positions
+from foveal.prompt.inputs import Framing
 from foveal.prompt.largest import largest_request
 from foveal.runtime.host import peak_bytes
 
@@ -31,12 +31,12 @@ def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:
 def _run(folder: str, context: int | None, framing: Framing) -> int:
     model = load(folder, context=context, max_batch=1)
     graphs, prompts = model._engine.graphs, model._prompts
-    inputs, tokens = prompts.sight.inputs if prompts.sight and prompts.sight.sees else None, prompts.context
+    tokens = prompts.context
     features = np.empty((0, model._manifest.decoder.feature_width), np.float32)
-    for layout in largest_request(inputs, framing, tokens, model._manifest.most_patches):
+    for layout in largest_request(prompts.seen_inputs, framing, tokens, model._manifest.most_patches):
         seen = graphs.see(next(layout.feeds()))  # every other pass would use the same memory again
         features = np.resize(seen, (tokens, seen.shape[1]))
-    positions = inputs.positions(tokens, []) if inputs else running_positions(tokens)
+    positions = prompts.positions(tokens)
     with bar("Measuring", tokens) as progress:
         for start in range(0, tokens, graphs.chunk):
             chunk = slice(start, min(start + graphs.chunk, tokens))

@@ -1,17 +1,18 @@
 """`foveal inspect`: what a checkpoint or a folder holds, and what it will take."""
 
-import json
 import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from foveal.api.choices import check_choices, recipe_for
+from foveal.api.loading import located
+from foveal.api.peak import measured_peak
 from foveal.api.settings import checked, stated, usable_context
-from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import AssumedTensors
-from foveal.cli.peak import measured_peak
 from foveal.errors import RequestError
 from foveal.families.registry import family_of, inputs_of
 from foveal.manifest import (
@@ -19,6 +20,7 @@ from foveal.manifest import (
     TUNED_HEAD_STEP,
     DecoderShape,
     TowerShape,
+    block_type,
     is_folder,
     read_whole_folder,
     tuned,
@@ -55,7 +57,8 @@ def describe(
     tower = facts["tower"] and TowerShape.model_validate(facts["tower"])
     layouts = largest_request(inputs, framing, context, facts.get("most_patches", math.inf))
     backend = BACKENDS[facts["devices"][0]]
-    token_bytes = decoder.token_values * (kernels.CACHE_TYPE if facts["kernels"] else backend.dtype).itemsize
+    unfused = np.dtype(block_type(facts["precision"])) if facts.get("buckets") else backend.dtype
+    token_bytes = decoder.token_values * (kernels.CACHE_TYPE if facts["kernels"] else unfused).itemsize
     request = footprint.request_footprint(decoder, tower, backend, token_bytes, context, layouts)
     weights = footprint.weight_bytes(files, facts["precision"], backend.name, decoder)
     parts = {"process": footprint.PROCESS_BYTES, "weights": weights, **asdict(request)}
@@ -94,9 +97,7 @@ def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[s
 def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[str, int]]:
     from foveal.compiler.graphs import sketch_graphs  # the graph libraries take a second to import
 
-    checkpoint = locate(
-        loading["model"], **{name: loading[name] for name in ("revision", "token", "offline")}
-    )
+    checkpoint = located(loading)
     family = family_of(checkpoint)
     blueprint, tensors = family.read(checkpoint).chosen(hico=loading["hico"]), AssumedTensors()
     recipe = recipe_for(Wishes(), None, loading["precision"], hico=loading["hico"])
@@ -141,21 +142,3 @@ def _check_measurable(memory: Facts) -> None:
             f"A request of {memory['context']:,} tokens needs about {memory['estimated_mb']:,} MB, and "
             f"{memory['available_mb']:,} MB are free. Lower --context or --max-pixels."
         )
-
-
-def render(facts: Mapping[str, Any], *, as_json: bool) -> str:
-    if as_json:
-        return json.dumps(facts)
-    rows = [(name, each) for name, value in facts.items() for each in (value if name == "media" else [value])]
-    return "\n".join(f"{name:16}{_phrase(value)}" for name, value in rows)
-
-
-def _phrase(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(
-            f"{name}=({_phrase(inner)})" if isinstance(inner, dict) else f"{name}={inner}"
-            for name, inner in value.items()
-        )
-    if isinstance(value, tuple):
-        return ", ".join(map(str, value))
-    return f"{value:,}" if isinstance(value, int) else "none" if value is None else str(value)
