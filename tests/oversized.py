@@ -10,13 +10,15 @@ from PIL import Image
 from tests.films import write_film
 
 
-def blank_png(side):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+def png(**chunks):
+    named = [name.encode() + data for name, data in {**chunks, "IEND": b""}.items()]
+    framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in named)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
-    header, rows = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0), bytes(side * (1 + (side + 7) // 8))
-    parts = [(b"IHDR", header), (b"IDAT", zlib.compress(rows, 1)), (b"IEND", b"")]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*each) for each in parts)
+
+def blank_png(side):
+    rows = bytes(side * (1 + (side + 7) // 8))
+    return png(IHDR=struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0), IDAT=zlib.compress(rows, 1))
 
 
 def blank_pdf(pages):

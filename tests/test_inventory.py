@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,16 @@ def test_list_and_remove(home, llama, tmp_path):
     assert cli("remove", "--all").stdout.count("Removed") == 1
     assert list((home / "models").iterdir()) == [own]
     assert foveal.load(first).generate("Hello", max_tokens=1).token_ids
+
+
+def test_a_directory_wins_over_a_name_and_need_not_exist(home, llama, tmp_path):
+    first, second = (copy(llama, tmp_path / run / "final") for run in ("first", "second"))
+    for checkpoint in (first, second):
+        foveal.load(checkpoint)
+    assert_refused(cli("remove", "", cwd=first), "no compiled form")
+    assert cli("remove", "final", cwd=first.parent).stdout.count("Removed") == 1
+    shutil.rmtree(second)
+    assert cli("remove", second).stdout.count("Removed") == 1
 
 
 def test_what_an_accelerator_made_goes_too(home, llama, tmp_path):

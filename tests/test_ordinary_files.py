@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import struct
+import zlib
 
 import av
 import numpy as np
@@ -18,6 +19,7 @@ from tests.checkpoints import noise
 from tests.films import scene, write_film
 from tests.helpers import MEDIA, assert_refused, built, cli, needs_media
 from tests.oracle import user_turn
+from tests.oversized import png
 from tests.test_every_family import SEEING
 from tests.test_pictures import pixels, saved
 
@@ -50,9 +52,22 @@ def grey_tiff(bits, photometric, data):
     return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + data
 
 
+def keyed_png(bits, colour_type, rows, clear):
+    """Pillow writes neither 16-bit colour nor 4-bit grey."""
+    return png(
+        IHDR=struct.pack(">IIBBBBB", 60, 40, bits, colour_type, 0, 0, 0),
+        tRNS=struct.pack(f">{len(clear)}H", *clear),
+        IDAT=zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows)),
+    )
+
+
 def twins():
     for kind in ("PNG", "TIFF", "WEBP"):
         yield from ((f"{kind} turned {each}", turned(each, kind), PLAIN) for each in STORED)
+
+    xmp = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+    sideways = Image.fromarray(STORED[6](np.asarray(PLAIN)))
+    yield "TIFF turned by XMP", saved(sideways, "TIFF", tiffinfo={700: xmp}), PLAIN
 
     hidden, white = np.where(GREY < 128, 0, 255).astype(np.uint8), np.array(PLAIN)
     white[hidden == 0] = 255
@@ -65,6 +80,11 @@ def twins():
         palette = Image.fromarray(GREY).convert("P")
         yield f"clear palette {kind}", saved(palette, kind, transparency=int(GREY[0, 0])), keyed
     yield "clear 16 bits", saved(Image.fromarray(WIDE), transparency=int(WIDE[0, 0])), keyed
+    dark = np.where(hidden, 0, 0xFF00).astype(">u2")[..., None].repeat(3, axis=2)
+    yield "clear 16-bit colour", keyed_png(16, 2, dark.view(np.uint8), [0xFF00] * 3), ~hidden
+    nibbles = GREY >> 4
+    packed = nibbles[:, ::2] << 4 | nibbles[:, 1::2]
+    yield "clear 4 bits", keyed_png(4, 0, packed, [5]), np.where(nibbles == 5, 255, nibbles * 17)
 
     for kind in ("PNG", "TIFF", "JPEG2000"):
         yield f"16 bits {kind}", saved(Image.fromarray(WIDE), kind), GREY
@@ -164,6 +184,21 @@ def test_an_animation_that_is_cut_short_keeps_its_first_frames(caplog):
     video = open_medium(data[: len(data) * 55 // 100], video=True)
     assert (video.count, video.rate, len(list(video.decode(range(5))))) == (5, 10, 5)
     assert "first 5 frames" in caplog.text
+
+    small = saved(noise(4, 3), "GIF", append_images=[noise(4, 3, seed) for seed in (1, 2, 3)], duration=100)
+    for end in range(len(saved(noise(4, 3), "GIF", duration=100)), len(small)):
+        cut = open_medium(small[:end], video=True)
+        first = next(cut.decode([0])) if isinstance(cut, Video) else cut.decode()
+        np.testing.assert_array_equal(first, noise(4, 3))
+
+
+def test_a_video_whose_title_quotes_a_pdf(tmp_path):
+    with av.open(path := tmp_path / "talk.mkv", "w") as file:
+        file.metadata["title"] = "What %PDF-1.7 means"
+        stream = file.add_stream("ffv1", 10, width=60, height=40)
+        file.mux([*stream.encode(av.VideoFrame.from_image(PLAIN)), *stream.encode()])
+    assert b"%PDF-" in path.read_bytes()[:1024]
+    assert isinstance(read_shown(path, Viewing())[0], Video)
 
 
 def test_a_clear_video_is_on_white(tmp_path):

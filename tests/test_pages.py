@@ -85,12 +85,44 @@ def test_pages_past_the_end(pages, model):
         model.logits("What?", [PDF], pages=pages)
 
 
-def test_a_tiffs_thumbnail_is_no_page(model):
+@pytest.mark.parametrize("big", [False, True])
+def test_a_tiffs_thumbnails_and_masks_are_no_pages(big, model):
+    thumbnail, mask = noise(8, 8), Image.new("1", (8, 8))
     with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as writer:
-        for image, kind in ((SCANS[0], 2), (Image.new("RGB", (8, 8)), 1), (SCANS[1], 2)):
-            image.save(writer, "TIFF", tiffinfo={254: kind})
+        for image, kind in ((thumbnail, 1), (SCANS[0], 2), (mask, 4), (SCANS[1], 2)):
+            image.save(
+                writer, "TIFF", tiffinfo={254: kind, **({262: 4} if image is mask else {})}, big_tiff=big
+            )
             writer.newFrame()
-    np.testing.assert_array_equal(model.logits("What?", [file.getvalue()]), model.logits("What?", SCANS[:2]))
+    for pages, twins in ((None, SCANS[:2]), ("1-", SCANS[:2]), ("1,4", [thumbnail, SCANS[1]])):
+        np.testing.assert_array_equal(
+            model.logits("?", [file.getvalue()], pages=pages), model.logits("?", twins)
+        )
+
+
+def test_a_tiff_whose_chain_breaks_keeps_its_pages(model, caplog):
+    data = bytearray(saved(SCANS[0].copy(), "TIFF"))
+    link = 10 + 12 * data[8]
+    data[link : link + 4] = (len(data) + 99).to_bytes(4, "little")
+    np.testing.assert_array_equal(model.logits("?", [bytes(data)]), model.logits("?", SCANS[:1]))
+    assert "no page past 1" in caplog.text
+
+
+def test_a_part_has_pages_of_its_own(model):
+    def asking(*parts):
+        return [{"role": "user", "content": [*parts, {"type": "text", "text": "?"}]}]
+
+    parts = [{"type": "file", "file": TIFF, "pages": "3-"}, {"type": "file", "file": TIFF}]
+    np.testing.assert_array_equal(
+        model.logits(asking(*parts), pages=1), model.logits("?", [*SCANS[2:], SCANS[0]])
+    )
+    with pytest.raises(foveal.RequestError, match="pages count from 1"):
+        model.logits(asking({"type": "file", "file": TIFF, "pages": 0}))
+
+
+def test_a_pillow_image_has_no_pages(model, caplog):
+    model.logits("?", [Image.open(io.BytesIO(TIFF))], pages=3)
+    assert "current frame alone" in caplog.text
 
 
 def test_passwords(model):
@@ -105,6 +137,9 @@ def test_passwords(model):
         model.logits("What?", [locked("secret")])
     with pytest.raises(foveal.MediaError, match=r"does not open The medium given as bytes\. Check it\.$"):
         model.logits("What?", [locked("secret")], password="guess")
+    for odd in ("p\udce4ss", 123456):
+        with pytest.raises(foveal.RequestError, match="password is not shown"):
+            model.logits("What?", [locked("secret")], password=odd)
 
 
 def test_a_form_that_cannot_be_drawn_is_reported(caplog):
@@ -133,9 +168,11 @@ def test_run_inspect_and_a_batch(folder, model, tmp_path):
 
 def test_chat(folder, model, tmp_path, monkeypatch, capsys, caplog):
     (path := tmp_path / "a b.tif").write_bytes(TIFF)
-    lines = f"One\n/clear\n/pages x\n/pages 4\n/file {path}\nTwo\n"
-    monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
+    (cut := tmp_path / "cut.tif").write_bytes(TIFF[:-2000])
+    lines = ["One", "/clear", "/pages", f"/file {cut}", "Lost", f"/file {path}"]
+    lines += ["/pages x", "/pages 9", "None", "/pages 3", "Two"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
     chat.run_chat([str(path)], {"model": folder}, {"max_tokens": 5, "pages": "1-2"})
-    answers = [model.generate(*each, max_tokens=5).text for each in (("One", SCANS[:2]), ("Two", SCANS[3:]))]
+    answers = [model.generate(*each, max_tokens=5).text for each in (("One", SCANS[:2]), ("Two", SCANS[2:3]))]
     assert capsys.readouterr().out == "".join(f"{each}\n" for each in answers)
-    assert "pages count from 1" in caplog.text
+    assert all(words in caplog.text for words in ("media are left out", "pages count from 1", "no page 9"))

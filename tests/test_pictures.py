@@ -35,8 +35,12 @@ def test_pictures_are_turned_upright(kind, orientation):
     np.testing.assert_array_equal(pixels(Image.open(io.BytesIO(data))), expected)
 
 
-def test_broken_exif_does_not_spoil_good_pixels():
-    np.testing.assert_array_equal(pixels(saved(noise(8, 8), exif=b"Exif\0\0rubbish!")), noise(8, 8))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"rubbish!", b"II*\0", b"II*\0\x08\0\0\0\x01\0\x12"])
+def test_broken_exif_does_not_spoil_good_pixels(kind, exif):
+    data = saved(noise(8, 8), kind, exif=b"Exif\0\0" + exif, lossless=True)
+    np.testing.assert_array_equal(pixels(data), noise(8, 8))
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])

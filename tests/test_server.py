@@ -47,6 +47,28 @@ def test_sixteen_clients_with_pictures_of_one_size(served, alone):
             assert list(answers) == expected
 
 
+def test_several_pictures_keep_their_order(served, alone):
+    a, b = noise(60, 40), noise(40, 60, 1)
+    turns = [user(image(a), "One"), {"role": "assistant", "content": "Yes"}, user(image(b), "Two")]
+    for messages in ([user(image(a), image(b), "Hi")], [user(image(b), image(a), "Hi")], turns):
+        expected, answer = alone.generate(messages, max_tokens=8), served.chat(messages=messages)
+        assert (text_of(answer), answer.usage.prompt_tokens) == (expected.text, expected.prompt_tokens)
+
+
+def test_a_stream_ends_with_its_usage(served, alone):
+    body = {"model": "any", "messages": [user(image(picture := noise(60, 40)), "Hi")], "max_tokens": 3}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    *_, last, done = served.http.post("/v1/chat/completions", json=body).text.split("data: ")
+    usage, expected = json.loads(last), alone.generate("Hi", [picture], max_tokens=3)
+    assert (usage["choices"], done) == ([], "[DONE]\n\n")
+    assert usage["usage"]["total_tokens"] == expected.prompt_tokens + len(expected.token_ids)
+
+
+def test_tools_beside_a_picture_are_never_ignored(served):
+    with pytest.raises(openai.BadRequestError, match="tools"):
+        served.chat(image(noise(60, 40)), "Hi", tools=[{"type": "function", "function": {"name": "f"}}])
+
+
 def test_every_kind_of_part(qwen, film):
     model, picture = foveal.load(qwen("qwen2_5_vl"), precision="f32"), noise(90, 60)
     seen, document = model.encode(picture), pdf(picture, noise(60, 90, 1))

@@ -62,4 +62,5 @@ def explain(error: Exception) -> str:
         return f"{key} is not a known name"
     reason = fault["msg"].removeprefix("Value error, ")
     reason = reason[0].lower() + reason[1:]
-    return f"{key} is {fault['input']!r:.80}, but {reason}" if key else reason
+    value = "not shown" if key == "password" else f"{fault['input']!r:.80}"
+    return f"{key} is {value}, but {reason}" if key else reason

@@ -12,16 +12,55 @@ from foveal.api.model import Model
 from foveal.api.settings import checked, stated
 from foveal.cli.answers import print_stream
 from foveal.errors import MediaError, RequestError
+from foveal.media.documents import Document
 from foveal.media.opening import Opened
 from foveal.media.pictures import Picture
 from foveal.progress import log
-from foveal.prompt.messages import Viewing, read_medium, read_shown
+from foveal.prompt.messages import Viewing, read_medium, read_pages, shown_of
+
+
+class _Chat:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self.clear()
+
+    def clear(self) -> None:
+        self._history: list[dict[str, Any]] = []
+        self._start_turn()
+
+    def attach(self, path: str, *, video: bool = False) -> None:
+        if not path:
+            raise MediaError("Give a path: /file report.pdf, /image photo.jpg or /video clip.mp4")
+        opened = read_medium(path, video=True) if video else read_pages(path, self._viewing)
+        if isinstance(first := shown_of(opened, self._viewing)[0], Picture):
+            first.decode()  # a damaged file is refused now
+        self._attached.append(opened)
+
+    def choose(self, pages: str) -> None:
+        self._viewing = checked(Viewing, stated({**self._options, "pages": pages or None}))
+
+    def ask(self, model: Model, line: str) -> None:
+        shown = [each for opened in self._attached for each in shown_of(opened, self._viewing)]
+        parts = [{"type": "image", "image": each} for each in shown]
+        question = {"role": "user", "content": [*parts, {"type": "text", "text": line}]}
+        try:
+            with model.stream([*self._history, question], **self._options) as stream:
+                print_stream(stream)
+                self._history += [question, {"role": "assistant", "content": stream.answer.text}]
+        except MediaError as error:  # it would fail every later turn
+            self._start_turn()
+            raise MediaError(f"{error} That turn and its media are left out.") from error
+        self._start_turn()
+
+    def _start_turn(self) -> None:
+        self._attached: list[Opened | Document] = []
+        self._viewing = checked(Viewing, stated(self._options))
 
 
 def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-    viewing = checked(Viewing, stated(options))
-    attached = [each for path in media for each in _attach(path, viewing)]
-    history: list[dict[str, Any]] = []
+    chat = _Chat(options)
+    for medium in media:
+        chat.attach(medium)
     with load(**loading, max_batch=1) as model:
         for line in _lines():
             try:
@@ -31,43 +70,19 @@ def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[
                     case ["/exit"] | ["/quit"]:
                         return
                     case ["/clear"]:
-                        history, attached = [], []
+                        chat.clear()
                     case ["/file" | "/image" | "/video" as command, *path]:
-                        attached += _attach(_unquoted("".join(path).strip()), viewing, command == "/video")
+                        chat.attach(_unquoted("".join(path).strip()), video=command == "/video")
                     case ["/pages", *pages]:
-                        viewing = checked(Viewing, stated({**options, "pages": "".join(pages) or None}))
+                        chat.choose("".join(pages))
                     case _:
-                        history += _exchange(model, history, attached, line, options)
-                        attached = []
+                        chat.ask(model, line)
             except MediaError as error:
                 log.error("Error: %s", error)
             except RequestError as error:  # too long, or media for a text model: it would fail again
                 log.error("Error: %s /clear starts afresh.", error)
             except KeyboardInterrupt:
                 log.info("\nStopped. That turn is left out of the conversation.")
-
-
-def _exchange(
-    model: Model,
-    history: list[dict[str, Any]],
-    attached: list[Opened],
-    line: str,
-    options: Mapping[str, Any],
-) -> list[dict[str, Any]]:
-    parts = [{"type": "image", "image": medium} for medium in attached]
-    question = {"role": "user", "content": [*parts, {"type": "text", "text": line}]}
-    with model.stream([*history, question], **options) as stream:
-        print_stream(stream)
-        return [question, {"role": "assistant", "content": stream.answer.text}]
-
-
-def _attach(path: str, viewing: Viewing, video: bool = False) -> Sequence[Opened]:
-    if not path:
-        raise MediaError("Give a path: /file report.pdf, /image photo.jpg or /video clip.mp4")
-    shown = [read_medium(path, video=True)] if video else read_shown(path, viewing)
-    if isinstance(shown[0], Picture):
-        shown[0].decode()  # a damaged file is refused now, so that it does not fail every later turn
-    return shown
 
 
 def _unquoted(path: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from foveal.cli.output import emit, printable
-from foveal.compiler.inventory import Entry, entries
+from foveal.compiler.inventory import Entry, entries, named
 from foveal.compiler.staging import discard
 from foveal.errors import FovealError
 from foveal.home import home
@@ -29,14 +29,17 @@ def print_entries(*, as_json: bool) -> None:
 
 def remove_entries(names: Sequence[str], precision: Precision | None) -> None:
     """With no names, every one. Nothing goes unless each name is found."""
-    held = [each for each in entries() if precision in (None, each.precision)]
+    held = list(entries())
+    chosen = [] if names else held
     for name in names:
-        if not any(each.answers_to(name) for each in held):
+        found = named(held, name)
+        if not any(precision in (None, each.precision) for each in found):
             raise FovealError(
                 f"{home()} has no compiled form of {name}{f' in {precision}' if precision else ''}. "
                 "foveal list shows what it has."
             )
-    for entry in [each for each in held if not names or any(map(each.answers_to, names))]:
+        chosen += found
+    for entry in dict.fromkeys(each for each in chosen if precision in (None, each.precision)):
         line = " ".join(_cells(entry))
         discard(entry.path)
         emit(f"Removed {line}\n")

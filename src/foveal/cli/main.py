@@ -172,7 +172,7 @@ def chat(
     \b
     foveal chat photo.jpg
 
-    Inside, /file PATH adds a medium to the next turn, /pages 2-3 chooses the pages of later ones,
+    Inside, /file PATH adds a medium to the next turn, /pages 2-3 chooses its pages,
     /clear starts afresh and /exit leaves.
     """
     from foveal.cli.chat import run_chat
@@ -338,7 +338,12 @@ def search(
 @app.command()
 def export(
     call: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a checkpoint directory.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A hub id or a checkpoint directory.", autocompletion=flags.hub_ids
+        ),
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write.")],
     precision: flags.Precision = None,
     target: Annotated[
@@ -465,7 +470,7 @@ def remove(
         list[str] | None,
         typer.Argument(
             metavar="[MODEL]...",
-            help="A name or a path that list shows, or a checkpoint directory.",
+            help="A name that list shows, or a checkpoint's directory.",
             autocompletion=flags.compiled_names,
         ),
     ] = None,

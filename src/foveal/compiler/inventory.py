@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 from foveal.errors import ModelError
 from foveal.home import DEVICES, MODELS, home
 from foveal.manifest import read_manifest
-from foveal.paths import is_directory, user_path
+from foveal.paths import user_path
 
 # FOVEAL_HOME can be a directory in which users keep other things too.
 _OUR_NAMES = {MODELS: r".*-[0-9a-f]{8}-.+-\d+-[0-9a-f]{16}", DEVICES: r"[a-z]+-[0-9a-f]{24}"}
@@ -34,12 +34,12 @@ class Entry:
                 total += path.lstat().st_size if path.is_file() else 0
         return total
 
-    def answers_to(self, name: str) -> bool:
-        if name in (self.model, self.path.name):
-            return True
-        if not is_directory(given := user_path(name)):
-            return False
-        return given.resolve() == self.path.resolve() or f"-{origin_of(given.resolve())}-" in self.path.name
+
+def named(held: Sequence[Entry], name: str) -> list[Entry]:
+    """Those of the directory, which may be gone by now, or else all of that name."""
+    place = Path(os.path.realpath(user_path(name)))
+    own = [each for each in held if place == each.path.resolve() or f"-{origin_of(place)}-" in each.path.name]
+    return own if own and name else [each for each in held if name in (each.model, each.path.name)]
 
 
 def origin_of(root: Path) -> str:

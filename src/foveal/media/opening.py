@@ -1,6 +1,7 @@
 """Whatever a user gives as a medium, told apart by its content."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from foveal.media.animations import from_animation
 from foveal.media.documents import Document, document_in
 from foveal.media.encoded import EncodedMedium, is_safetensors
 from foveal.media.files import Source, bytes_of, open_source, read_file
-from foveal.media.pdfs import SIGNATURE
+from foveal.media.pdfs import SIGNATURE, DamagedPdfError
 from foveal.media.pictures import Picture
 from foveal.media.videos import Video, check_frames, from_frames
 from foveal.paths import is_file, user_path
@@ -56,7 +57,13 @@ def open_pages(medium: object, password: str | None = None, *, video: bool = Fal
 
 
 def open_named(source: Source, name: str, password: str | None = None, *, video: bool) -> Opened | Document:
-    return document_in(source, name, password) or _from_source(source, name, video=video)
+    try:
+        document = document_in(source, name, password)
+    except DamagedPdfError:
+        with suppress(MediaError):  # a video's title can quote a PDF's signature
+            return _from_source(source, name, video=video)
+        raise
+    return document or _from_source(source, name, video=video)
 
 
 def _source(medium: bytes | str | os.PathLike[str]) -> tuple[Source, str]:

@@ -44,7 +44,7 @@ def _range(text: str) -> tuple[int, int | None]:
 
 class Paging(BaseModel):
     pages: Annotated[Ranges | None, PlainValidator(_ranges)] = None
-    password: Annotated[str | None, Field(repr=False)] = None
+    password: Annotated[str | None, Field(repr=False, min_length=0)] = None  # so it must be Unicode
 
     def indices(self, count: int, name: str) -> list[int]:
         """From 0, in the order given, and each once."""

@@ -29,7 +29,13 @@ def is_pdf(file: BinaryIO) -> bool:
     return SIGNATURE in file.read(_HEADER_BYTES)
 
 
+class DamagedPdfError(MediaError):
+    pass
+
+
 class Pdf:
+    previews = frozenset[int]()
+
     def __init__(self, source: Source, name: str, password: str | None = None) -> None:
         import pypdfium2 as pdfium
 
@@ -46,7 +52,7 @@ class Pdf:
         source = self._source
         return hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else digest_of(source)
 
-    def pages(self, indices: Sequence[int], *, previews: bool = True) -> list[Picture]:
+    def pages(self, indices: Sequence[int]) -> list[Picture]:
         with self._opened() as pdf:
             sizes = [pdf.get_page_size(index) for index in indices]
         return list(map(self._page, indices, sizes))
@@ -92,15 +98,18 @@ class Pdf:
                     pdf = pdfium.PdfDocument(self._source, self._password)
                 yield stack.enter_context(closing(pdf))
             except pdfium.PdfiumError as error:
-                raise MediaError(self._explained(error, pdfium.raw)) from error
+                raise self._explained(error, pdfium.raw) from error
             except OSError as error:
                 raise MediaError(f"Cannot read {self.name}: {error}.") from error
 
-    def _explained(self, error: Any, codes: Any) -> str:
+    def _explained(self, error: Any, codes: Any) -> MediaError:
+        name = self.name
         if error.err_code == codes.FPDF_ERR_SECURITY:
-            return f"{self.name} is locked with a certificate or a rights server. Save an open copy."
+            return MediaError(f"{name} is locked with a certificate or a rights server. Save an open copy.")
         if error.err_code != codes.FPDF_ERR_PASSWORD:
-            return f"{self.name} is a damaged PDF: {error} Save or copy it again."
+            return DamagedPdfError(f"{name} is a damaged PDF: {error} Save or copy it again.")
         if self._password:
-            return f"The password does not open {self.name}. Check it."
-        return f"{self.name} needs a password. Save a copy without one, or give --password to run or chat."
+            return MediaError(f"The password does not open {name}. Check it.")
+        return MediaError(
+            f"{name} needs a password. Save a copy without one, or give --password to run or chat."
+        )

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import struct
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from foveal.errors import MediaError
@@ -65,15 +67,23 @@ def opened(data: bytes, name: str) -> Iterator[Image.Image]:
         yield image
 
 
+def has_more(image: Image.Image) -> bool:
+    """Pages or frames. An MPO is a phone's JPEG."""
+    try:
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+    except (IndexError, struct.error):  # a GIF that is cut where its second frame starts
+        return True
+
+
 def is_animation(data: bytes, name: str) -> bool:
     with opened(data, name) as image:
-        return image.format in _ANIMATIONS and getattr(image, "is_animated", False)
+        return image.format in _ANIMATIONS and has_more(image)
 
 
 def from_file(data: bytes, name: str) -> Picture:
     with opened(data, name) as image:
         picture = of_page(image, data, name, hashlib.sha256(data).hexdigest())
-        if image.format != "MPO" and getattr(image, "is_animated", False):  # an MPO is a phone's JPEG
+        if has_more(image):
             log.warning(
                 "%s has several pages or frames. The model sees one: the first, or the main one.%s",
                 name,
@@ -89,13 +99,15 @@ def of_page(image: Image.Image, data: bytes, name: str, digest: str, page: int =
         with opened(data, name) as again:
             if page:
                 again.seek(page)
+            _scale_clear_colour(again)
             return upright_rgb(again)
 
     check_size(image.size, name)
     width, height = image.size
-    # Pillow reports a TIFF's upright size itself, and it decodes a whole PNG to look for EXIF.
+    # Pillow heeds a TIFF's own tag in its size, and it decodes a whole PNG to look for EXIF.
+    upright = isinstance(image, TiffImageFile) and ExifTags.Base.Orientation in image.tag_v2
     untagged = image.format == "PNG" and not any(key in data for key in _PNG_METADATA)
-    if image.format != "TIFF" and not untagged and _orientation(image) in (5, 6, 7, 8):
+    if not upright and not untagged and _orientation(image) in (5, 6, 7, 8):
         width, height = height, width
     return Picture((width, height), hashlib.sha256(f"page {page} of {digest}".encode()).digest(), decode)
 
@@ -131,6 +143,7 @@ def check_size(size: Size, name: str) -> None:
 def decoding(name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            warnings.filterwarnings("ignore", ".*corrupt EXIF")
             yield
     except MediaError:
         raise
@@ -143,7 +156,7 @@ def decoding(name: str) -> Iterator[None]:
 def _orientation(image: Image.Image) -> int | None:
     try:
         return image.getexif().get(ExifTags.Base.Orientation)
-    except (SyntaxError, ValueError):  # a broken EXIF block does not spoil good pixels
+    except (SyntaxError, ValueError, struct.error):  # a broken EXIF block does not spoil good pixels
         return None
 
 
@@ -160,6 +173,16 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
     return image if turn is None else image.transpose(turn)
+
+
+def _scale_clear_colour(image: Image.Image) -> None:
+    """Pillow brings a PNG's samples to 8 bits, and leaves the one that means clear as it was stored."""
+    if isinstance(image, PngImageFile) and (clear := image.info.get("transparency")) is not None:
+        stored = image.tile[0].args
+        if stored == "RGB;16B":
+            image.info["transparency"] = tuple(each >> 8 for each in clear)
+        elif stored in ("L;2", "L;4"):
+            image.info["transparency"] = clear * 255 // (2 ** int(stored[-1]) - 1)
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:

@@ -4,15 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from foveal.errors import MediaError, RequestError
+from PIL import Image
+from pydantic import ValidationError
+
+from foveal.errors import MediaError, RequestError, explain
 from foveal.media.documents import Document
 from foveal.media.encoded import EncodedMedium
 from foveal.media.files import as_data_url, from_data_url
 from foveal.media.opening import Medium, Opened, open_medium, open_pages
 from foveal.media.outline import Kind
 from foveal.media.paging import Paging
+from foveal.media.pictures import has_more
 from foveal.media.videos import Video
 from foveal.options import Detail
+from foveal.progress import log
 from foveal.prompt.inputs import Framing
 
 Messages = Sequence[Mapping[str, Any]]
@@ -99,9 +104,10 @@ def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:
             if not isinstance(detail, str | None) or detail not in DETAILS:
                 raise RequestError(f"The detail of {kind} is low, high or auto, not {detail!r:.40}.")
             medium = as_data_url(holder[key]) if key == "file_data" else holder[key]
-            shown = (
-                [read_medium(medium, video=True)] if kind.startswith("video") else read_shown(medium, viewing)
-            )
+            if kind.startswith("video"):
+                shown: Sequence[Opened] = [read_medium(medium, video=True)]
+            else:
+                shown = read_shown(medium, _with_own_paging(viewing, {**beside, **holder}))
             return [Attachment(each, DETAILS[detail]) for each in shown]
     raise RequestError(
         f"This is not a part of a message: {part!r:.80}. "
@@ -109,6 +115,14 @@ def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:
         '{"type": "image_url", "image_url": {"url": ...}}, the last two with video for image, '
         'or {"type": "file", "file": ...}.'
     )
+
+
+def _with_own_paging(viewing: Viewing, part: Mapping[Any, Any]) -> Viewing:
+    try:
+        own = Paging.model_validate(part)
+    except ValidationError as error:
+        raise RequestError(f"Wrong part: {explain(error)}.") from error
+    return viewing.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
 
 
 def _medium_in(part: Any) -> tuple[Any, str] | None:
@@ -155,14 +169,22 @@ def read_medium(medium: Any, *, video: bool = False) -> Opened:
     return open_medium(_from_url(medium), video=video)
 
 
-def read_pages(medium: Any) -> Opened | Document:
-    return open_pages(_from_url(medium))
+def read_pages(medium: Any, viewing: Viewing | None = None) -> Opened | Document:
+    """To ask for frames is to take an animation as a video."""
+    viewing = viewing or Viewing()
+    video = bool(viewing.fps or viewing.max_frames)
+    if isinstance(medium, Image.Image) and (video or viewing.pages) and has_more(medium):
+        log.warning("A Pillow image is its current frame alone. For its pages or frames, give its file.")
+    return open_pages(_from_url(medium), viewing.password, video=video)
+
+
+def shown_of(opened: Opened | Document, paging: Paging) -> Sequence[Opened]:
+    """A document's chosen pages, or else the medium."""
+    return opened.chosen(paging) if isinstance(opened, Document) else [opened]
 
 
 def read_shown(medium: Any, viewing: Viewing) -> Sequence[Opened]:
-    """A document's chosen pages, or else the medium. To ask for frames is to take an animation as a video."""
-    opened = open_pages(_from_url(medium), viewing.password, video=bool(viewing.fps or viewing.max_frames))
-    return opened.chosen(viewing) if isinstance(opened, Document) else [opened]
+    return shown_of(read_pages(medium, viewing), viewing)
 
 
 def _from_url(medium: Any) -> Any:
