@@ -4,7 +4,9 @@ import json
 import random
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import foveal
 from foveal.checkpoint.shards import list_tensors
@@ -194,3 +196,10 @@ def test_what_fuzzing_found(kind, name, path, value, words, folder, qwen, tmp_pa
     file.write_text(changed(file.read_text(), path.split("."), value))
     with pytest.raises(foveal.ModelError, match=words):
         answer(file.parent)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0)])
+def test_a_tensor_with_no_rows(shape, tmp_path):
+    save_file({"x": np.zeros(shape, np.float32)}, shard := tmp_path / "model.safetensors")
+    with pytest.raises(foveal.ModelError, match="no rows"):
+        read_all(shard)

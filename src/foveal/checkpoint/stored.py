@@ -40,6 +40,8 @@ class Stored:
                 f"The tensor {self.name} has shape {list(self.shape)}, but the config needs {list(shape)}. "
                 f"Check that {settings} belongs to these weights."
             )
+        if not shape or 0 in shape:
+            raise ModelError(f"The tensor {self.name} has no rows of values. The checkpoint is damaged.")
         return Weight(self.name, shape, lambda: map(self._checked, self._chunks()))
 
     def digest(self) -> bytes:
