@@ -203,3 +203,12 @@ def test_a_tensor_with_no_rows(shape, tmp_path):
     save_file({"x": np.zeros(shape, np.float32)}, shard := tmp_path / "model.safetensors")
     with pytest.raises(foveal.ModelError, match="no rows"):
         read_all(shard)
+
+
+@pytest.mark.parametrize("value", [..., "2"])
+def test_an_encoded_medium_states_its_format_as_a_number(value, model, tmp_path):
+    seen = model.encode(PICTURE)
+    stated = changed(seen._description.model_dump_json(), ["format"], value)
+    save_file({"embeddings": seen.embeddings}, path := tmp_path / "seen", {"foveal": stated})
+    with pytest.raises(foveal.MediaError, match="not an encoded medium"):
+        foveal.EncodedMedium.load(path)

@@ -211,17 +211,16 @@ def is_folder(path: Path) -> bool:
     return is_file(path / MANIFEST)
 
 
-def check_format(name: Path | str, data: Any, newest: int, refusal: type[FovealError]) -> None:
-    if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > newest:
-        raise refusal(
-            f"{name} has format {data['format']}, and this Foveal reads up to {newest}. Upgrade Foveal."
-        )
+def check_format(name: Path | str, stated: int, newest: int, refusal: type[FovealError]) -> None:
+    if stated > newest:
+        raise refusal(f"{name} has format {stated}, and this Foveal reads up to {newest}. Upgrade Foveal.")
 
 
 def read_versioned(path: Path, newest: int, refusal: type[FovealError]) -> Any:
     """The JSON that describes a folder, unless a later Foveal wrote it."""
     data = json.loads(path.read_bytes())
-    check_format(path.parent, data, newest, refusal)
+    if isinstance(data, dict) and isinstance(data.get("format"), int):
+        check_format(path.parent, data["format"], newest, refusal)
     return data
 
 

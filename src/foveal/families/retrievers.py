@@ -74,8 +74,7 @@ def wrapped(family: Family, form: RetrieverForm) -> Callable[["Checkpoint"], Blu
 
 
 def _processor(checkpoint: "Checkpoint") -> _ProcessorSettings:
-    name = "processor_config.json"
-    return checkpoint.settings(_ProcessorSettings, name)
+    return checkpoint.settings(_ProcessorSettings, "processor_config.json")
 
 
 def _prompts(form: RetrieverForm, own: _ProcessorSettings, before: str, after: str) -> RetrievalPrompts:

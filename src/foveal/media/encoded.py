@@ -113,7 +113,7 @@ class EncodedMedium:
                 data[_LENGTH_BYTES : _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")]
             )
             stated: dict[str, Any] = json.loads(header["__metadata__"]["foveal"])
-            check_format(name, stated, _FORMAT, MediaError)
+            check_format(name, stated["format"], _FORMAT, MediaError)
             return cls._described(tensors["embeddings"], _Description.model_validate(stated))
         except safetensors.SafetensorError as error:
             raise MediaError(f"{name} is not a whole safetensors file ({error}). Save it again.") from error

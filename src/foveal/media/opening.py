@@ -90,9 +90,9 @@ def _from_source(source: Source, name: str, *, video: bool) -> Opened:
         return EncodedMedium._parse(source, name) if isinstance(source, bytes) else EncodedMedium.load(source)
     if picture_format:
         data = bytes_of(source)
-        return (from_animation if video and pictures.is_animation(data, name) else pictures.from_file)(
-            data, name
-        )
+        if video and pictures.is_animation(data, name):
+            return from_animation(data, name)
+        return pictures.from_file(data, name)
     if start.startswith(SIGNATURE):
         raise MediaError(f"{name} is a PDF, and not a video or a frame. Give it as a medium of its own.")
 
