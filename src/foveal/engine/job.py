@@ -37,6 +37,7 @@ class Answer:
     boxes: tuple[Box, ...] = ()
     # Under a schema: the JSON's value, or the pydantic model's instance. None if it was cut.
     parsed: Any = None
+    warnings: tuple[str, ...] = ()  # about the media, such as a damaged frame or a missing font
 
 
 class Reading(Work):
@@ -46,6 +47,7 @@ class Reading(Work):
         super().__init__(prompt.keys(), [range(span.rows[0], span.rows[-1] + 1) for span in prompt.spans])
         self.prompt = prompt
         self.token_ids: list[int] = []  # of the answer
+        self.warnings = [each for span in prompt.spans for each in span.layout.warnings]
         self.passes = 0  # of the vision graph, so far
         self.cancelled = False  # anyone may set this; the engine sees it at its next step
         self.outcome: FinishReason | FovealError | None = None
@@ -153,4 +155,5 @@ class Job(Reading):
             cached_tokens=self.reused,
             boxes=self._boxes,
             parsed=self._choose.parsed() if whole and isinstance(self._choose, Constrained) else None,
+            warnings=tuple(dict.fromkeys(self.warnings)),
         )

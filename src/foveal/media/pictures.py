@@ -46,6 +46,7 @@ class Picture:
     size: Size  # when upright
     digest: bytes
     decode: Callable[[], Image.Image]  # upright 8-bit RGB, on white
+    warnings: tuple[str, ...] = ()  # those that were given while it was opened
 
 
 def format_of(file: BinaryIO, name: str) -> str | None:

@@ -26,6 +26,7 @@ class Video:
     count: int
     rate: float | None  # None for frames in memory, which are taken as already sampled
     decode: Callable[[Sequence[int]], Iterator[Image.Image]]  # those frames, in rising order, as upright RGB
+    warnings: tuple[str, ...] = ()  # those that were given while it was opened
 
 
 class Timeline:

@@ -52,6 +52,7 @@ class Layout:
     order: NDArray[np.int64] | None = None  # of the tokens, if it is not that in which the passes give them
     features: NDArray[np.float32] | None = None  # of an encoded medium, which needs no pass
     size: Size | None = None  # of the user's picture, if it is one and that is known
+    warnings: tuple[str, ...] = ()  # those that were given while the medium was opened
 
 
 @dataclass(frozen=True)

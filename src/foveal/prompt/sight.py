@@ -26,13 +26,14 @@ class Sight:
     def lay_out(self, medium: Opened, framing: Framing) -> Layout:
         auto = framing.detail == "auto"
         if isinstance(medium, Picture):
-            return replace(self.inputs.lay_out_picture(medium, framing), size=medium.size, skips_repeats=auto)
+            layout = self.inputs.lay_out_picture(medium, framing)
+            return replace(layout, size=medium.size, skips_repeats=auto, warnings=medium.warnings)
         if isinstance(medium, Video):
             if framing.max_frames:  # so that choosing them is quick, and an excess still shows
                 framing = framing.model_copy(update={"max_frames": min(framing.max_frames, 2 * MAX_FRAMES)})
             layout = self.inputs.lay_out_video(steadied(medium) if auto else medium, framing)
             check_frames(len(layout.outline.times), "The sample of a video", "Lower --fps or --max-frames")
-            return replace(layout, skips_repeats=auto)
+            return replace(layout, skips_repeats=auto, warnings=medium.warnings)
         return self._lay_out_encoded(medium)
 
     def _lay_out_encoded(self, medium: EncodedMedium) -> Layout:
