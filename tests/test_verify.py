@@ -1,5 +1,6 @@
 """`foveal verify` passes a sound folder, and names the first stage that differs in a spoilt one."""
 
+import hashlib
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 
 import foveal
 from foveal.cli.main import app
+from foveal.manifest import read_manifest
 from foveal.verify import report
 from tests.checkpoints import CONTROLS, copy, edit_json, text_checkpoint
 from tests.helpers import assert_refused, cli
@@ -16,7 +18,7 @@ from tests.qwen_checkpoints import FAMILIES
 from tests.retriever_checkpoints import engine_adapter
 from tests.test_lora import ADAPTERS, train
 
-STAGES = ["prompt ids", "pixels", "vision features", "logits", "greedy text", "files"]
+STAGES = ["files", "prompt ids", "pixels", "vision features", "logits", "greedy text"]
 
 
 def verify(model, reference=None, precision=None):
@@ -31,12 +33,15 @@ def assert_passes(result, stages=STAGES):
 
 
 def corrupt(folder, graph, tensor):
-    """Reverse the stored bytes of one layer, by fours. The file's size and its numbers stay valid."""
+    """Reverse the stored bytes of one layer, by fours, as if the compiler had written them so."""
     initializers = ir.load(folder / graph).graph.initializers
     stored = next(each.const_value for name, each in initializers.items() if tensor in name)
     data = np.memmap(folder / stored.location, np.uint32, "r+", stored.offset, stored.length // 4)
     data[:] = data[::-1].copy()
     data.flush()
+    checksums = read_manifest(folder).checksums
+    checksums[stored.location] = hashlib.sha256((folder / stored.location).read_bytes()).hexdigest()
+    edit_json(folder / "foveal.json", checksums=checksums)
 
 
 @pytest.fixture
@@ -59,7 +64,7 @@ def test_the_other_precisions_pass(precision, qwen):
 
 
 def test_what_a_model_lacks_is_left_out(llama, vlm):
-    assert_passes(verify(llama, precision="f32"), ["prompt ids", *STAGES[3:]])
+    assert_passes(verify(llama, precision="f32"), [*STAGES[:2], *STAGES[4:]])
     assert_passes(result := verify(vlm, precision="f32"))
     assert result.skipped == ["video"]
 
@@ -83,8 +88,9 @@ def test_damage_that_no_case_shows_is_found_in_the_files(qwen, tmp_path):
     rows = np.memmap(table, np.float32, "r+").reshape(-1, 64)
     rows[len(CONTROLS)] = 0  # of the placeholder, which features always replace
     rows.flush()
-    last = verify(tmp_path, qwen("qwen2_vl")).stages[-1]
-    assert (last.name, last.passed, last.case) == ("files", False, "embedding.onnx.data")
+    (tmp_path / "vision.onnx").unlink()
+    (only,) = verify(tmp_path).stages  # before any reference is needed
+    assert (only.name, only.passed, only.case) == ("files", False, "vision.onnx, embedding.onnx.data")
 
 
 def other_template(checkpoint):
@@ -165,7 +171,7 @@ def test_a_retriever_passes_until_its_projection_is_spoilt(kind, layout, retriev
     if layout == "adapter":
         checkpoint, _ = engine_adapter(checkpoint, tmp_path / "adapter")
     folder = foveal.export(checkpoint, tmp_path / "folder", precision="f32")
-    assert_passes(verify(folder, checkpoint), [*STAGES[:3], "vectors", "files"])
+    assert_passes(verify(folder, checkpoint), [*STAGES[:4], "vectors"])
     corrupt(
         folder,
         "decoder.onnx",

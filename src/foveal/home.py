@@ -14,6 +14,7 @@ from foveal.paths import user_path
 from foveal.progress import log
 
 MODELS, DEVICES = "models", "devices"  # compiled folders, and what accelerators have made of folders
+CHECKED = "checked"  # records of the files whose checksums were found to match
 
 
 def home() -> Path:

@@ -1,9 +1,9 @@
 """`foveal.json`: the contract between the compiler and the runtime."""
 
-import hashlib
 import json
 import math
 from bisect import bisect_right
+from collections.abc import Mapping
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -19,13 +19,14 @@ from pydantic import (
 
 from foveal.architecture import Drop
 from foveal.buckets import Buckets, GraphSettings
+from foveal.checksums import changed_files
 from foveal.errors import FovealError, ModelError, explain
 from foveal.options import Precision, Target
 from foveal.paths import is_file
 from foveal.placement import Placement, usual
 
 FORMAT = 3  # 2 adds static shapes and stages, and 3 retrievers. A folder takes the lowest that holds it.
-EDITION = 6  # raise it when the compiler's output changes, so that cached folders are compiled again
+EDITION = 7  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -202,11 +203,6 @@ class Manifest(BaseModel):
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def is_folder(path: Path) -> bool:
     return is_file(path / MANIFEST)
 
@@ -234,14 +230,37 @@ def read_manifest(folder: Path) -> Manifest:
         ) from error
 
 
+def damaged_files(folder: Path, manifest: Manifest, *, rehash: bool = False) -> dict[str, str]:
+    """What is wrong with each file that is not as it was compiled, by its name.
+
+    A file that matched its checksum before, and shows no sign of a change, is read only with `rehash`.
+    """
+    sizes = {name: size for name, size in manifest.files.items() if name not in manifest.editable}
+    faults = {}
+    for name, size in sizes.items():
+        if not is_file(folder / name):
+            faults[name] = "is missing"
+        elif (found := (folder / name).stat().st_size) != size:
+            faults[name] = f"is damaged: it has {found:,} bytes, but {size:,} were written"
+    if faults and not rehash:
+        return faults
+    checksums = {name: each for name, each in manifest.checksums.items() if name in sizes.keys() - faults}
+    changed = changed_files(folder, checksums, rehash=rehash)
+    return faults | dict.fromkeys(changed, f"is damaged: its SHA-256 is not the one in {MANIFEST}")
+
+
 def read_whole_folder(folder: Path) -> Manifest:
-    """The manifest of a folder in which no file is missing or cut short."""
+    """The manifest of a folder in which no file is missing, cut short or changed."""
     manifest = read_manifest(folder)
-    for name, size in manifest.files.items():
-        path = folder / name
-        if name not in manifest.editable and (not path.is_file() or path.stat().st_size != size):
-            raise ModelError(
-                f"{path} is missing or is not the {size:,} bytes that were exported. "
-                "Copy the whole folder again, or delete it and export it again."
-            )
+    if faults := damaged_files(folder, manifest):
+        raise ModelError(
+            f"{describe_damage(folder, faults)} Copy the whole folder again, or export it again."
+        )
     return manifest
+
+
+def describe_damage(folder: Path, faults: Mapping[str, str]) -> str:
+    """The result of `damaged_files`, in sentences."""
+    first, *others = faults
+    more = f" Also damaged or missing: {', '.join(others):.300}." if others else ""
+    return f"{folder / first} {faults[first]}.{more}"

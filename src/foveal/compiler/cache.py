@@ -7,9 +7,12 @@ from foveal.checkpoint.source import Checkpoint
 from foveal.compiler.inventory import origin_of
 from foveal.compiler.recipe import Recipe
 from foveal.compiler.staging import discard
+from foveal.errors import ModelError
 from foveal.families.registry import family_of
 from foveal.home import MODELS, compiling, home
-from foveal.manifest import EDITION, is_folder
+from foveal.manifest import EDITION, MANIFEST, damaged_files, describe_damage, read_manifest
+from foveal.paths import is_directory
+from foveal.progress import log
 
 
 def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
@@ -23,14 +26,31 @@ def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
         f"{name}-{origin_of(checkpoint.root)}-{variant}{recipe.layout}{recipe.precision}-{recipe.target}-"
     )
     folder = home() / MODELS / f"{series}{EDITION}-{checkpoint.identity()}"
-    if is_folder(folder):
+    if _fault(folder) is None:
         return folder
 
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
 
     with compiling(series, checkpoint.name):
-        if not is_folder(folder):
-            compile_folder(checkpoint, folder, recipe)
-            for outdated in set(folder.parent.glob(f"{series}*")) - {folder}:
-                discard(outdated)
+        if (fault := _fault(folder)) is None:  # another process compiled it meanwhile
+            return folder
+        if is_directory(folder):
+            log.warning("%s %s will be compiled again.", fault, checkpoint.name)
+            discard(folder)
+        compile_folder(checkpoint, folder, recipe)
+        for outdated in set(folder.parent.glob(f"{series}*")) - {folder}:
+            discard(outdated)
     return folder
+
+
+def _fault(folder: Path) -> str | None:
+    """Why the folder cannot be used, if it cannot."""
+    try:
+        manifest = read_manifest(folder)
+    except ModelError:
+        return f"{folder / MANIFEST} is missing or damaged."
+    try:
+        faults = damaged_files(folder, manifest)
+    except (ModelError, OSError) as error:  # a file cannot be read, or another process is replacing it
+        return str(error)
+    return describe_damage(folder, faults) if faults else None

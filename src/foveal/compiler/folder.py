@@ -8,6 +8,7 @@ from foveal.buckets import Buckets
 from foveal.checkpoint import text
 from foveal.checkpoint.source import Checkpoint
 from foveal.checkpoint.tensors import Tensors
+from foveal.checksums import hash_file, remember
 from foveal.compiler.genai.files import Genai
 from foveal.compiler.graphs import write_graphs
 from foveal.compiler.recipe import Recipe
@@ -58,6 +59,7 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
         if template is not None and not blueprint.retrieval:
             (draft / manifest.CHAT_TEMPLATE).write_text(template, encoding="utf-8")
         files = sorted(draft.iterdir())
+        hashed = {path.name: hash_file(path) for path in files}
         manifest.Manifest(
             format=3 if blueprint.retrieval else 1 if recipe.plain and not recipe.buckets else 2,
             edition=manifest.EDITION,
@@ -73,11 +75,12 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
             sampling=generation.sampling,
             files={path.name: path.stat().st_size for path in files},
             fingerprint=written.fingerprint,
-            checksums={path.name: manifest.checksum(path) for path in files},
+            checksums={name: each.checksum for name, each in hashed.items()},
             placement=recipe.placement,
             buckets=recipe.buckets,
             graphs=written.settings,
         ).write(draft)
+    remember(folder, hashed)  # so the first load does not hash them again
 
 
 def _blueprint(family: Family, checkpoint: Checkpoint, recipe: Recipe) -> Blueprint:

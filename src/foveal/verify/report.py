@@ -1,11 +1,9 @@
 """`foveal verify`: finds the reference, and runs the stages up to the first that differs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from foveal.api.loading import load, located, prepared
@@ -16,7 +14,7 @@ from foveal.compiler.recipe import Recipe
 from foveal.errors import FovealError, RequestError
 from foveal.families.family import Blueprint
 from foveal.families.registry import family_of
-from foveal.manifest import Manifest, checksum, is_folder, read_whole_folder
+from foveal.manifest import Manifest, damaged_files, is_folder, read_manifest
 from foveal.options import Precision
 from foveal.paths import user_path
 from foveal.progress import log
@@ -40,12 +38,22 @@ class Report:
 
 
 def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
-    if loading["precision"] == "f32" and not is_folder(user_path(loading["model"])):
+    exported = is_folder(user_path(loading["model"]))
+    if loading["precision"] == "f32" and not exported:
         checkpoint = located(loading)
         _lack(family_of(checkpoint).read(checkpoint), "f32")  # before a long download and compiling
     placing: dict[str, Any] = {name: loading.get(name) for name in ("device", "tower_device", "stages")}
-    folder = prepared(loading)
-    manifest = read_whole_folder(folder)
+    folder = user_path(loading["model"]) if exported else prepared(loading)
+    manifest = read_manifest(folder)
+    stages = []
+    if manifest.checksums:
+        # Every file is read, since a failing disk changes bytes without changing a file's times.
+        damaged = damaged_files(folder, manifest, rehash=True)
+        stages.append(stage("files", manifest.precision, {", ".join(damaged) or None: len(damaged)}))
+        if damaged:
+            return Report(manifest.precision, "the checksums in its manifest", stages, [])
+    if exported:
+        prepared(loading)  # refuses options that the folder was not compiled for
     name, trace = _reference(_checkpoint(loading, reference, manifest), manifest)
     log.info("Comparing with %s", name)
     with load(folder, threads=loading["threads"], **placing) as model:
@@ -61,8 +69,7 @@ def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
         pairs = {case.name: (FovealTrace(model, case), each) for case, each in theirs if each is not None}
         if not pairs:
             raise FovealError("No case fits this folder's buckets. Verify an export with larger ones.")
-        stages = []
-        for result in chain(compare(pairs, manifest.precision), _files(folder, manifest)):
+        for result in compare(pairs, manifest.precision):
             stages.append(result)
             if not result.passed:
                 break
@@ -79,14 +86,6 @@ def _fits(model: Model, case: Case) -> bool:
     except RequestError:
         return False
     return len(trace.ids) + (0 if trace.retrieves else MAX_TOKENS) <= model._manifest.context
-
-
-def _files(folder: Path, manifest: Manifest) -> Iterator[Stage]:
-    """Damage can be smaller than the rounding of int4, or lie in an expert that no case uses."""
-    if manifest.checksums:
-        fixed = {name: digest for name, digest in manifest.checksums.items() if name not in manifest.editable}
-        changed = [name for name, digest in fixed.items() if checksum(folder / name) != digest]
-        yield stage("files", manifest.precision, {", ".join(changed) or None: len(changed)})
 
 
 def _checkpoint(loading: Mapping[str, Any], reference: str | None, manifest: Manifest) -> Checkpoint:

@@ -14,13 +14,13 @@ from foveal.options import Precision
 from foveal.verify.trace import Array, FovealTrace, Trace
 
 MEASURES = {
+    "files": "files changed since the export",
     "prompt ids": "tokens that differ",
     "pixels": "mean relative error",
     "vision features": "mean relative error",
     "logits": "mean relative error",
     "greedy text": "share of steps with another top token",
     "vectors": "mean relative error",
-    "files": "files changed since the export",
 }
 _PIXELS = 0.01  # two resizers differ by a level here and there; a wrong filter or frame is far more
 _THRESHOLDS: dict[Precision, tuple[float, ...]] = {  # vision features, logits, greedy text, vectors
@@ -45,7 +45,7 @@ class Stage:
 
 
 def stage(name: str, precision: Precision, values: Mapping[Any, float]) -> Stage:
-    limits = dict(zip(MEASURES, (0, _PIXELS, *_THRESHOLDS[precision], 0), strict=True))
+    limits = dict(zip(MEASURES, (0, 0, _PIXELS, *_THRESHOLDS[precision]), strict=True))
     worst = max(values, key=values.__getitem__)
     return Stage(name, MEASURES[name], values[worst], limits[name], worst)
 

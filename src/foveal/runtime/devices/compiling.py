@@ -8,14 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from foveal.errors import writing
+from foveal.checksums import changed_files, hash_file, remember
+from foveal.errors import ModelError, writing
 from foveal.home import DEVICES, compiling, home
-from foveal.manifest import MANIFEST, checksum
+from foveal.manifest import MANIFEST
 from foveal.progress import log
 from foveal.runtime.devices.cpu import InMainMemory
 from foveal.runtime.devices.trial import FAR, difference
 
 _RECORD = "trial.json"
+_RECORD_FORMAT = 2  # what an earlier Foveal compiled may come from damaged weights, as it did not check them
 
 
 class Compiling(InMainMemory):
@@ -42,7 +44,7 @@ class Compiling(InMainMemory):
             session = self.open_compiled(directory)
             if found is None:
                 found = difference(graph, self.threads, partial(self.call, session))
-                (directory / _RECORD).write_text(json.dumps([found, _checksums(directory)]))
+                _record(directory, found)
             if not found < FAR:
                 log.warning(
                     "On %s, %s differs from the CPU by %.0f%% on a trial input, so its answers may be wrong. "
@@ -52,14 +54,19 @@ class Compiling(InMainMemory):
         return session
 
 
-def _checksums(directory: Path) -> dict[str, str]:
-    return {path.name: checksum(path) for path in directory.iterdir() if path.name != _RECORD}
+def _record(directory: Path, found: float) -> None:
+    hashed = {path.name: hash_file(path) for path in directory.iterdir()}
+    checksums = {name: each.checksum for name, each in hashed.items()}
+    (directory / _RECORD).write_text(json.dumps([found, checksums, _RECORD_FORMAT]))
+    remember(directory, hashed)
 
 
 def _recorded_difference(directory: Path) -> float | None:
     """None unless the files are still those that were tried. The runtimes load damaged ones unawares."""
     try:
-        found, checksums = json.loads((directory / _RECORD).read_bytes())
-        return float(found) if checksums == _checksums(directory) else None
-    except (OSError, ValueError, TypeError):
+        found, checksums, record_format = json.loads((directory / _RECORD).read_bytes())
+        if changed := changed_files(directory, dict(checksums)):
+            log.warning("%s is damaged, so it will be compiled again.", directory / changed[0])
+        return float(found) if record_format == _RECORD_FORMAT and not changed else None
+    except (OSError, ValueError, TypeError, ModelError):
         return None
