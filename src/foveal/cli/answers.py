@@ -18,6 +18,7 @@ from foveal.progress import log
 from foveal.prompt.messages import Viewing, read_shown
 
 _FIELDS = ("text", "token_ids", "prompt_tokens", "finish_reason", "timings")
+_FIELDS_UNLESS_EMPTY = ("boxes", "warnings")
 
 
 def answer_once(
@@ -50,7 +51,7 @@ def answer_once(
 
 def answer_fields(answer: Answer) -> dict[str, Any]:
     fields = asdict(replace(answer, parsed=None))
-    return {name: fields[name] for name in _FIELDS} | ({"boxes": fields["boxes"]} if answer.boxes else {})
+    return {name: fields[name] for name in (*_FIELDS, *filter(fields.get, _FIELDS_UNLESS_EMPTY))}
 
 
 def print_stream(stream: Stream) -> None:

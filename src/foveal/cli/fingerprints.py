@@ -1,0 +1,105 @@
+"""An answer's fingerprint: a hash of everything that shaped it, and of no file's name or place."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from foveal.api.settings import RequestSettings, checked, stated, usable_context
+from foveal.cli.batch_input import copied
+from foveal.manifest import Manifest
+from foveal.media.files import digest_of
+from foveal.paths import user_path
+from foveal.prompt.messages import change_paths
+
+# Every load option counts unless it is named here, so a new one cannot be forgotten.
+_CHOOSE_THE_MODEL = {"model", "base", "revision", "precision", "hico", "stages", "token", "offline"}
+_CHOOSE_HOW_IT_RUNS = {"device", "tower_device", "threads", "max_batch", "cache_mb", "prompt_lookup"}
+# The manifest's fields that say where a model came from and where it runs, and its list of files.
+_NOT_THE_MODEL = {"source", "revision", "format", "edition", "placement", "files", "checksums"}
+
+
+class Fingerprinter:
+    """For the requests of one batch, which the compiled model with this manifest answers."""
+
+    def __init__(self, manifest: Manifest, loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        # Quantised weights may round differently on each machine, so the checkpoint's weights stand for them.
+        skipped = (*manifest.editable, *([".data"] if manifest.fingerprint else []))
+        files = {  # only an old export lacks checksums, and then the model's name is its folder
+            name: manifest.checksums.get(name) or _content(f"{loading['model']}/{name}")
+            for name in manifest.files
+            if not name.endswith(skipped)
+        }
+        described = manifest.model_dump(mode="json", exclude=_NOT_THE_MODEL, exclude_defaults=True)
+        counted = {name: loading[name] for name in loading.keys() - _CHOOSE_THE_MODEL - _CHOOSE_HOW_IT_RUNS}
+        counted["context"] = usable_context(loading.get("context"), manifest.context)
+        self._model = digest([described, files, stated(counted)])
+        self._options: dict[str, Any] = manifest.sampling | stated(options)
+
+    def of(self, request: Mapping[str, Any]) -> str | None:
+        """None if a medium is a pipe, which can be read only once. A bad request raises RequestError."""
+        options = self._options | dict(request)
+        prompt, media = copied(options.pop("prompt")), options.pop("media")
+        contents = {path: _content(path) for path in media_paths(request)}
+        if None in contents.values():
+            return None
+        change_paths(prompt, lambda path: contents[path] or "")
+        _drop_passwords(prompt)
+        schema = json.dumps(options.pop("schema", None))  # the order of its properties shapes the answer
+        return digest(
+            [self._model, prompt, [contents[path] for path in media], schema, changed_settings(options)]
+        )
+
+
+def changed_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that differ from their defaults, so that a new option outdates no earlier answer."""
+    given = {name: value for name, value in stated(options).items() if name not in ("password", "schema")}
+    return checked(RequestSettings, given).model_dump(exclude_defaults=True)
+
+
+def media_paths(request: Mapping[str, Any]) -> list[str]:
+    """Those in `media` and those inside the messages. Some may be data URLs."""
+    paths = list(request["media"])
+
+    def note(path: str) -> str:
+        paths.append(path)
+        return path
+
+    change_paths(request["prompt"], note)
+    return paths
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _content(name: str) -> str | None:
+    if name.startswith(("data:", "http://", "https://")):
+        return name
+    path = user_path(name)
+    with suppress(OSError, ValueError):  # then `digest_of` says why it cannot be read
+        stat = path.stat()
+        if path.is_fifo() or path.is_char_device():
+            return None
+        return _file_digest(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return digest_of(path)
+
+
+@lru_cache(maxsize=4096)
+def _file_digest(path: Path, stamp: tuple[int, ...]) -> str:
+    """Many lines can ask about one long video. It is read again only when its `stamp` changes."""
+    return digest_of(path)
+
+
+def _drop_passwords(messages: Any) -> None:
+    """A password changes no answer, and guesses at it could be tested against a hash that covered it."""
+    for message in messages if isinstance(messages, list) else ():
+        match message:
+            case {"content": list(parts)}:
+                for part in parts:
+                    for holder in (part, *part.values()) if isinstance(part, dict) else ():
+                        if isinstance(holder, dict):
+                            holder.pop("password", None)

@@ -1,0 +1,68 @@
+"""Foveal 0.1 wrote no fingerprints. It kept a record of each output's lines under FOVEAL_HOME instead."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from foveal.cli.batch_input import Line
+from foveal.cli.fingerprints import changed_settings, digest, media_paths
+from foveal.errors import FovealError
+from foveal.home import home
+from foveal.manifest import MANIFEST
+from foveal.paths import is_file, user_path
+
+_ALWAYS_RECORDED = (
+    "detail",
+    "max_pixels",
+    "max_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+    "stop",
+)
+_RECORDED_IF_GIVEN = ("fps", "max_frames", "thinking", "schema", "pages")
+_MODEL_FILES = (MANIFEST, "*.safetensors", "*.bin")  # where the model is a directory
+
+
+class OldRecord:
+    """It has a hash of each line with the model's name and the options, but not of any file's content."""
+
+    def __init__(self, output: Path, loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        path = home() / "batches" / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:32]
+        try:
+            self._digests = dict(json.loads(path.read_bytes())) if is_file(path) else {}
+        except (OSError, ValueError, TypeError) as error:
+            raise FovealError(
+                f"{path}, the record of the lines that {output} answers, is damaged. "
+                "Delete it to answer those lines again, or give another file."
+            ) from error
+        self._last_written = output.stat().st_mtime_ns
+        recorded = {name: options.get(name) for name in _ALWAYS_RECORDED}
+        recorded |= {name: options[name] for name in _RECORDED_IF_GIVEN if options.get(name) is not None}
+        self._shared = [loading["model"], loading["precision"], loading["revision"], recorded]
+        self._shared += [] if loading["hico"] is None else [{"hico": loading["hico"]}]
+        has_new_options = loading.get("base") or changed_settings(options).keys() - recorded.keys()
+        weights = (file for pattern in _MODEL_FILES for file in user_path(loading["model"]).glob(pattern))
+        self._outdated = bool(has_new_options) or self._any_newer(weights)
+
+    def has(self, line: Line) -> bool:
+        return line.id in self._digests
+
+    def matches(self, line: Line, request: Mapping[str, Any]) -> bool:
+        """Whether the line and the options are the recorded ones, and no file is newer than the output."""
+        return (
+            not self._outdated
+            and self._digests.get(line.id) == digest([line.fields, self._shared])
+            and not self._any_newer(map(user_path, media_paths(request)))
+        )
+
+    def _any_newer(self, paths: Iterable[Path]) -> bool:
+        return any(is_file(path) and path.stat().st_mtime_ns > self._last_written for path in paths)

@@ -1,0 +1,104 @@
+"""Decides which answers of an earlier run still hold."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from foveal.api.cluster import Cluster
+from foveal.api.loading import prepared
+from foveal.cli.batch_input import Line, Request, tasks_of
+from foveal.cli.fingerprints import Fingerprinter
+from foveal.cli.old_outputs import OldRecord
+from foveal.cli.results import PREVIOUS_ANSWER, Outcome, Result, ResultsFile, outcome_of
+from foveal.errors import RequestError
+from foveal.manifest import read_manifest
+from foveal.progress import log
+
+Fingerprint = str | RequestError | None  # or why a request has none
+
+_CHANGED = "Answers to replace, as their line, media, options or model changed: %d."
+_UNKNOWN = "Answers to replace, as nothing records which line, media and model gave them: %d."
+_OTHER_IDS = "Answers to ids that are not in the batch, which stay at the end unchecked: %d."
+_ADOPTED = (
+    "Answers kept from an earlier Foveal: %d. Their lines and options are the same, but it recorded "
+    "neither --context nor the content of the media and the model. If those changed, delete the output."
+)
+_UNCHECKED = (
+    "Answers that cannot be checked, as their line now has an error: %d. Each is kept beside the error as "
+    f'"{PREVIOUS_ANSWER}", and comes back if it still holds once the error is mended.'
+)
+
+
+def resume(
+    results: ResultsFile,
+    lines: Sequence[Line],
+    directory: Path,
+    loading: Mapping[str, Any],
+    options: Mapping[str, Any],
+    cluster: Cluster | None,
+) -> dict[int, Outcome]:
+    """Drop the answers that no longer hold. Gives the numbers of the lines that need no new result."""
+    tasks, errors = tasks_of(
+        [line for line in lines if not line.fault and line.id in results.earlier], directory
+    )
+    checks: list[tuple[Line, Request, Fingerprint]] = [(line, {}, error) for line, error in errors]
+    if tasks:
+        work = partial(_fingerprints, requests=[request for _, request in tasks], options=options)
+        found = cluster.call(work) if cluster else work(loading)
+        checks += [(*task, fingerprint) for task, fingerprint in zip(tasks, found, strict=True)]
+
+    old_record = cache(partial(OldRecord, results.path, loading, options))  # read only if it is needed
+    settled, notes = {}, Counter[str | None]()
+    for line, request, fingerprint in checks:
+        result, note = _judge(json.loads(results.earlier[line.id]), line, request, fingerprint, old_record)
+        notes[note] += 1
+        if result:
+            results.keep(line.number, result)
+            settled[line.number] = outcome_of(result)
+    ids = {line.id for line in lines}
+    for id_, answer in results.earlier.items():
+        if id_ not in ids:
+            results.keep(math.inf, json.loads(answer))
+            notes[_OTHER_IDS] += 1
+    results.rewrite()
+    for note in filter(None, notes):
+        log.warning(note, notes[note])
+    return settled
+
+
+def _judge(
+    answer: Result,
+    line: Line,
+    request: Request,
+    fingerprint: Fingerprint,
+    old_record: Callable[[], OldRecord],
+) -> tuple[Result | None, str | None]:
+    """The line's result, or None if it must be answered again, and what the user is told."""
+    if isinstance(fingerprint, RequestError):
+        # Media can be missing for a moment, as on a disk that is not mounted. That must cost no answer.
+        return line.failed(fingerprint) | {PREVIOUS_ANSWER: answer}, _UNCHECKED
+    if fingerprint is None:
+        return None, _UNKNOWN
+    if "fingerprint" in answer:
+        return (answer, None) if answer["fingerprint"] == fingerprint else (None, _CHANGED)
+    if old_record().matches(line, request):
+        return answer | {"fingerprint": fingerprint}, _ADOPTED
+    return None, _CHANGED if old_record().has(line) else _UNKNOWN
+
+
+def _fingerprints(
+    loading: Mapping[str, Any], requests: Sequence[Request], options: Mapping[str, Any]
+) -> list[Fingerprint]:
+    """A checkpoint is compiled if it has not been yet, but no model is loaded."""
+    fingerprinter = Fingerprinter(read_manifest(prepared(loading)), loading, options)
+    found: list[Fingerprint] = []
+    for request in requests:
+        try:
+            found.append(fingerprinter.of(request))
+        except RequestError as error:
+            found.append(error)
+    return found
