@@ -16,10 +16,11 @@ from foveal.api.settings import checked, stated
 from foveal.options import ServerOptions
 from foveal.progress import log
 from foveal.server import protocol
+from foveal.server.capacity import Held
 from foveal.server.chat import chat
 from foveal.server.completions import complete
 from foveal.server.errors import Refusal, as_json, response_of
-from foveal.server.gate import Gate, Held
+from foveal.server.gate import Gate
 from foveal.server.pooling import pool, rerank, score
 from foveal.server.service import Service
 from foveal.server.settings import Settings

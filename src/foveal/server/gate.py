@@ -4,11 +4,12 @@ import asyncio
 import re
 import secrets
 from collections.abc import Collection
-from contextlib import ExitStack
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from foveal.server.capacity import Capacity
+from foveal.server.capacity import Held as Held
 from foveal.server.errors import Refusal, response_of
 from foveal.server.metrics import Metrics
 from foveal.server.settings import Settings
@@ -17,21 +18,8 @@ BODIES_HELD = 8  # all bodies in memory together may be as large as this many of
 _OPEN = ("/", "/health")
 _CLIENT_PATIENCE_S = 120  # for a whole body, and for each piece of an answer to be taken
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|::1|\[::1\])(:\d+)?")
-_RETRY = {"Retry-After": "1"}
+_CANCEL_AGAIN_S = 0.1  # a library can swallow a cancellation
 _CLIENT_LEFT = 499  # as nginx counts it
-
-
-class Held(ExitStack):
-    """What one request holds until it ends: its place, its bytes and its jobs."""
-
-    def __init__(self, everyone: Collection["Held"], most: int) -> None:
-        super().__init__()
-        self._everyone, self._most, self._size = everyone, most, 0
-
-    def take(self, size: int) -> None:
-        if size + sum(each._size for each in self._everyone) > self._most:
-            raise Refusal("The queue is full of large requests. Try again soon.", 429, headers=_RETRY)
-        self._size += size
 
 
 class Gate:
@@ -40,10 +28,10 @@ class Gate:
     def __init__(
         self, app: ASGIApp, settings: Settings, places: int, metrics: Metrics, routes: Collection[str]
     ) -> None:
-        self._app, self._settings, self._places = app, settings, places
+        self._app, self._settings = app, settings
         self._metrics, self._routes = metrics, routes
-        self._inside: set[Held] = set()
-        metrics.open_requests.set_function(lambda: len(self._inside))
+        self._capacity = Capacity(places, BODIES_HELD * settings.max_body_bytes)
+        metrics.open_requests.set_function(lambda: len(self._capacity.uploads) + len(self._capacity.admitted))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -59,8 +47,7 @@ class Gate:
         try:
             self._check_caller(request, path)
             if request.method == "POST":
-                with Held(self._inside, BODIES_HELD * self._settings.max_body_bytes) as held:
-                    self._admit(held)
+                with Held(self._capacity) as held:
                     request.state.held, request.state.body = held, await self._body(request, held)
                     await self._while_connected(scope, receive, noting)
             else:
@@ -102,25 +89,20 @@ class Gate:
         exposed = not self._settings.api_key and _LOOPBACK.fullmatch(listening)
         return host == request.headers.get("host") and bool(not exposed or _LOOPBACK.fullmatch(host))
 
-    def _admit(self, held: Held) -> None:
-        if (inside := len(self._inside)) >= self._places:
-            raise Refusal(f"The queue is full, with {inside} requests. Try again soon.", 429, headers=_RETRY)
-        self._inside.add(held)
-        held.callback(self._inside.remove, held)
-
     async def _body(self, request: Request, held: Held) -> bytearray:
-        limit, body, chunks = self._settings.max_body_bytes, bytearray(), request.stream()
+        limit, chunks = self._settings.max_body_bytes, request.stream()
         stated = request.headers.get("content-length", "")
         try:
-            async with asyncio.timeout(_CLIENT_PATIENCE_S):
-                while max(len(body), int(stated) if stated.isdecimal() else 0) <= limit:
+            async with asyncio.timeout(_CLIENT_PATIENCE_S), held.uploading() as upload:
+                while max(len(upload.body), int(stated) if stated.isdecimal() else 0) <= limit:
                     if (chunk := await anext(chunks, None)) is None:
-                        return body
-                    held.take(len(chunk))
-                    body += chunk
+                        return upload.body
+                    upload.append(chunk)
+                raise Refusal(
+                    f"The body is over the limit of {limit:,} bytes (--max-body-mb). Send less.", 413
+                )
         except TimeoutError as error:
             raise Refusal(f"The body did not arrive within {_CLIENT_PATIENCE_S} seconds.", 408) from error
-        raise Refusal(f"The body is over the limit of {limit:,} bytes (--max-body-mb). Send less.", 413)
 
     async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         finished = False
@@ -145,5 +127,10 @@ class Gate:
                 raise ClientDisconnect
             await work
         finally:
-            work.cancel()
             leaving.cancel()
+            # The handler must end before its jobs are cancelled, or it would report that as a failure.
+            while not work.done():
+                work.cancel()
+                await asyncio.wait([work], timeout=_CANCEL_AGAIN_S)
+            if not work.cancelled():
+                work.exception()  # marks it as seen: it was raised above, or no client is left to tell
