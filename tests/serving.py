@@ -68,8 +68,8 @@ def serving(model, **options):
 
 
 @contextmanager
-def server_process(*flags, key=None):
-    command = [*FOVEAL, "serve", "--port", "0", *map(str, flags), *(["--api-key", key] if key else [])]
+def server_process(*flags, key=None, program=FOVEAL):
+    command = [*program, "serve", "--port", "0", *map(str, flags), *(["--api-key", key] if key else [])]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             said = ""

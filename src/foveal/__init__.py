@@ -3,10 +3,7 @@
 The names below are the public interface. Submodules are private.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-from foveal.errors import ContextError, FovealError, MediaError, ModelError, RequestError
+TYPE_CHECKING = False  # as in `typing`, which takes time to import
 
 if TYPE_CHECKING:
     from foveal.api.index import Index
@@ -14,6 +11,7 @@ if TYPE_CHECKING:
     from foveal.api.model import Model
     from foveal.api.stream import Stream
     from foveal.engine.job import Answer
+    from foveal.errors import ContextError, FovealError, MediaError, ModelError, RequestError
     from foveal.media.encoded import EncodedMedium
     from foveal.prompt.boxes import Box
     from foveal.retrieval.scores import maxsim
@@ -41,15 +39,21 @@ __all__ = [
     "maxsim",
 ]
 
-# Imported on first use, so that `foveal --help` does not wait for NumPy and ONNX Runtime.
+# Imported on first use, so that `foveal --help` does not wait for NumPy and ONNX Runtime, and so that a
+# command can handle Ctrl-C from its first moment.
 _HOMES = {
     "Answer": "foveal.engine.job",
     "Box": "foveal.prompt.boxes",
+    "ContextError": "foveal.errors",
     "EncodedMedium": "foveal.media.encoded",
+    "FovealError": "foveal.errors",
     "Hit": "foveal.retrieval.search",
     "Index": "foveal.api.index",
     "IndexReport": "foveal.retrieval.update",
+    "MediaError": "foveal.errors",
     "Model": "foveal.api.model",
+    "ModelError": "foveal.errors",
+    "RequestError": "foveal.errors",
     "Stream": "foveal.api.stream",
     "create_app": "foveal.server.app",
     "export": "foveal.api.loading",
@@ -60,6 +64,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        from importlib import import_module
+
         if name not in _HOMES:
             raise AttributeError(f"module 'foveal' has no attribute {name!r}")
         return getattr(import_module(_HOMES[name]), name)

@@ -1,3 +1,3 @@
-from foveal.cli.main import main
+from foveal.cli.entry import main
 
 main()

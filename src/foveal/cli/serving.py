@@ -1,8 +1,10 @@
 """`foveal serve`."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
@@ -12,14 +14,18 @@ import uvicorn
 
 from foveal.api.loading import load
 from foveal.api.settings import checked, stated
+from foveal.cli.exits import INTERRUPTED, exit_now, exit_soon
 from foveal.errors import FovealError
 from foveal.progress import log
 from foveal.runtime.host import share_one_heap
 from foveal.server.app import create_app
 from foveal.server.settings import Settings
+from foveal.server.shutdown import ending_politely
 
 
 class _Server(uvicorn.Server):
+    exit_code = 0
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for each in sockets or ():
@@ -27,12 +33,16 @@ class _Server(uvicorn.Server):
             log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, lambda *_: exit_now(INTERRUPTED))  # a second Ctrl-C does not wait
+        self.exit_code = INTERRUPTED if sig == signal.SIGINT else 0
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Finishing the open requests. Ctrl-C stops at once.")
         await super().shutdown(sockets)
+        if cancelled := self.server_state.tasks:  # those that outlasted --drain-timeout tell their clients
+            await asyncio.wait(cancelled, timeout=1)
+        exit_soon(self.exit_code)  # a thread may still be in a long step that nobody waits for
 
 
 def run_server(
@@ -45,17 +55,20 @@ def run_server(
             log.warning("Anyone who can reach %s can use this server. Consider --api-key.", host)
         with load(**loading) as model:
             config = uvicorn.Config(
-                create_app(model, **options),
+                ending_politely(create_app(model, **options)),
                 log_level="warning",
                 access_log=False,
                 ws="none",
                 timeout_graceful_shutdown=drain_timeout,
             )
-            # Once it has drained, uvicorn raises the signal again.
-            signal.signal(signal.SIGTERM, lambda *_: None)
             with _listening(host, port):  # another server may have begun meanwhile
                 listener.listen()
-            _Server(config).run([listener])
+            server = _Server(config)
+            # These cover the moments before uvicorn sets its handlers, and after, when it repeats the signal.
+            for each in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(each, server.handle_exit)
+            server.run([listener])
+    sys.exit(server.exit_code)
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -1,0 +1,16 @@
+"""Where the `foveal` command starts. It imports nothing until it can catch Ctrl-C."""
+
+
+def main() -> None:
+    try:
+        from foveal.cli.exits import run_interruptibly
+
+        run_interruptibly(_run_command)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def _run_command() -> None:
+    from foveal.cli.main import main
+
+    main()

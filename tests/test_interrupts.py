@@ -1,0 +1,69 @@
+"""Ctrl-C at a chosen moment of a command's start."""
+
+import subprocess
+import sys
+
+import pytest
+
+# It sends itself SIGINT when the named function is called, or when the named module starts to run.
+PROGRAM = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts without it
+module, function = sys.argv.pop(1).split(":")
+
+def watch(frame, event, _):
+    if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
+        sys.settrace(None)
+        signal.raise_signal(signal.SIGINT)
+
+sys.settrace(watch)
+import foveal.__main__
+"""
+
+
+def assert_interrupted(*command):
+    result = subprocess.run(
+        [sys.executable, "-c", *map(str, command)], capture_output=True, text=True, timeout=60
+    )
+    assert result.returncode == 130, result.stderr
+    assert not {"Traceback", "Exception", "Error:", "KeyboardInterrupt"} & set(result.stderr.split())
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        "foveal.cli.exits:<module>",
+        "foveal.errors:<module>",
+        "typer:<module>",
+        "numpy.exceptions:<module>",
+        "foveal.runtime.graphs:__init__",
+    ],
+)
+def test_while_importing_or_loading(moment, folder):
+    assert_interrupted(PROGRAM, moment, "run", "Hi", "-m", folder)
+
+
+def test_while_compiling_it_leaves_nothing_behind(llama, tmp_path):
+    assert_interrupted(PROGRAM, "foveal.graph.builder:save", "export", llama, "-o", tmp_path / "folder")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "class A:\n  def __del__(self): interrupt()\nA()",
+        "try: interrupt()\nexcept BaseException: raise RuntimeError",
+        "threading.Thread(target=threading.Event().wait).start(); interrupt()",
+        "atexit.register(interrupt)",
+    ],
+    ids=["in a finalizer", "wrapped by a library", "beside a stuck thread", "while exiting"],
+)
+def test_where_python_would_print_it_or_hang(command):
+    program = """
+import atexit, signal, sys, threading
+from foveal.cli.exits import run_interruptibly
+signal.signal(signal.SIGINT, signal.default_int_handler)
+interrupt = lambda: signal.raise_signal(signal.SIGINT)
+run_interruptibly(lambda: exec(sys.argv[1], globals()))
+"""
+    assert_interrupted(program, command)
