@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foveal.checkpoint.text import Generation
-from foveal.engine.sampling import Sampler, Sampling
+from foveal.engine.sampling import NoRepeatNgram, Sampler, Sampling
+from foveal.errors import RequestError
 
 
 @given(
@@ -58,3 +59,22 @@ def test_presence_counts_once_and_frequency_each_time():
 def test_a_checkpoint_samples_only_if_it_says_so():
     assert Generation(temperature=0.7, top_p=0.8).sampling == {"temperature": 0, "top_p": 0.8}
     assert Generation(do_sample=True, temperature=0.7).sampling == {"temperature": 0.7, "top_k": 50}
+
+
+@given(seed=st.integers(0, 10_000), size=st.integers(1, 5))
+def test_ngrams_are_banned_as_in_transformers_with_no_prompt(seed, size):
+    random, seen, answer = np.random.default_rng(seed), [], []
+    choose = NoRepeatNgram(lambda logits: seen.append(logits) or int(logits.argmax()), size)
+    for _ in range(30):
+        logits = random.standard_normal(40, np.float32) + 9 * (np.arange(40, dtype=np.float32) < 2)
+        ids = torch.tensor([answer], dtype=torch.long)
+        expected = hf.NoRepeatNGramLogitsProcessor(size)(ids, torch.tensor(logits)[None])[0]
+        answer.append(choose(logits))
+        np.testing.assert_array_equal(seen[-1], expected)
+
+
+def test_a_ban_that_leaves_no_token_is_an_error():
+    choose, only_one = NoRepeatNgram(Sampler(Sampling(), []), 2), np.float32([0, -np.inf])
+    assert [choose(only_one), choose(only_one)] == [0, 0]
+    with pytest.raises(RequestError, match="no_repeat_ngram_size 2"):
+        choose(only_one)

@@ -202,6 +202,8 @@ def test_tokens_that_only_the_tokenizer_config_declares(llama, tmp_path):
 @pytest.mark.parametrize(("template", "text"), [(None, " cat"), ("a:", "cat"), ("a:\n\n", " cat")])
 def test_only_a_space_that_the_template_left_out_is_dropped(template, text):
     tokenizer = Tokenizer(make_tokenizer(CONTROLS).backend_tokenizer)
-    builder = PromptBuilder(tokenizer, template and ChatTemplate(template, {}), None, 100)
+    builder = PromptBuilder(
+        tokenizer, template and ChatTemplate("{{ messages[0].content }}" + template, {}), None, 100
+    )
     detokenizer = builder.detokenizer(builder.build(read_turns("A 🙂", []), Framing()), ())
     assert "".join(map(detokenizer.push, tokenizer.encode(" cat"))) == text

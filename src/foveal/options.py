@@ -86,4 +86,6 @@ class Options(PromptOptions, total=False):
     frequency_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
     schema: "Mapping[str, Any] | type[BaseModel] | None"

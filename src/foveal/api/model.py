@@ -26,7 +26,6 @@ from foveal.media.opening import Medium
 from foveal.options import DocumentOptions, MediaOptions, Options, PromptOptions
 from foveal.progress import log
 from foveal.prompt.builder import PromptBuilder
-from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Prompt
 from foveal.prompt.messages import Attachment, Messages, read_medium, read_shown, read_turns
 from foveal.prompt.sight import Sight
@@ -244,7 +243,8 @@ class Model:
         started: float,
         choose: Callable[[Logits], int] | None = None,
         *,
-        detokenizer: Detokenizer | None = None,
+        shown: Collection[str] = (),
+        raw: bool = False,
         logprobs: int | None = None,
         stops: Collection[int] | None = None,
     ) -> Job:
@@ -261,13 +261,22 @@ class Model:
             choose = Constrained(
                 choose, settings.grammar, self._vocabulary, self._prompts.opens_thought(built)
             )
+        detokenizer = self._prompts.detokenizer(
+            built,
+            settings.stop,
+            stop_token_ids=self._manifest.stop_token_ids if stops is None else stops,
+            include_stop=settings.include_stop_str_in_output,
+            skip_special_tokens=settings.skip_special_tokens,
+            shown=shown,
+            raw=raw,
+        )
         return Job(
             built,
             choose,
-            detokenizer or self._prompts.detokenizer(built, settings.stop),
+            detokenizer,
             partial(self._prompts.boxes, built),
             max_tokens=max_tokens,
-            stop_token_ids=self._manifest.stop_token_ids if stops is None else stops,
+            stop_token_ids=(),  # the detokenizer ends the answer, since it may have to write the stop token
             started=started,
             logprobs=logprobs,
         )
@@ -286,18 +295,21 @@ def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBui
         backend = tokenizers.Tokenizer.from_file(str(folder / files.TOKENIZER))
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"{folder / files.TOKENIZER} is damaged: {error}. Export it again.") from error
-    decoder, sight, template = manifest.decoder, None, None
+    decoder, sight, source, template = manifest.decoder, None, None, None
     if inputs is not None:
         sight = Sight(inputs, decoder.feature_width, manifest.source, manifest.identity, manifest.sees)
-    tokenizer = Tokenizer(backend, sight.placeholders, sight.inputs.slots()) if sight else Tokenizer(backend)
     if files.CHAT_TEMPLATE in manifest.files:
-        variables = manifest.special_tokens | {"token_break": tokenizer.token_break}
         try:
-            template = ChatTemplate((folder / files.CHAT_TEMPLATE).read_text("utf-8"), variables)
+            source = (folder / files.CHAT_TEMPLATE).read_text("utf-8")
         except (OSError, UnicodeError) as error:
             raise ModelError(
                 f"{folder / files.CHAT_TEMPLATE} is damaged: {error}. Export it again."
             ) from error
+    placeholders, slots = (sight.placeholders, sight.inputs.slots()) if sight else ((), ())
+    framing = " ".join([source or "", *manifest.special_tokens.values()])
+    tokenizer = Tokenizer(backend, placeholders, slots, framing)
+    if source is not None:
+        template = ChatTemplate(source, manifest.special_tokens | {"token_break": tokenizer.token_break})
     bucketed = context == manifest.context < decoder.context
     return PromptBuilder(
         tokenizer, template, sight, context, decoder.rope_steps, bool(decoder.drops), bucketed

@@ -39,6 +39,8 @@ class RequestSettings(Sampling, Viewing):
 
     max_tokens: PositiveInt = DEFAULT_MAX_TOKENS
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool | None = None  # None keeps content tags, and skips control tokens
     thinking: bool | None = None
     grammar: Annotated[Grammar | None, PlainValidator(of_schema), Field(alias="schema")] = None
 

@@ -115,6 +115,18 @@ PresencePenalty = Annotated[
 FrequencyPenalty = Annotated[float | None, typer.Option(help="The same, once for each time it was written.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the answer before this text. Can be repeated.")]
+IncludeStop = Annotated[
+    bool | None,
+    typer.Option("--include-stop-str-in-output", help="Keep the --stop text at the end of the answer."),
+]
+SkipSpecialTokens = Annotated[
+    bool | None,
+    typer.Option(
+        "--skip-special-tokens/--no-skip-special-tokens",
+        help="Drop all special tokens from the answer, or keep them all. "
+        "Default: keep content tags such as DocTags, and drop chat control tokens.",
+    ),
+]
 Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON schema that the answer must fit.")]
 
 _LOAD = (

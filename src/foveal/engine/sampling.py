@@ -1,12 +1,14 @@
 """Logits to the next token: penalties, temperature, top-k, top-p, then min-p, in transformers' order."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
+
+from foveal.errors import RequestError
 
 Logits = NDArray[np.float32]
 
@@ -95,3 +97,30 @@ class Sampler:
             logits, counts = logits.copy(), np.fromiter(self._counts.values(), np.float32)
             logits[list(self._counts)] -= settings.presence_penalty + settings.frequency_penalty * counts
         return logits
+
+
+class NoRepeatNgram:
+    """Rules out each token that would complete a run of `size` tokens which the answer already has.
+
+    The prompt does not count, as in MinerU's logits processor. In transformers it does.
+    """
+
+    def __init__(self, choose: Callable[[Logits], int], size: int) -> None:
+        self._choose, self._size = choose, size
+        self._tokens = np.empty(0, np.int64)
+        # For each token of the answer, how many of those just before it equal the answer's last ones.
+        self._matched = np.empty(0, np.int64)
+
+    def __call__(self, logits: Logits) -> int:
+        if len(banned := self._tokens[self._matched >= self._size - 1]):
+            logits = logits.copy()
+            logits[banned] = -np.inf
+            if logits.max() == -np.inf:
+                raise RequestError(
+                    f"With no_repeat_ngram_size {self._size}, no token can continue the answer. "
+                    "Raise it or leave it out."
+                )
+        token = self._choose(logits)
+        self._matched = np.append(0, np.where(self._tokens == token, self._matched + 1, 0))
+        self._tokens = np.append(self._tokens, token)
+        return token

@@ -1,7 +1,8 @@
 """Turns to a prompt: the template, then each medium's layout, then the tokenizer."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,9 +13,10 @@ from foveal.errors import ContextError, RequestError
 from foveal.progress import log
 from foveal.prompt.boxes import Box, Canvas
 from foveal.prompt.detokenizer import Detokenizer
+from foveal.prompt.dropped import dropped_text
 from foveal.prompt.inputs import Framing, Inputs, Layout, Positions, Prompt, Span, running_positions
-from foveal.prompt.marks import THOUGHT_START
-from foveal.prompt.messages import Attachment, Turn, checked_text
+from foveal.prompt.marks import MARKS, THOUGHT_START
+from foveal.prompt.messages import Attachment, Turn, checked_text, with_one_system_turn
 from foveal.prompt.sight import Sight, required
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
@@ -45,10 +47,19 @@ class PromptBuilder:
         self.check_characters(
             sum(len(each) for turn in turns for each in turn.parts if isinstance(each, str))
         )
-        attachments = [part for turn in turns for part in turn.parts if isinstance(part, Attachment)]
-        layouts = [self.lay_out(each, framing) for each in attachments]
-        text = self._render(turns, thinking, tools)
-        self.check_characters(len(self.tokenizer.unmarked(text)))  # tools, and very many turns, count too
+        if any(turn.attachments for turn in turns):
+            required(self.sight)
+        render = partial(self._render_whole, thinking=thinking, tools=tools)
+        try:
+            text = render(turns)
+        except ContextError:
+            raise
+        except RequestError:
+            if all(turn.role != "system" for turn in turns[1:]):
+                raise
+            # Many templates take a system message only at the start, and drop or refuse a later one.
+            text = render(turns := with_one_system_turn(turns))
+        layouts = [self.lay_out(each, framing) for turn in turns for each in turn.attachments]
         return self.of_text(text, layouts)
 
     def of_text(self, text: str, layouts: Sequence[Layout]) -> Prompt:
@@ -107,15 +118,33 @@ class PromptBuilder:
             )
 
     def detokenizer(
-        self, prompt: Prompt, stop: Sequence[str], shown: Collection[str] = (), *, raw: bool = False
+        self,
+        prompt: Prompt,
+        stop: Sequence[str],
+        *,
+        stop_token_ids: Collection[int] = (),
+        include_stop: bool = False,
+        skip_special_tokens: bool | None = None,
+        shown: Collection[str] = (),
+        raw: bool = False,
     ) -> Detokenizer:
-        """`shown` control tokens stay in the text. A `raw` prompt did not come from the template."""
-        decode = partial(self.tokenizer.decode_with, shown)
+        """The special tokens in `shown` are never skipped. A `raw` prompt did not come from the template."""
+        kept = {*shown} if skip_special_tokens else {*shown, *MARKS, *self.tokenizer.content_tags}
+        special = {} if skip_special_tokens is False else self.tokenizer.special_tokens
+        hidden = {id_: token for id_, token in special.items() if token not in kept}
+        decode = partial(self.tokenizer.decode_without, hidden)
         ending = prompt.token_ids[-4:]  # four hold any character
-        if raw or self.template is None or (self.sight and not self.sight.inputs.trims_answer):
-            return Detokenizer(decode, stop, after=ending)
-        # A template that ends in "Assistant:" leaves the separating space to the model.
-        return Detokenizer(decode, stop, trim=not decode(ending)[-1:].isspace())
+        continues = raw or self.template is None or (self.sight and not self.sight.inputs.trims_answer)
+        return Detokenizer(
+            decode,
+            stop,
+            stop_token_ids=stop_token_ids,
+            include_stop=include_stop,
+            hidden=hidden,
+            after=ending if continues else (),
+            # A template that ends in "Assistant:" leaves the separating space to the model.
+            trim=not continues and not decode(ending)[-1:].isspace(),
+        )
 
     def opens_thought(self, prompt: Prompt) -> bool:
         """The template has begun the model's reasoning for it."""
@@ -145,13 +174,49 @@ class PromptBuilder:
             return ()
         return boxes
 
+    def _render_whole(self, turns: Sequence[Turn], thinking: bool | None, tools: Any) -> str:
+        """The prompt's text. It is an error if the template leaves out any text or medium."""
+        render = partial(self._render, thinking=thinking, tools=tools)
+        self._check_media_roles(turns, render)
+        text = render(turns)
+        unmarked = self.tokenizer.unmarked
+        self.check_characters(len(unmarked(text)))  # tools, and very many turns, count too
+        if dropped := dropped_text(turns, unmarked(text), lambda labelled: unmarked(render(labelled))):
+            raise RequestError(
+                f"The model's chat template drops all or part of this {dropped.role} text, so the model "
+                f"would not see it: {dropped.text[:80]!r}. Send it in a "
+                "user message as a single text, or leave it out."
+            )
+        return text
+
+    def _check_media_roles(self, turns: Sequence[Turn], render: Callable[[Sequence[Turn]], str]) -> None:
+        """Most templates take media only from the user, and drop others or fail on them."""
+        for role in sorted({turn.role for turn in turns if turn.attachments} - {"user"}):
+            sight = required(self.sight)
+            count = sum(len(turn.attachments) for turn in turns if turn.role == role)
+            without = [turn.without_media() if turn.role == role else turn for turn in turns]
+            others = len(self._places(render(without), sight))
+            with suppress(RequestError):
+                if len(self._places(render(turns), sight)) == others + count:
+                    continue
+            raise RequestError(
+                f"The model's chat template has no place for a picture or a video in {role} messages. "
+                "Send it in a user message."
+            )
+
+    def _places(self, text: str, sight: Sight) -> list[str]:
+        """The slots that the template wrote for media, one for each."""
+        slots = self.tokenizer.split(text, sight.inputs.slots())[1::2]
+        return [slot for slot in slots if any(each in slot for each in sight.placeholders)]
+
     def _render(self, turns: Sequence[Turn], thinking: bool | None, tools: Any) -> str:
         messages = [
             {"role": turn.role, "content": self._content(turn), **self._protected(turn.fields)}
             for turn in turns
         ]
         if self.template is not None:
-            return self.template.render(messages, thinking, self._protected(tools))
+            text = self.template.render(messages, thinking, self._protected(tools))
+            return self.tokenizer.with_marks_restored(text)
         if [turn.role for turn in turns] != ["user"] or self.sight is not None or thinking is not None:
             raise RequestError(
                 "This model has no chat template, so it can only continue one plain text. "
@@ -170,7 +235,10 @@ class PromptBuilder:
     def _content(self, turn: Turn) -> str | list[dict[str, Any]]:
         """Templates of text models take a string, and those of vision models a list of parts."""
         protect = self.tokenizer.protect
-        if self.sight is None or turn.role in ("tool", *self.sight.inputs.string_roles):
+        # Templates take a tool's text as a string, and test whether any content comes before a call.
+        only_calls = "tool_calls" in turn.fields and turn.parts == ("",)
+        plain = only_calls or (turn.role == "tool" and not turn.attachments)
+        if self.sight is None or plain or turn.role in self.sight.inputs.string_roles:
             return protect("\n".join(part for part in turn.parts if isinstance(part, str)))
         return [
             {"type": "text", "text": protect(part)}
@@ -181,7 +249,7 @@ class PromptBuilder:
 
     def _fill(self, text: str, sight: Sight, layouts: Sequence[Layout]) -> str:
         pieces = self.tokenizer.split(text, sight.inputs.slots())  # text and slots, by turns
-        places = [slot for slot in pieces[1::2] if any(each in slot for each in sight.placeholders)]
+        places = self._places(text, sight)
         wanted = [sight.inputs.placeholder(layout.outline.kind) for layout in layouts]
         if len(places) != len(wanted) or not all(map(str.__contains__, places, wanted)):
             raise RequestError(

@@ -1,6 +1,8 @@
 """Token ids to text, piece by piece, without splitting a character or leaking a stop string."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from foveal.prompt.stopping import StopStrings
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
@@ -11,21 +13,44 @@ class Detokenizer:
         decode: Callable[[Sequence[int]], str],
         stop: Sequence[str] = (),
         *,
+        stop_token_ids: Collection[int] = (),
+        include_stop: bool = False,
+        hidden: Mapping[int, str] | None = None,
         after: Sequence[int] = (),
         trim: bool = False,
     ) -> None:
-        """The text continues the tokens `after`. `trim` drops one space from its start."""
+        """The text continues the tokens `after`. `trim` drops one space from its start.
+
+        `include_stop` keeps the stop string or stop token in the text, as vLLM does.
+        `hidden` spells the special tokens that `decode` leaves out, for the stop strings that contain one.
+        """
         self.stopped = False
         self._decode = decode
-        self._stop = stop
+        self._stop_strings = StopStrings(stop, include=include_stop)
+        self._stop_token_ids = stop_token_ids
+        self._hidden = hidden or {}
         self._window = list(after)  # settled tokens, as context for spacing, then the unsettled ones
         self._settled = len(after)
         self._taken = len(decode(after))  # characters of the window's text that are already passed on
-        self._held = ""  # text that may turn out to start a stop string
         self._trim = trim
 
     def push(self, token: int) -> str:
         """The text that this token makes final."""
+        strings, is_last = self._stop_strings, token in self._stop_token_ids
+        if token in self._hidden:
+            text = strings.push(self._hidden[token], hidden=True)
+        elif is_last and not strings.include:
+            text = ""
+        else:
+            text = strings.push(self._new_text(token))
+        self.stopped = is_last or strings.found
+        return text
+
+    def flush(self) -> str:
+        """The text held back when the answer ends. The bytes of an unfinished character are dropped."""
+        return self._stop_strings.flush()
+
+    def _new_text(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
         whole = text.rstrip(_UNFINISHED)
@@ -37,20 +62,4 @@ class Detokenizer:
             self._taken = len(self._decode(self._window))
         if new and self._trim:
             new, self._trim = new.removeprefix(" "), False
-        return self._release(new)
-
-    def flush(self) -> str:
-        """The text held back when the answer ends. The bytes of an unfinished character are dropped."""
-        held, self._held = self._held, ""
-        return held
-
-    def _release(self, new: str) -> str:
-        text = self._held + new
-        matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
-        if matches:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
-        cut = next(starts, len(text))
-        self._held = text[cut:]
-        return text[:cut]
+        return new

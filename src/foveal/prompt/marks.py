@@ -1,8 +1,37 @@
-"""The marks that models put around their reasoning and their calls of tools."""
+"""Which special tokens are part of what a model says, and which only frame a conversation."""
 
+import re
+from collections.abc import Iterable
+
+# The marks that models put around their reasoning and their calls of tools.
 THOUGHT_START, THOUGHT_END = "<think>", "</think>"
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 MARKS = (
     *(THOUGHT_START, THOUGHT_END, CALL_START, CALL_END),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )
+
+# Spelt as in XML, unlike <|im_end|> or [INST]. A tag may lack its end, as <loc_ does before a number.
+_TAG = re.compile(r"</?[A-Za-z][^|<>]*>?")
+# Control tokens that are spelt as tags, and that a chat template need not mention.
+_CONTROL = re.compile(
+    r"</?(s|bos|eos|unk|pad|mask|row_\d+_col_\d+|(start|end)_of_\w+|.*(img|image|video|audio).*)>",
+    re.IGNORECASE,
+)
+_TABLE_CELL = "<fcel>"  # of OTSL, a markup for tables that has no closing tags
+
+
+def content_tags(special_tokens: Iterable[str], framing: str) -> frozenset[str]:
+    """The special tokens that are markup in a model's answers, such as DocTags.
+
+    No checkpoint declares them, so this goes by their spelling. A token that occurs in `framing`, which
+    holds the chat template and the tokens with a role such as eos_token, is a control token.
+    """
+    tags = frozenset(
+        token
+        for token in special_tokens
+        if _TAG.fullmatch(token) and not (_CONTROL.fullmatch(token) or token in framing or token in MARKS)
+    )
+    # Many vocabularies have lone separators from pretraining, such as <file_sep>. Those are no markup.
+    has_markup = _TABLE_CELL in tags or any(tag.startswith("</") for tag in tags)
+    return tags if has_markup else frozenset()

@@ -50,6 +50,22 @@ class Turn:
     parts: tuple[str | Attachment, ...]
     fields: Mapping[str, Any] = field(default_factory=dict)  # others for the template, such as tool_calls
 
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [part for part in self.parts if isinstance(part, Attachment)]
+
+    def without_media(self) -> "Turn":
+        texts = tuple(part for part in self.parts if isinstance(part, str))
+        return Turn(self.role, texts or ("",), self.fields)
+
+
+def with_one_system_turn(turns: Sequence[Turn]) -> list[Turn]:
+    """Merge all system turns into one at the start, with a blank line between their texts."""
+    parts = [part for turn in turns if turn.role == "system" for part in turn.parts]
+    media = [part for part in parts if isinstance(part, Attachment)]
+    text = "\n\n".join(part for part in parts if isinstance(part, str) and part)
+    return [Turn("system", (*media, text)), *(turn for turn in turns if turn.role != "system")]
+
 
 class Viewing(Framing, Paging):
     """All that a request says about its media."""

@@ -14,18 +14,25 @@ from typing import Any
 from tokenizers import AddedToken
 
 from foveal.errors import ModelError
+from foveal.prompt.marks import content_tags
 
 
 class Tokenizer:
-    """`slots` are further strings that only the template may write, though they need not be tokens."""
+    """`slots` are further strings that only the template may write, though they need not be tokens.
 
-    def __init__(self, backend: Any, placeholders: Iterable[str] = (), slots: Iterable[str] = ()) -> None:
+    `framing` is text that mentions the model's control tokens, which tells them from its content tags.
+    """
+
+    def __init__(
+        self, backend: Any, placeholders: Collection[str] = (), slots: Iterable[str] = (), framing: str = ""
+    ) -> None:
         self._backend = backend
         for token in placeholders:
             required_id(backend, token)
             backend.add_special_tokens([token])
         controls = {id_: token for id_, token in backend.get_added_tokens_decoder().items() if token.special}
-        self._controls = {id_: token.content for id_, token in controls.items()}
+        self.special_tokens: dict[int, str] = {id_: token.content for id_, token in controls.items()}
+        self.content_tags = content_tags(self.special_tokens.values(), " ".join([framing, *placeholders]))
 
         # The backend reads every control token as text. A secret alias of each stands for the real one.
         secret = secrets.token_hex(8)
@@ -43,7 +50,8 @@ class Tokenizer:
         self._real_ids[backend.token_to_id(self.token_break)] = None
         backend.encode_special_tokens = True
 
-        reserved = {*self._aliases, *slots}
+        # Content tags are words of the model's questions and earlier answers, so a message may hold them.
+        reserved = {*self._aliases.keys() - self.content_tags, *slots}
         started = _any_of({token[:end] for token in reserved for end in range(1, len(token))})
         first = _any_of({token[0] for token in reserved})
         # The next part of a message could finish a token that this one starts, also after a trim.
@@ -68,6 +76,10 @@ class Tokenizer:
     def protect(self, text: str) -> str:
         return self._typed.sub(self._mark, text)
 
+    def with_marks_restored(self, text: str) -> str:
+        """A template that writes text as ASCII JSON, or as Python does, escapes the marks in it too."""
+        return text.replace(json.dumps(self._mark)[1:-1], self._mark)
+
     def unmarked(self, text: str) -> str:
         return text.replace(self._mark, "")
 
@@ -86,10 +98,9 @@ class Tokenizer:
         known = [id_ for id_ in ids if id_ not in self._real_ids]
         return str(self._backend.decode(known, skip_special_tokens=not controls))
 
-    def decode_with(self, shown: Collection[str], ids: Sequence[int]) -> str:
-        """With those of the control tokens that are `shown`."""
-        kept = [id_ for id_ in ids if id_ not in self._controls or self._controls[id_] in shown]
-        return self.decode(kept, controls=True)
+    def decode_without(self, hidden: Collection[int], ids: Sequence[int]) -> str:
+        """Decode with every special token that is not `hidden`."""
+        return self.decode([id_ for id_ in ids if id_ not in hidden], controls=True)
 
 
 def required_id(backend: Any, token: str) -> int:

@@ -177,6 +177,13 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
+class ExtraArguments(Strict):
+    """What vLLM hands to its plug-ins. These are the arguments of MinerU's."""
+
+    no_repeat_ngram_size: int = 0  # 0 or less is off
+    debug: Any = None  # only makes the plug-in log
+
+
 class Seeing(Strict):
     do_sample_frames: Literal[True] = Field(True, exclude=True)
     max_pixels: PositiveInt | None = None
@@ -200,6 +207,7 @@ class Request(Strict):
     prompt_cache_retention: Any = None
     request_id: Any = None
     cache_prompt: Any = None
+    priority: Any = None
 
 
 class Generation(Request):
@@ -229,7 +237,9 @@ class Generation(Request):
     ignore_eos: bool = False
     stop_token_ids: Annotated[list[NonNegativeInt], Field(max_length=64)] = []
     min_tokens: Literal[0] = 0
-    skip_special_tokens: Literal[True] = True
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool | None = None
+    vllm_xargs: ExtraArguments = ExtraArguments()
     guided_regex: str | None = None
     guided_choice: Annotated[list[str], Field(min_length=1)] | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")

@@ -1,14 +1,14 @@
 """What the routes share: the model, its limits, and the way from a request's fields to jobs."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from foveal.api.model import Model
 from foveal.api.settings import RequestSettings, checked, stated
 from foveal.engine.job import Job
-from foveal.engine.sampling import Sampler
+from foveal.engine.sampling import Logits, NoRepeatNgram, Sampler
 from foveal.progress import log
 from foveal.prompt import grammars
 from foveal.prompt.grammars import Grammar
@@ -84,6 +84,8 @@ class Service:
             "top_k": request.top_k and max(request.top_k, 0),
             "max_tokens": room if limit < 0 else min(limit, room),
             "stop": request.stop or None,
+            "include_stop_str_in_output": request.include_stop_str_in_output,
+            "skip_special_tokens": request.skip_special_tokens,
             "schema": grammar,
         }
         settings, jobs = checked(RequestSettings, self.model._manifest.sampling | stated(options)), []
@@ -93,19 +95,14 @@ class Service:
         ]
         for choice in range(request.n):
             seed = None if request.seed in (None, -1) else ((request.seed or 0) + choice) % (1 << 64)
-            sampler = Sampler(
+            choose: Callable[[Logits], int] = Sampler(
                 settings.model_copy(update={"seed": seed}), self.prompts.penalised(prompt), request.logit_bias
             )
-            detokenizer = self.prompts.detokenizer(prompt, settings.stop, shown, raw=raw)
+            if (size := request.vllm_xargs.no_repeat_ngram_size) > 0:
+                choose = NoRepeatNgram(choose, size)
             jobs.append(
                 self.model._job_of(
-                    prompt,
-                    settings,
-                    started,
-                    sampler,
-                    detokenizer=detokenizer,
-                    logprobs=logprobs,
-                    stops=stops,
+                    prompt, settings, started, choose, shown=shown, raw=raw, logprobs=logprobs, stops=stops
                 )
             )
         return jobs
