@@ -53,7 +53,7 @@ def test_wrong_tensors(change, message, checkpoint):
             {"model_type": "mamba"},
             "The known ones are: colqwen2, hyperclovax_vision_v2, idefics3, llama, qwen, qwen2",
         ),
-        ({"hidden_size": ...}, "hidden_size is missing"),
+        ({"hidden_size": ...}, "has shape [384, 64], but the config needs [384, 4096]"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"rms_norm_eps": None}, "rms_norm_eps is None"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),

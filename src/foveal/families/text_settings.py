@@ -1,18 +1,26 @@
 """The config of a Llama-style decoder, alone or inside a vision model.
 
-Sizes must be stated. Any other absent value is the default of that model's class in transformers.
+An absent value is the default of that model's class in transformers, so each subclass states its own sizes.
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import Activation, DecoderConfig, DecoderNames
 from foveal.families.rope_settings import RopeSettings, gather_rope_settings
 from foveal.manifest import Count
 
 TEXT_MODEL_NAMES = DecoderNames(body="model", head="lm_head")
+
+_Settings = TypeVar("_Settings", bound=BaseModel)
+# A part of a config, such as vision_config. One that is absent or null has all of its defaults.
+Section = Annotated[
+    _Settings,
+    BeforeValidator(lambda stated: {} if stated is None else stated),
+    Field(default=None, validate_default=True),
+]
 
 
 class TextSettings(BaseModel, ABC):
@@ -83,6 +91,11 @@ class LlamaSettings(TextSettings):
     default_theta = 10_000.0
 
     model_type: Literal["llama"] = "llama"
+    vocab_size: PositiveInt = 32_000
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 11_008
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
     num_key_value_heads: PositiveInt | None = None
     max_position_embeddings: PositiveInt = 2048
     attention_bias: bool = False
@@ -97,6 +110,11 @@ class LlamaSettings(TextSettings):
 class Qwen2Settings(TextSettings):
     default_theta = 10_000.0
 
+    vocab_size: PositiveInt = 151_936
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 22_016
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
     use_sliding_window: Literal[False] = False

@@ -10,7 +10,7 @@ from foveal.errors import ModelError
 from foveal.families.family import Blueprint, ReferenceForm, Vision
 from foveal.families.hyperclovax.inputs import MimeInputs
 from foveal.families.qwen_tower.config import WindowedTowerSettings, input_fields
-from foveal.families.text_settings import LlamaSettings
+from foveal.families.text_settings import LlamaSettings, Section
 from foveal.prompt.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ class DecoderSettings(LlamaSettings):
 
 
 class Settings(BaseModel):
-    text_config: DecoderSettings
-    vision_config: WindowedTowerSettings
+    text_config: Section[DecoderSettings]
+    vision_config: Section[WindowedTowerSettings]
     tie_word_embeddings: bool = True
 
 
@@ -94,7 +94,7 @@ def _takes_only_urls(checkpoint: "Checkpoint") -> bool:
 
 def _reference(config: dict[str, Any], inputs: MimeInputs) -> ReferenceForm:
     if config["model_type"] != MODEL_TYPE:
-        text = {"use_post_norm": False} | config["text_config"]
+        text = {"use_post_norm": False} | (config.get("text_config") or {})
         config = config | {"model_type": MODEL_TYPE, "text_config": text}
     return ReferenceForm(
         config=config, renames={r"^model\.mm_projector": "model.projector"}, own_parts=inputs.by_url

@@ -1,17 +1,17 @@
 """How the checkpoint's settings read. An absent value is the default of its class in transformers."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from PIL.Image import Resampling
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, field_validator
 
 from foveal.architecture import Activation, DecoderNames, TowerConfig
 from foveal.errors import ModelError
 from foveal.families.family import Blueprint, Vision
 from foveal.families.idefics3.inputs import FrameSettings, TiledInputs
 from foveal.families.processor_settings import ColourSettings
-from foveal.families.text_settings import LlamaSettings
+from foveal.families.text_settings import LlamaSettings, Section
 from foveal.manifest import Count
 
 if TYPE_CHECKING:
@@ -42,10 +42,16 @@ class VisionSettings(BaseModel):
 
 
 class Settings(BaseModel):
-    text_config: LlamaSettings
-    vision_config: VisionSettings
+    text_config: LlamaSettings = Field(default=None, validate_default=True)
+    vision_config: Section[VisionSettings]
     scale_factor: PositiveInt = 2
     tie_word_embeddings: bool | None = None
+
+    @field_validator("text_config", mode="before")
+    @classmethod
+    def _default_decoder(cls, stated: Any) -> Any:
+        """transformers uses this epsilon, in place of Llama's, only if the whole section is absent."""
+        return {"rms_norm_eps": 1e-5} if stated is None else stated
 
 
 class Edge(BaseModel):

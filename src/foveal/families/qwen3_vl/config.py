@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_vali
 from foveal.architecture import Activation, DecoderConfig, Experts
 from foveal.families.family import Blueprint
 from foveal.families.qwen3_vl.inputs import StampedInputs
-from foveal.families.qwen_tower.config import Areas, TowerSettings, VideoSettings, input_fields
+from foveal.families.qwen_tower.config import DEPTH_NAMES, Areas, TowerSettings, VideoSettings, input_fields
 from foveal.families.qwen_tower.qwen_config import Settings, ThreeAxisSettings
 from foveal.manifest import Count
 
@@ -23,7 +23,7 @@ class VisionSettings(TowerSettings):
     mlp_names = ("linear_fc1", "linear_fc2")
     merger_names = ("norm", "linear_fc1", "linear_fc2")
 
-    depth: Count = 27
+    depth: Count = Field(27, validation_alias=DEPTH_NAMES)
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt = 4304
     out_hidden_size: PositiveInt = 3584
@@ -50,6 +50,11 @@ class DenseSettings(ThreeAxisSettings):
     default_theta = 500_000.0
     default_sections = (24, 20, 20)
 
+    vocab_size: PositiveInt = 151_936
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 22_016
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
     num_key_value_heads: PositiveInt | None = 32
     head_dim: PositiveInt | None = 128
     max_position_embeddings: PositiveInt = 128_000
@@ -66,6 +71,10 @@ class DenseSettings(ThreeAxisSettings):
 
 
 class MixtureSettings(DenseSettings):
+    hidden_size: PositiveInt = 2048
+    intermediate_size: PositiveInt = 5632
+    num_hidden_layers: Count = 24
+    num_attention_heads: Count = 16
     num_key_value_heads: PositiveInt | None = 16
     head_dim: PositiveInt | None = None
     hidden_act: Literal["silu"] = "silu"

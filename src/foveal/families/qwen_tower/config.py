@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
 
 NORM_EPS = 1e-6
+DEPTH_NAMES = AliasChoices("depth", "num_hidden_layers")
 
 
 class AxialRope(BaseModel):
@@ -29,8 +30,8 @@ class TowerSettings(BaseModel, ABC):
     mlp_names: ClassVar[tuple[str, ...]]  # in, then out; a gated MLP has its gate before them
     merger_names: ClassVar[tuple[str, str, str]] = ("ln_q", "mlp.0", "mlp.2")
 
-    depth: Count = 32
-    num_heads: PositiveInt = 16
+    depth: Count = Field(32, validation_alias=DEPTH_NAMES)
+    num_heads: PositiveInt = Field(16, validation_alias=AliasChoices("num_heads", "num_attention_heads"))
     hidden_act: Activation
     in_channels: Literal[3] = Field(3, validation_alias=AliasChoices("in_channels", "in_chans"))
     patch_size: PositiveInt = 14

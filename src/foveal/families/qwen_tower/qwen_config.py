@@ -10,7 +10,8 @@ from foveal.architecture import DecoderNames, Naming
 from foveal.families.family import Blueprint, RetrieverForm, Vision
 from foveal.families.qwen_tower.config import TowerSettings
 from foveal.families.qwen_tower.inputs import PatchInputs
-from foveal.families.text_settings import Qwen2Settings, TextSettings
+from foveal.families.text_settings import Qwen2Settings, Section, TextSettings
+from foveal.manifest import Count
 
 if TYPE_CHECKING:
     from foveal.graph.builder import Graph
@@ -54,6 +55,11 @@ class ThreeAxisSettings(TextSettings):
 class Qwen2VlTextSettings(ThreeAxisSettings, Qwen2Settings):
     default_theta = 1_000_000.0
 
+    vocab_size: PositiveInt = 152_064
+    hidden_size: PositiveInt = 8192
+    intermediate_size: PositiveInt = 29_568
+    num_hidden_layers: Count = 80
+    num_attention_heads: Count = 64
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 32768
     rms_norm_eps: PositiveFloat = 1e-5
@@ -65,7 +71,7 @@ Tower = TypeVar("Tower", bound=TowerSettings)
 
 class Settings(BaseModel, Generic[Text, Tower]):
     text_config: Text
-    vision_config: Tower
+    vision_config: Section[Tower]
     tie_word_embeddings: bool | None = None
 
     @model_validator(mode="before")

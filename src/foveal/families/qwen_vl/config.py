@@ -58,11 +58,11 @@ class VisualSettings(BaseModel):
 
 
 class Settings(BaseModel):
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt  # of the gate and the layer beside it, together
-    num_hidden_layers: Count
-    num_attention_heads: Count
+    vocab_size: PositiveInt = 151_936
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 22_016  # of the gate and the layer beside it, together
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
     kv_channels: Count = Field(128, multiple_of=8)
     layer_norm_epsilon: PositiveFloat = 1e-6
     max_position_embeddings: PositiveInt = 8192
