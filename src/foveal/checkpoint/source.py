@@ -105,17 +105,21 @@ class Checkpoint:
 
     def processor(self, medium: Literal["image", "video"]) -> dict[str, Any]:
         """The settings of the image or video processor, from the first file that transformers would use."""
-        for layer in self.layers():
-            both = layer.settings(_Processors, "processor_config.json")
-            nested = both.video_processor if medium == "video" else both.image_processor
-            own = layer.json("video_preprocessor_config.json") if medium == "video" else None
-            if stated := nested or own:
-                return stated
-            if medium == "image" and (stated := layer.json("preprocessor_config.json")):
-                return stated
+        if stated := self.own_processor(medium):
+            return stated
         if medium == "video":
             return self.json("preprocessor_config.json") or self.processor("image")
         raise ModelError(f"{self.name} has no preprocessor_config.json. Copy it from the base model.")
+
+    def own_processor(self, medium: Literal["image", "video"]) -> dict[str, Any]:
+        """As `processor`, but empty where videos only borrow the settings of pictures."""
+        file = "video_preprocessor_config.json" if medium == "video" else "preprocessor_config.json"
+        for layer in self.layers():
+            both = layer.settings(_Processors, "processor_config.json")
+            nested = both.video_processor if medium == "video" else both.image_processor
+            if stated := nested or layer.json(file):
+                return stated
+        return {}
 
     def lora(self) -> LoraSettings | None:
         present = self.file(ADAPTER_CONFIG)

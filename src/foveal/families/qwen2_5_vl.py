@@ -8,7 +8,7 @@ from pydantic import PositiveFloat
 
 from foveal.families.family import Blueprint, Family
 from foveal.families.qwen_tower.config import WindowedTowerSettings, input_fields
-from foveal.families.qwen_tower.inputs import ThreeAxisInputs
+from foveal.families.qwen_tower.inputs import CappedInputs
 from foveal.families.qwen_tower.qwen_config import COLQWEN, Qwen2VlTextSettings, Settings
 from foveal.media.outline import Outline, Size
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from foveal.families.genai import GenaiVision
 
 
-class TimedInputs(ThreeAxisInputs):
+class TimedInputs(CappedInputs):
     tokens_per_second: PositiveFloat
 
     def box_space(self, outline: Outline) -> Size | None:

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 from foveal.architecture import Activation
 from foveal.families.family import Blueprint, Family
 from foveal.families.qwen_tower.config import TowerSettings, input_fields
-from foveal.families.qwen_tower.inputs import ThreeAxisInputs
+from foveal.families.qwen_tower.inputs import CappedInputs
 from foveal.families.qwen_tower.qwen_config import COLQWEN, Qwen2VlTextSettings, Settings
 
 if TYPE_CHECKING:
@@ -31,13 +31,13 @@ class VisionSettings(TowerSettings):
 def read(checkpoint: "Checkpoint") -> Blueprint:
     kind = Settings[Qwen2VlTextSettings, VisionSettings]
     settings = checkpoint.settings(kind)
-    return settings.blueprint(ThreeAxisInputs(**input_fields(checkpoint, settings.vision_config)))
+    return settings.blueprint(CappedInputs(**input_fields(checkpoint, settings.vision_config)))
 
 
-def genai(inputs: ThreeAxisInputs) -> "GenaiVision":
+def genai(inputs: CappedInputs) -> "GenaiVision":
     from foveal.families.qwen_tower.genai import vision  # needed only to compile
 
     return vision(inputs, "qwen2_5_vl", tokens_per_second=1)  # it refuses the type qwen2_vl
 
 
-FAMILY = Family("qwen2_vl", ("qwen2_vl",), read, ThreeAxisInputs, genai=genai, retriever=COLQWEN)
+FAMILY = Family("qwen2_vl", ("qwen2_vl",), read, CappedInputs, genai=genai, retriever=COLQWEN)

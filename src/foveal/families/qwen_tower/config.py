@@ -162,4 +162,7 @@ def input_fields(
                 f"{theirs} for its {medium} processor, but {ours} for its tower."
             )
         fields[medium] = processor.sizing()
+    own = checkpoint.own_processor("video")
+    stated = any(own.get(name) is not None for name in ("size", "max_pixels", "cap_pixels_per_frame"))
+    fields["video"] = fields["video"].model_copy(update={"limit_is_stated": stated})
     return fields

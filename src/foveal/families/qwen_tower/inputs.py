@@ -18,6 +18,8 @@ from foveal.prompt.inputs import THOUSANDTHS, Colours, Feed, Framing, Inputs, La
 
 _LOW_DETAIL_PIXELS = 512 * 512
 _MAX_ASPECT = 200
+# The caps of qwen-vl-utils, the authors' library, in visual tokens.
+_MOST_FRAME_TOKENS, _LEAST_FRAME_TOKENS, _VIDEO_TOKENS = 768, 128, 0.9 * 128_000
 
 
 class Sizing(Colours):
@@ -30,6 +32,9 @@ class VideoSizing(Sizing):
     min_frames: PositiveInt
     max_frames: PositiveInt
     token_cap: PositiveInt | None  # if the checkpoint asks for frames to shrink as their number grows
+    limit_is_stated: bool | None = (
+        None  # by the checkpoint, for videos; None in a folder of edition 6 or less
+    )
 
 
 class PatchInputs(Inputs):
@@ -99,7 +104,7 @@ class PatchInputs(Inputs):
             most = max(min(most, share), int(least * 1.05))
         return self.fit(size, framing, least, self.ceiling(framing, most))
 
-    def fit(self, size: Size, framing: Framing, least: int, most: int, count: int = 1) -> Size:
+    def fit(self, size: Size, framing: Framing, least: int, most: float, count: int = 1) -> Size:
         """The nearest size in whole visual tokens at which `count` frames have an area within the limits."""
         (width, height), unit = size, self.unit
         if max(size) / min(size) > _MAX_ASPECT:
@@ -117,7 +122,7 @@ class PatchInputs(Inputs):
             across, down = (math.ceil(side * grow / unit) for side in size)
         return across * unit, down * unit
 
-    def ceiling(self, framing: Framing, own: int, count: int = 1) -> int:
+    def ceiling(self, framing: Framing, own: float, count: int = 1) -> float:
         """The most pixels in `count` frames. The request's limit overrides the checkpoint's."""
         framing.check_room(self.unit**2, "one visual token")
         most = framing.max_pixels * count if framing.max_pixels else own
@@ -209,3 +214,25 @@ class ThreeAxisInputs(PatchInputs):
     def time_blocks(self, outline: Outline) -> Sequence[Sequence[int]]:
         """For each unbroken run of a medium's tokens, the time of each group of frames in it."""
         return [range(outline.grid[0])]
+
+
+class CappedInputs(ThreeAxisInputs):
+    """Qwen2-VL and Qwen2.5-VL publish no limit for videos, because their authors' library applies its own."""
+
+    def frame_size(self, size: Size, count: int, framing: Framing) -> Size:
+        if self._has_video_limit():
+            return super().frame_size(size, count, framing)
+        least, token = self.video.min_pixels, self.unit**2
+        share = _VIDEO_TOKENS * token / count * self.frames
+        floor = int(max(least, _LEAST_FRAME_TOKENS * token) * 1.05)
+        cap = max(min(_MOST_FRAME_TOKENS * token, share), floor)
+        return self.fit(size, framing, least, self.ceiling(framing, min(cap, self.video.max_pixels)))
+
+    def _has_video_limit(self) -> bool:
+        video, image = self.video, self.image
+        if video.token_cap:
+            return True
+        if video.limit_is_stated is not None:
+            return video.limit_is_stated
+        # An older folder does not say. Without settings of their own, its videos got the limits of pictures.
+        return (video.min_pixels, video.max_pixels) != (image.min_pixels, image.max_pixels)
