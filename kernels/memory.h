@@ -1,12 +1,15 @@
 // Memory for one run, and memory for packed weights.
 #pragma once
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <vector>
 
 #include "simd.h"
 
@@ -47,11 +50,32 @@ inline std::shared_ptr<uint32_t> weight_memory(Size words) {
   return {region, reinterpret_cast<uint32_t*>(region.get() + used - bytes)};
 }
 
-// Takes the whole pages of stored weights out of the resident set. They are packed, and never read again.
+// Linux's description of each of `count` pages, from page number `first`. It is empty if that cannot be read.
+inline std::vector<uint64_t> page_flags(Size first, Size count) {
+  std::vector<uint64_t> flags(count);
+  const Size size = sizeof(uint64_t);
+  int file = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return {};
+  if (pread(file, flags.data(), count * size, first * size) != count * size) flags.clear();
+  close(file);
+  return flags;
+}
+
+// Takes stored weights out of the resident set, once they are packed. Their values never change.
+//
+// Only pages that are mapped from a file are given back, because the next read of one loads it again. Any other page,
+// such as one of an initializer inside the graph's own file, would read as zeros to the next node that uses it.
 inline void release(const void* start, Size bytes) {
-  Size page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<Size>(start);
-  Size first = round_up(address, page), last = (address + bytes) / page * page;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+  const Size page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<Size>(start);
+  const Size first = pieces(address, page), end = (address + bytes) / page;
+  if (first >= end) return;
+  const std::vector<uint64_t> flags = page_flags(first, end - first);
+  const auto from_file = [](uint64_t entry) { return entry >> 61 & 1; };  // clear for a private copy of a file's page
+  for (auto to = flags.begin(); to != flags.end();) {
+    const auto from = std::find_if(to, flags.end(), from_file);
+    to = std::find_if_not(from, flags.end(), from_file);
+    madvise(reinterpret_cast<void*>((first + (from - flags.begin())) * page), (to - from) * page, MADV_DONTNEED);
+  }
 }
 
 // The hardware's own prefetching stops at the end of each page, and does not run far enough ahead.

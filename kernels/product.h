@@ -89,7 +89,7 @@ class ProductRun {
 
   const float* optional(ProductInput index, Size count) const {
     ort::Tensor tensor = run.input(index);
-    require(!tensor.rank || tensor.count() == count, "a bias, a gain or a residual has the wrong size");
+    require(!tensor.data || tensor.count() == count, "a bias, a gain or a residual has the wrong size");
     return tensor.as<float>();
   }
 

@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal.graph import quantize
 from foveal.runtime import kernels
+from foveal.runtime.devices.sessions import open_on_host
 
 pytestmark = pytest.mark.parametrize("build", kernels.runnable())
 seeds = st.integers(0, 1000).map(np.random.default_rng)
@@ -260,3 +262,47 @@ def test_products_with_the_blocks_of_a_table(build, random, rows, size, count, t
     inputs["table"][-1] = 11
     with pytest.raises(Exception, match="a block that is not there"):
         run(build, "TableProduct", inputs, {"transposed": int(transposed)})
+
+
+def products_over_one_weight(build, path, bits, count, *, inline):
+    """A session of `count` products that share their codes and scales, of about a megabyte."""
+    kind, codes, scales, _ = stored(normal(np.random.default_rng(0), 1024, 1024), bits)
+    x = ir.val("x", ir.DataType.FLOAT)
+    weights = [
+        ir.val(name, const_value=ir.tensor(each)) for name, each in [("codes", codes), ("scales", scales)]
+    ]
+    form = {"inputs": 1024, "rotation": 32, "before": NOTHING, "bits": bits}
+    # The unused attribute keeps ONNX Runtime from merging the nodes into one.
+    nodes = [ir.node(kind, [x, *weights], form | {"copy": at}, domain="foveal") for at in range(count)]
+    for at, node in enumerate(nodes):
+        node.outputs[0].name, node.outputs[0].dtype = f"output{at}", ir.DataType.FLOAT
+    outputs = [node.outputs[0] for node in nodes]
+    opsets = {"": 23, "foveal": 1}
+    graph = ir.Graph([x], outputs, nodes=nodes, initializers=weights, opset_imports=opsets, name=kind)
+    ir.save(ir.Model(graph, ir_version=11), path, external_data=None if inline else f"{path.name}.data")
+    return open_on_host(path, 1, library=kernels.library(build))
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize(("count", "inline"), [(1, True), (2, True), (2, False)])
+def test_packing_leaves_inline_and_shared_weights_whole(build, bits, count, inline, tmp_path):
+    feed = {"x": normal(np.random.default_rng(1), 1, 3, 1024)}
+    (alone,) = products_over_one_weight(build, tmp_path / "a.onnx", bits, 1, inline=False).run(None, feed)
+    results = products_over_one_weight(build, tmp_path / "b.onnx", bits, count, inline=inline).run(None, feed)
+    assert alone.all()
+    assert np.array_equal(results, [alone] * count)
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+def test_packed_weights_leave_the_resident_set(build, bits, tmp_path):
+    opened = products_over_one_weight(build, tmp_path / "g.onnx", bits, 1, inline=False)
+    data = tmp_path / "g.onnx.data"
+    (resident,) = (each.rss for each in psutil.Process().memory_maps() if each.path == str(data))
+    assert resident < data.stat().st_size / 10
+    del opened
+
+
+def test_a_single_number_is_not_read_as_a_whole_bias(build):
+    x, weight = np.ones((1, 1, 32), np.float32), np.ones((40, 32), np.float32)
+    with pytest.raises(Exception, match="has the wrong size"):
+        product(build, x, weight, 8, 32, bias=np.array(1, np.float32))
