@@ -94,6 +94,44 @@ def test_a_block_is_four_products_and_one_attention(int8):
         assert {node.domain for node in ir.load(portable).graph} <= {"", "com.microsoft"}
 
 
+# A kernel stands for each of these in every family.
+FUSED_AWAY = {
+    *("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "SkipSimplifiedLayerNormalization"),
+    *("GroupQueryAttention", "MultiHeadAttention", "QuickGelu", "FastGelu"),
+}
+
+
+def absorbed(path):
+    """How many norms, activations, residuals and rotary embeddings the kernels of a graph have taken in."""
+    nodes = [node for node in ir.load(tuned(path), format="protobuf").graph if node.domain == "foveal"]
+    products = [node for node in nodes if node.op_type.endswith("Product")]
+    before = Counter(node.attributes["before"].value for node in products)
+    residuals = sum(len(node.inputs) == 7 and node.inputs[6] is not None for node in products)
+    rotated = sum(any(node.inputs[3:4]) for node in nodes if node.op_type.endswith("Attention"))
+    return before[1] + before[2], before[3] + before[4], residuals, rotated
+
+
+ABSORBED = {  # by the tower, then by the decoder
+    "idefics3": [(4, 2, 4, 0), (4, 2, 4, 2)],
+    "qwen2_vl": [(4, 2, 4, 2), (4, 2, 4, 2)],
+    "qwen2_5_vl": [(6, 3, 6, 1), (4, 2, 4, 2)],
+    "qwen3_vl": [(8, 4, 8, 4), (6, 3, 6, 3)],
+    "qwen3_vl_moe": [(8, 4, 8, 4), (4, 1, 4, 3)],
+    "hyperclovax_vision_v2": [(6, 3, 6, 1), (4, 2, 0, 2)],
+    "videochat_flash": [(4, 0, 0, 0), (8, 4, 8, 4)],
+    "qwen_vl": [(6, 0, 4, 0), (4, 2, 4, 2)],
+}
+
+
+@pytest.mark.parametrize("kind", ["idefics3", *FAMILIES, *WRITERS])
+def test_every_family_is_fused_in_full(kind, vlm, qwen, tmp_path):
+    folder = foveal.export(vlm if kind == "idefics3" else qwen(kind), tmp_path)
+    graphs = [folder / "vision.onnx", folder / "decoder.onnx"]
+    for graph in graphs:
+        assert not operators(tuned(graph)).keys() & FUSED_AWAY
+    assert list(map(absorbed, graphs)) == ABSORBED[kind]
+
+
 def test_a_folder_without_tuned_graphs_runs_on_the_stock_operators(int8, monkeypatch, tmp_path):
     older = copy(int8, tmp_path / "older")
     for path in older.glob("*.kernels1"):

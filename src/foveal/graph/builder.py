@@ -12,14 +12,16 @@ from foveal.checkpoint.tensors import Tensors
 from foveal.checkpoint.weight import Floats, Weight
 from foveal.errors import ModelError
 from foveal.graph.data import Pending, Place
-from foveal.graph.fusion import Shortcut, fuse
+from foveal.graph.fusion import fuse
+from foveal.graph.patterns import CONTRIB
+from foveal.graph.shortcuts import Shortcut
 from foveal.manifest import tuned
 from foveal.options import Form, Precision
 
 Value = ir.Value
 Shape = Sequence[int | str]
 
-FUSED = "com.microsoft"
+FUSED = CONTRIB
 _OPSETS = {"": 23, FUSED: 1}
 _IR_VERSION = 11
 _ALIGNMENT = 64  # ONNX Runtime maps the data file, and its kernels load whole cache lines

@@ -1,22 +1,79 @@
-"""Turns a portable graph into one for Foveal's CPU kernels. Both read the same file of weights."""
+"""Turns a portable graph into one for Foveal's CPU kernels. Both read the same file of weights.
+
+A kernel takes over a node only if one of the patterns here describes the whole node. A node with any other
+attribute, input or output stays a stock operator.
+"""
 
 import math
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
+from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from foveal.manifest import TUNED_HEAD_STEP
+from foveal.graph.patterns import CONTRIB, Op, anything, attributes_of, constant_of, made_by
+from foveal.graph.shortcuts import Shortcut
+from foveal.manifest import TUNED_HEAD_STEP, cache_names, never
 
 DOMAIN = "foveal"
 
 _PRODUCTS = ("RowProduct", "BlockProduct")
-_GAIN, _SHIFT, _ADDEND = 4, 5, 6  # among a product's inputs
+_SCALES, _GAIN, _SHIFT, _ADDEND = 2, 4, 5, 6  # among a product's inputs
 _ANGLES = 3  # among an attention's: the query's cosines and sines, then the key's
+_NEW_LENGTHS = 16  # among GroupQueryAttention's
 _GELU = 2 * math.sqrt(2 / math.pi)  # in its tanh form
+
+_ANY = anything
+_ZERO = (None, 0)  # an attribute whose default is 0
+
+_ADD, _MUL = Op("Add", _ANY, _ANY), Op("Mul", _ANY, _ANY)
+_SKIP_NORM = Op(
+    "SkipSimplifiedLayerNormalization", _ANY, _ANY, _ANY, domain=CONTRIB, outputs=(0, 3), epsilon=_ANY
+)
+_ACTIVATIONS = (
+    Op("QuickGelu", _ANY, domain=CONTRIB, alpha=_ANY),
+    Op("FastGelu", _ANY, domain=CONTRIB),
+    Op("Gelu", _ANY, approximate="tanh"),
+)
+_SPLIT = Op("Split", _ANY, lambda widths: constant_of(widths) is not None, outputs=(0, 1, 2), axis=-1)
+_TOWER_ATTENTIONS = (
+    Op("Attention", _ANY, _ANY, _ANY, q_num_heads=_ANY, kv_num_heads=_ANY, is_causal=_ZERO, softcap=_ZERO),
+    Op("MultiHeadAttention", _ANY, _ANY, _ANY, domain=CONTRIB, num_heads=_ANY, unidirectional=_ZERO),
+    Op(
+        "MultiHeadAttention",
+        *(_ANY, _ANY, _ANY, None),
+        lambda mask: mask.shape is not None and mask.shape.rank() == 1,  # each row's count of real keys
+        domain=CONTRIB,
+        num_heads=_ANY,
+        unidirectional=_ZERO,
+        mask_filter_value=lambda value: value <= never(in_f16=True),  # the kernel leaves masked keys out
+    ),
+)
+
+
+def _is_cache(value: ir.Value) -> bool:
+    """Whether it is a part of the KV cache that the kernel can lay out in its own way."""
+    size = value.shape[-1] if value.shape else None
+    alone = value.is_graph_input() and len(value.uses()) == 1
+    return alone and isinstance(size, int) and size % TUNED_HEAD_STEP == 0
+
+
+_DECODER_ATTENTION = Op(
+    "GroupQueryAttention",
+    *(_ANY, _ANY, _ANY, _is_cache, _is_cache, _ANY, _ANY, *[None] * 9, _ANY),
+    domain=CONTRIB,
+    outputs=(0, 1, 2),
+    num_heads=_ANY,
+    kv_num_heads=_ANY,
+    scale=lambda scale: scale != 0,  # the stock operator reads 0 as its default scale
+    local_window_size=(None, -1),
+    softcap=_ZERO,
+    do_rotary=_ZERO,
+)
 
 
 class _Before(IntEnum):
@@ -29,24 +86,14 @@ class _Before(IntEnum):
     GATED_ACTIVATION = 4
 
 
-@dataclass(frozen=True)
-class Shortcut:
-    """One of the kernels, which gives `result` in place of the stock nodes that lead to it."""
-
-    result: ir.Value
-    kind: str
-    inputs: Sequence[ir.Value | None]  # of a product with weights: x, codes, scales and bias
-    attributes: Mapping[str, int]
-
-
 def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
-    """Rewrite `model` in place. False if the kernels cannot run it."""
+    """Rewrite `model` in place. False if the kernels cannot run it, and then it is unchanged."""
     graph = model.graph
-    caches = [node.inputs[3] for node in graph if node.op_type == "GroupQueryAttention"]
-    if any(_head_size(cache) % TUNED_HEAD_STEP for cache in caches):
+    if not _can_hold_whole_cache(graph):
         return False
     graph.opset_imports[DOMAIN] = 1
-    for each in reversed(shortcuts):  # one can read the result of the one before
+    exact = [each for each in shortcuts if each.is_exact()]
+    for each in reversed(exact):  # one can read the result of the one before
         inputs, attributes = each.inputs, each.attributes
         if each.kind in _PRODUCTS:
             inputs, attributes = [*inputs, None, None, None], {**attributes, "before": _Before.NOTHING.value}
@@ -60,37 +107,66 @@ def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
     return True
 
 
+def _can_hold_whole_cache(graph: ir.Graph) -> bool:
+    """The runtime gives every layer of a fused graph the kernels' KV cache, which no stock operator can read.
+
+    So if one layer's attention must stay stock, the whole graph does.
+    """
+    written = [
+        value.producer()
+        for value in graph.outputs
+        for _, present in cache_names("*")
+        if fnmatchcase(value.name or "", present)
+    ]
+    return all(
+        node is not None
+        and _DECODER_ATTENTION.matches(node)
+        and len(node.outputs) == 3
+        and not any(cache.uses() for cache in node.outputs[1:])
+        for node in (*written, *(node for node in graph if node.op_type == "GroupQueryAttention"))
+    )
+
+
 def _part_skip_norm(node: ir.Node) -> None:
     """The sum joins the product before it, and the norm the one after."""
-    if node.op_type == "SkipSimplifiedLayerNormalization":
-        stream, delta, gain = node.inputs
+    if _SKIP_NORM.matches(node):
+        stream, delta, gain = node.inputs[:3]
         total = ir.node("Add", [stream, delta])
-        norm = ir.node("RMSNormalization", [total.outputs[0], gain], _attributes(node))
-        old, new = [node.outputs[0], node.outputs[-1]], [norm.outputs[0], total.outputs[0]]
-        _swap(node, [total, norm], old[: len(node.outputs)], new[: len(node.outputs)])
+        norm = ir.node("RMSNormalization", [total.outputs[0], gain], attributes_of(node))
+        old = [node.outputs[0], *node.outputs[3:]]
+        _swap(node, [total, norm], old, [norm.outputs[0], total.outputs[0]][: len(old)])
 
 
 def _take_norm(node: ir.Node) -> None:
-    kinds = {"RMSNormalization": _Before.RMS_NORM, "LayerNormalization": _Before.LAYER_NORM}
-    if node.op_type in _PRODUCTS and (norm := _made_by(node.inputs[0], *kinds)):
-        node.resize_inputs(_ADDEND + 1)
-        for index, value in zip((0, _GAIN, _SHIFT), norm.inputs, strict=False):
-            node.replace_input_with(index, value)
-        _set(node, before=kinds[norm.op_type].value, epsilon=_attributes(norm)["epsilon"])
+    if not _is_bare_product(node):
+        return
+
+    def per_channel(weight: ir.Value) -> bool:
+        return weight.shape == [attributes_of(node)["inputs"]]
+
+    form: dict[str, Any] = {"epsilon": _ANY, "axis": (None, -1), "stash_type": (None, 1)}
+    for before, pattern in [
+        (_Before.RMS_NORM, Op("RMSNormalization", _ANY, per_channel, **form)),
+        (_Before.LAYER_NORM, Op("LayerNormalization", _ANY, per_channel, (None, per_channel), **form)),
+    ]:
+        if norm := made_by(node.inputs[0], pattern):
+            node.resize_inputs(_ADDEND + 1)
+            for index, value in zip((0, _GAIN, _SHIFT), norm.inputs, strict=False):
+                node.replace_input_with(index, value)
+            _set(node, before=before.value, epsilon=attributes_of(norm)["epsilon"])
+            return
 
 
 def _take_activation(node: ir.Node) -> None:
-    if node.op_type not in _PRODUCTS:
+    if not _is_bare_product(node):
         return
-    gate = _made_by(node.inputs[0], "Mul")
-    activation = _made_by((gate or node).inputs[0], "QuickGelu", "FastGelu", "Gelu")
-    if not activation or (
-        activation.op_type == "Gelu" and _attributes(activation).get("approximate") != "tanh"
-    ):
+    gate = made_by(node.inputs[0], _MUL)
+    if not (activation := made_by((gate or node).inputs[0], *_ACTIVATIONS)):
         return
     source = activation.inputs[0]
     if gate:
-        split = _made_by(source, "Split")
+        halves = np.array([attributes_of(node)["inputs"]] * 2)
+        split = made_by(source, Op("Split", _ANY, halves, outputs=(0, 1), axis=-1))
         if not split or tuple(split.outputs) != (source, gate.inputs[1]):
             return
         source = split.inputs[0]
@@ -99,45 +175,75 @@ def _take_activation(node: ir.Node) -> None:
     _set(
         node,
         before=(_Before.GATED_ACTIVATION if gate else _Before.ACTIVATION).value,
-        linear=_attributes(activation)["alpha"] if quick else _GELU,
+        linear=attributes_of(activation)["alpha"] if quick else _GELU,
         cubic=0.0 if quick else 0.044715 * _GELU,
     )
 
 
 def _take_residual(node: ir.Node) -> None:
-    product = node.op_type == "Add" and _made_by(node.inputs[1], *_PRODUCTS)
-    if product and len(product.outputs[0].uses()) == 1:
-        inputs = [*product.inputs, *[None] * _ADDEND]
-        if inputs[_ADDEND] is None:
-            _replace(node, product.op_type, [*inputs[:_ADDEND], node.inputs[0]], _attributes(product))
-
-
-def _replace_attention(node: ir.Node) -> None:
-    """The kernels apply the rotary angles, and read the heads from where the product left them."""
-    unmasked = (node.domain, node.op_type, len(node.inputs)) == ("", "Attention", 3)
-    if not unmasked and node.op_type not in ("MultiHeadAttention", "GroupQueryAttention"):
+    """The kernel cannot broadcast. So it adds only the stream that the product was computed from."""
+    if not _ADD.matches(node):
         return
-    stock = _attributes(node)
-    stock.setdefault("num_heads", stock.get("q_num_heads"))
-    inputs: list[ir.Value | None] = [*node.inputs[:3], None, None, None, None]
-    attributes: dict[str, Any] = {"heads": stock["num_heads"], "head_size": 0}
-    for index, name in enumerate(("query", "key", "value")):
-        if rotary := _made_by(inputs[index], "RotaryEmbedding"):
-            inputs[index], inputs[_ANGLES + 2 * index], inputs[_ANGLES + 2 * index + 1] = rotary.inputs
-        attributes[f"{name}_start"] = 0
-        if split := _made_by(inputs[index], "Split"):
-            widths, part = _values(split.inputs[1]), list(split.outputs).index(inputs[index])  # type: ignore[arg-type]
-            inputs[index], attributes[f"{name}_start"] = split.inputs[0], sum(widths[:part])
-            attributes["head_size"] = widths[part] // stock.get(index and "kv_num_heads", stock["num_heads"])
-    if node.op_type != "GroupQueryAttention":
+    stream, result = node.inputs
+    assert stream is not None and result is not None
+    product = result.producer()
+    if product is None or not _is_product(product) or len(result.uses()) > 1 or result.is_graph_output():
+        return
+    inputs = [*product.inputs, *[None] * _ADDEND]
+    if inputs[_ADDEND] is None and not stream.is_initializer() and _is_computed_from(result, stream):
+        _replace(node, product.op_type, [*inputs[:_ADDEND], stream], attributes_of(product))
+
+
+def _replace_tower_attention(node: ir.Node) -> None:
+    if not any(each.matches(node) for each in _TOWER_ATTENTIONS):
+        return
+    stock = attributes_of(node)
+    heads = stock.get("num_heads") or stock["q_num_heads"]
+    widths = set(map(_width, node.inputs[:3]))  # the kernel has one head size for all three
+    if stock.get("kv_num_heads", heads) == heads and len(widths) == 1 and None not in widths:
+        inputs, attributes = _heads(node, heads, heads)
         _replace(node, "Attention", [*inputs, *node.inputs[4:5]], attributes)
+
+
+def _replace_decoder_attention(node: ir.Node) -> None:
+    if not _DECODER_ATTENTION.matches(node):
         return
+    stock = attributes_of(node)
+    inputs, attributes = _heads(node, stock["num_heads"], stock["kv_num_heads"])
     keys, values, last_indices = node.inputs[3:6]
     for cache in (keys, values, *node.outputs[1:]):
         assert cache is not None
         cache.dtype = ir.DataType.FLOAT16
     attributes |= {"kv_heads": stock["kv_num_heads"], "scale": stock["scale"]}
-    _replace(node, "CachedAttention", [*inputs, keys, values, node.inputs[-1], last_indices], attributes)
+    inputs += [keys, values, node.inputs[_NEW_LENGTHS], last_indices]
+    _replace(node, "CachedAttention", inputs, attributes, outputs=3)
+
+
+def _heads(attention: ir.Node, heads: int, kv_heads: int) -> tuple[list[ir.Value | None], dict[str, Any]]:
+    """The inputs and attributes that both attention kernels have.
+
+    They apply the rotary angles, and read the heads from where the product left them.
+    """
+    inputs: list[ir.Value | None] = [*attention.inputs[:3], None, None, None, None]
+    attributes: dict[str, Any] = {"heads": heads, "head_size": 0}
+    for index, (name, count) in enumerate([("query", heads), ("key", kv_heads), ("value", kv_heads)]):
+        whole_heads = Op(
+            "RotaryEmbedding",
+            _ANY,
+            _ANY,
+            _ANY,
+            num_heads=count,
+            interleaved=_ZERO,
+            rotary_embedding_dim=_ZERO,
+        )
+        if name != "value" and (rotary := made_by(inputs[index], whole_heads)):
+            inputs[index], inputs[_ANGLES + 2 * index], inputs[_ANGLES + 2 * index + 1] = rotary.inputs[:3]
+        attributes[f"{name}_start"] = 0
+        if split := made_by(inputs[index], _SPLIT):
+            widths, part = constant_of(split.inputs[1]).tolist(), [*split.outputs, None].index(inputs[index])
+            inputs[index], attributes[f"{name}_start"] = split.inputs[0], sum(widths[:part])
+            attributes["head_size"] = widths[part] // count
+    return inputs, attributes
 
 
 _REWRITES: tuple[Callable[[ir.Node], None], ...] = (
@@ -145,13 +251,48 @@ _REWRITES: tuple[Callable[[ir.Node], None], ...] = (
     _take_norm,
     _take_activation,
     _take_residual,
-    _replace_attention,
+    _replace_tower_attention,
+    _replace_decoder_attention,
 )
 
 
-def _made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
-    node = value.producer() if value is not None else None
-    return node if node is not None and node.op_type in kinds else None
+def _is_product(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type in _PRODUCTS
+
+
+def _is_bare_product(node: ir.Node) -> bool:
+    """A kernel does only one thing to its input first."""
+    return _is_product(node) and attributes_of(node)["before"] == _Before.NOTHING
+
+
+def _is_computed_from(value: ir.Value, source: ir.Value) -> bool:
+    waiting, seen = deque([value]), {value}
+    while waiting and source not in seen:
+        if node := waiting.popleft().producer():
+            found = {each for each in node.inputs if each is not None} - seen
+            seen |= found
+            waiting += found
+    return source in seen
+
+
+def _width(value: ir.Value | None) -> int | None:
+    """The size of the last axis, or None if the graph does not show it."""
+    if value is None:
+        return None
+    if value.shape and isinstance(size := value.shape[-1], int):
+        return size
+    if (node := value.producer()) is None:
+        return None
+    if _is_product(node):
+        scales = node.inputs[_SCALES]
+        assert scales is not None and scales.shape is not None
+        return int(scales.shape.numpy()[0])
+    if _SPLIT.matches(node):
+        return int(constant_of(node.inputs[1])[node.outputs.index(value)])
+    if node.op_type == "Reshape" and (shape := constant_of(node.inputs[1])) is not None and shape[-1] > 0:
+        return int(shape[-1])
+    keeps_width = node.op_type in ("RotaryEmbedding", "RMSNormalization", "LayerNormalization")
+    return _width(node.inputs[0]) if keeps_width or Op("Gather", _ANY, _ANY).matches(node) else None
 
 
 def _maker(value: ir.Value) -> ir.Node:
@@ -160,30 +301,20 @@ def _maker(value: ir.Value) -> ir.Node:
     return node
 
 
-def _values(constant: ir.Value | None) -> list[int]:
-    assert constant is not None and constant.const_value is not None
-    return list(map(int, constant.const_value.numpy()))
-
-
-def _head_size(cache: ir.Value | None) -> int:
-    assert cache is not None and cache.shape is not None
-    return int(str(cache.shape[-1]))
-
-
-def _attributes(node: ir.Node) -> dict[Any, Any]:
-    return {name: attribute.value for name, attribute in node.attributes.items()}
-
-
 def _set(node: ir.Node, **values: float) -> None:
     for attribute in ir.convenience.convert_attributes(values):
         node.attributes[attribute.name] = attribute
 
 
 def _replace(
-    old: ir.Node, kind: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any]
+    old: ir.Node,
+    kind: str,
+    inputs: Sequence[ir.Value | None],
+    attributes: Mapping[str, Any],
+    outputs: int = 1,
 ) -> None:
-    new = ir.node(kind, inputs, attributes, domain=DOMAIN, num_outputs=len(old.outputs))
-    _swap(old, [new], old.outputs, new.outputs)
+    new = ir.node(kind, inputs, attributes, domain=DOMAIN, num_outputs=outputs)
+    _swap(old, [new], old.outputs[:outputs], new.outputs)
 
 
 def _swap(old: ir.Node, new: Sequence[ir.Node], results: Sequence[ir.Value], by: Sequence[ir.Value]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from foveal.architecture import DecoderConfig
 from foveal.buckets import BLOCK
 from foveal.graph.builder import FUSED, Graph, Value
-from foveal.graph.fusion import Shortcut
+from foveal.graph.shortcuts import Shortcut
 from foveal.manifest import TUNED_HEAD_STEP, block_type, cache_names
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from foveal.checkpoint.weight import Floats, Weight, stack
 from foveal.graph import quantize
 from foveal.graph.builder import FUSED, Graph, Value, narrow
-from foveal.graph.fusion import Shortcut
+from foveal.graph.shortcuts import Shortcut
 from foveal.layers.residual import Residual
 
 # Blocks of 128 prefill a little faster, but their kernel rounds a row differently alone and in a batch.
