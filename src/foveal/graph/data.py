@@ -4,7 +4,6 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,23 +55,38 @@ class Pending:
 def writing_all(pending: Sequence[Pending], wrote: Callable[[int], object]) -> Iterator[None]:
     """They are written while the block runs, and are whole when it ends."""
     ended = threading.Event()
+    errors: list[BaseException] = []
+    # The largest go first, so that none is left to one thread at the end.
+    ordered = iter(sorted(pending, key=lambda each: each.places[0].length, reverse=True))
 
     def go_on(count: int) -> None:
         if ended.is_set():
             raise InterruptedError
         wrote(count)
 
+    def work() -> None:
+        try:
+            while not ended.is_set() and (each := next(ordered, None)):
+                each.write(go_on)
+        except BaseException as error:
+            errors.append(error)
+            ended.set()
+
     for file in {each.file for each in pending}:
         file.touch()
-    # The largest go first, so that none is left to one thread at the end.
-    ordered = sorted(pending, key=lambda each: each.places[0].length, reverse=True)
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    # These are plain threads, because a ThreadPoolExecutor refuses work once the main thread has returned.
+    threads: list[threading.Thread] = []
     with threadpool_limits(1, "blas"):  # its own threads would spin on the same cores
         try:
-            writes = [pool.submit(each.write, go_on) for each in ordered]
+            for _ in range(min(os.cpu_count() or 1, _MOST_THREADS)):
+                (thread := threading.Thread(target=work, name="foveal-weights")).start()
+                threads.append(thread)
             yield
-            for each in as_completed(writes):
-                each.result()
+            for thread in threads:
+                thread.join()
         finally:
             ended.set()
-            pool.shutdown(cancel_futures=True)
+            for thread in threads:
+                thread.join()
+    if errors:
+        raise errors[0]
