@@ -1,6 +1,8 @@
 """The CUDA backend with no GPU: the CPU provider runs its graphs, on arrays that are as strict as CuPy's."""
 
 import ctypes
+import math
+import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -61,7 +63,9 @@ class OnGpu:
         self.held[...] = values
 
 
+POOL = SimpleNamespace(free_all_blocks=lambda: None)
 _CUPY = SimpleNamespace(
+    get_default_memory_pool=lambda: POOL,
     asarray=lambda array: array if isinstance(array, OnGpu) else OnGpu(array.copy()),
     ascontiguousarray=lambda array, dtype: OnGpu(np.ascontiguousarray(own(array), dtype)),
     zeros=lambda *form: OnGpu(np.zeros(*form)),
@@ -78,19 +82,71 @@ _CUPY = SimpleNamespace(
 )
 
 
+class Binding:
+    """Remembers where its inputs and outputs are, so that a test can make a replay misread or skip them."""
+
+    def __init__(self, real):
+        self.real, self.inputs, self.outputs = real, {}, {}
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def bind_input(self, name, *place):
+        self.real.bind_input(name, *place)
+        self.inputs[name] = place
+
+    def bind_output(self, name, *place):
+        self.real.bind_output(name, *place)
+        self.outputs[name] = place
+
+
+def array_at(place):
+    *_, dtype, shape, address = place
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address))
+
+
 class Replaying:
-    """A recording's number is tied to its first binding for good."""
+    """A session that treats `gpu_graph_id` as ONNX Runtime's CUDA provider does.
+
+    The first run with a number records, and ties the number to its binding and its thread for good. If that
+    run fails, the number counts as recorded all the same, and its replays compute nothing.
+    """
 
     def __init__(self, session):
-        self._session, self._recorded = session, {}
+        self._session, self._recorded, self._whole = session, {}, set()
+        self.runs = []  # each is "plain", "record" or "replay"
 
     def __getattr__(self, name):
         return getattr(self._session, name)
 
+    def io_binding(self):
+        return Binding(self._session.io_binding())
+
     def run_with_iobinding(self, binding, options):
         number = options.get_run_config_entry("gpu_graph_id")
-        assert number == "-1" or self._recorded.setdefault(number, binding) is binding
-        self._session.run_with_iobinding(binding)
+        if number == "-1":
+            self.runs.append("plain")
+            self.compute(binding)
+        elif number not in self._recorded:
+            self.runs.append("record")
+            self._recorded[number] = binding, threading.get_ident()
+            self.record(binding)
+            self._whole.add(number)
+        else:
+            self.runs.append("replay")
+            assert self._recorded[number] == (binding, threading.get_ident())
+            if number in self._whole:
+                self.replay(binding)
+
+    def compute(self, binding):
+        self._session.run_with_iobinding(binding.real)
+
+    def record(self, binding):
+        self.compute(binding)
+
+    def replay(self, binding):
+        self.compute(binding)
 
 
 class StandIn(Cuda):

@@ -1,5 +1,6 @@
 """The CUDA target."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -158,3 +159,46 @@ def test_recorded_steps_equal_plain_ones_among_prompts_and_threads(kind, load_cu
     assert model._engine.graphs.stages[0]._recordings is None
     errors = np.linalg.norm(recorded - plain, axis=-1) / np.linalg.norm(plain, axis=-1)
     assert np.median(errors, axis=1).max() < 0.01  # the median, as f16 can send a token to another expert
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", [*FAMILIES, *WRITERS])
+def test_a_real_gpus_recordings_pass_their_check(kind, qwen, caplog):
+    model = foveal.load(qwen(kind), device="cuda")
+    forced_together(model, [{"prompt": "Why?" * n, "media": [], "max_tokens": 9} for n in (1, 20, 90)])
+    assert "without CUDA graphs" not in caplog.text
+    assert model._engine.graphs.stages[0]._recordings._by_size
+
+
+@needs_gpu
+@pytest.mark.parametrize(("switch", "enabled"), [("on", "1"), ("off", "0")])
+def test_the_switch_reaches_a_real_session(switch, enabled, vlm, monkeypatch):
+    monkeypatch.setenv("FOVEAL_CUDA_GRAPHS", switch)
+    model = foveal.load(vlm, device="cuda")
+    options = model._engine.graphs.stages[0]._session.get_provider_options()
+    assert options["CUDAExecutionProvider"]["enable_cuda_graph"] == enabled
+
+
+@needs_gpu
+def test_closing_empties_cupys_pool(vlm):
+    import cupy
+
+    gc.collect()
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    before = pool.total_bytes()
+    with foveal.load(vlm, device="cuda") as model:
+        model.generate("Why?", [noise(80, 50)], max_tokens=4)
+        assert pool.total_bytes() > before
+    assert pool.total_bytes() <= before
+
+
+@needs_gpu
+def test_closing_models_spoils_no_recording_on_another_thread(vlm, caplog):
+    def use_and_close(_):
+        with foveal.load(vlm, device="cuda") as model:
+            return model.generate("Why?", max_tokens=4, temperature=0).token_ids
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(use_and_close, range(16))) == [use_and_close(0)] * 16
+    assert "without CUDA graphs" not in caplog.text

@@ -12,6 +12,7 @@ from foveal.runtime.devices.sessions import open_on_host
 class Embedding:
     def __init__(self, folder: Path, backend: Backend) -> None:
         self._backend, graph = backend, folder / EMBEDDING
+        backend.free_with(self)
         # On the host, the table is mapped, and only the rows that are looked up take memory.
         self._session = open_on_host(graph, threads=1) if backend.name == "cpu" else backend.open(graph)
 

@@ -25,6 +25,8 @@ class Graphs:
         self, folder: Path, manifest: Manifest, backends: Sequence[Backend], slots: int, context: int
     ) -> None:
         self.backend, self.tower_backend = backends[0], backends[-1]
+        for each in backends:
+            each.free_with(self)
         self.devices = [each.name for each in backends]
         self.shape = shape = manifest.decoder
         self.manifest = manifest

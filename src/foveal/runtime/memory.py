@@ -8,7 +8,7 @@ import numpy as np
 
 from foveal.errors import RequestError
 from foveal.manifest import DecoderShape, cache_names
-from foveal.runtime.devices.backend import Backend
+from foveal.runtime.devices.backend import Array, Backend, on_host
 from foveal.runtime.static.blocks import BlockMemory
 
 _GROWTH = 1024  # capacity is a multiple of this
@@ -32,6 +32,7 @@ class SlotMemory:
         self._shape = shape
         self._names = [names for layer in layers for names in cache_names(layer)]
         self._arrays: list[Any] = []
+        backend.free_with(self)
 
     def allocate(self, tokens: int) -> None:
         """Let every slot hold `tokens`. If the capacity changes, earlier bindings are void."""
@@ -71,6 +72,13 @@ class SlotMemory:
         self.lengths[slot] = 0
         for array in self._arrays:
             self._backend.discard(array, slot)
+
+    def next_keys(self, slots: Sequence[int]) -> Array:
+        """The first layer's key just past each slot's length, where a step writes it: [len(slots), values].
+
+        This is for the layout of the stock operators.
+        """
+        return np.stack([on_host(self._arrays[0][slot, :, self.lengths[slot]]).ravel() for slot in slots])
 
     def bind(self, binding: Any, slots: range) -> None:
         """Give the same memory to the graph as both its past and its present."""

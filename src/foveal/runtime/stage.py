@@ -10,19 +10,22 @@ from foveal.manifest import DecoderShape
 from foveal.runtime.devices.backend import Array, Backend, on_host
 from foveal.runtime.kernels import CACHE_TYPE
 from foveal.runtime.memory import SlotMemory
-from foveal.runtime.recordings import Recordings
+from foveal.runtime.recordings import Recordings, Step
 
 
 class Stage:
     def __init__(self, graph: Path, backend: Backend, shape: DecoderShape, layers: range, slots: int) -> None:
         self.backend, self.layers = backend, layers
+        backend.free_with(self)
         self.kernels = backend.kernels_for(graph)
         cache_type = CACHE_TYPE if self.kernels else backend.dtype
         self.memory = SlotMemory(backend, shape, layers, slots, cache_type)
         # Each session has its own threads, and those of one stage must not spin while another runs.
         busy = (backend.replays or len(shape.stages) == 1) and not shape.vector_width
         self._session = backend.open(graph, busy=busy)
-        self._recordings = Recordings(backend, self._session, self.memory) if backend.replays else None
+        self._recordings: Recordings | None = None
+        if backend.replays and busy:
+            self._recordings = Recordings(backend, self._session, self.memory, has_experts=shape.has_experts)
         self._output, self._width = "hidden_states", shape.width
         if ends := layers.stop == shape.layers:
             self._output = "vectors" if shape.vector_width else "logits"
@@ -73,15 +76,22 @@ class Stage:
         if self._state_width:
             feed["state_rows"] = np.arange(0 if kept is None else tokens, dtype=np.int64)
 
+        def run_plainly() -> Array:
+            return self._run(batch, feed | {"longest": np.array(max(after), np.int32)}, shape, kept)
+
         with self.backend.active():
             self.memory.allocate(max(*before, 1) + tokens)
             for name, values in inputs.items():
                 feed[name] = placed(self.backend.put(values), rows, len(batch), axis=0)
             if recordings:
-                result = recordings.run(batch, feed, self._output, shape, self._dtype)
+                result = recordings.run(
+                    Step(rows, batch, feed, self._output, shape, self._dtype, run_plainly)
+                )
                 result = on_host(result[0, rows]) if self._gives_logits else result[rows]
+                if not recordings.usable:
+                    self._recordings = None
             else:
-                result = self._run(batch, feed | {"longest": np.array(max(after), np.int32)}, shape, kept)
+                result = run_plainly()
                 result = result[0] if self._gives_logits else result[rows]
         self.memory.lengths[batch.start : batch.stop] = after
         if states is not None and kept is not None:

@@ -15,6 +15,7 @@ class Tower:
 
     def __init__(self, folder: Path, backend: Backend) -> None:
         self._backend = backend
+        backend.free_with(self)
         self._session = backend.open(folder / VISION)
         self._wider = folder / WIDE_VISION if (folder / WIDE_VISION).is_file() else None
 
@@ -24,5 +25,6 @@ class Tower:
             if self._wider is None or np.isfinite(features).all():
                 return features
         log.warning("The vision tower overflows in f16 on this picture, so from now on it runs in f32.")
-        self._session, self._wider = self._backend.open(self._wider), None
+        with self._backend.active():  # the old session is freed here
+            self._session, self._wider = self._backend.open(self._wider), None
         return self(feed)

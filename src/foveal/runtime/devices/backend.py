@@ -49,6 +49,9 @@ class Backend(ABC):
         """Its arrays are touched only inside this."""
         return nullcontext()
 
+    def free_with(self, owner: object) -> None:  # noqa: B027
+        """The attributes of `owner` hold sessions or arrays of this device. Free them safely when it dies."""
+
     def where(self, array: Array) -> tuple[Any, ...]:
         """As a binding of ONNX Runtime wants it."""
         return self.memory_name, self.number, array.dtype.type, array.shape, self.address(array)

@@ -3,9 +3,9 @@
 import math
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,25 @@ import numpy as np
 from foveal.errors import FovealError
 from foveal.runtime.devices.backend import Array, Backend, on_host
 from foveal.runtime.devices.sessions import open_session, ort, session_options
+from foveal.runtime.threads import ThreadPool
 
 _PROVIDER = "CUDAExecutionProvider"
 _SWITCH = "FOVEAL_CUDA_GRAPHS"
 _UNRECORDED = -1
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
-_IN_USE = threading.RLock()  # an allocation on any thread spoils a CUDA graph that is being recorded
-_RUNNER = ThreadPoolExecutor(1)  # ONNX Runtime keeps its handles and recordings for each thread
+_RUNNER_NAME = "foveal-cuda"
+_IN_USE = threading.RLock()  # allocating or freeing on any thread spoils a CUDA graph that is being recorded
+_RUNNER = ThreadPool(1, _RUNNER_NAME)  # ONNX Runtime keeps its handles and recordings for each thread
+
+
+def _unlock_after_fork() -> None:
+    """The thread that held the lock does not exist in the child."""
+    global _IN_USE
+    _IN_USE = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 class Cuda(Backend):
@@ -63,9 +75,21 @@ class Cuda(Backend):
         with _IN_USE, self._cupy.cuda.Device(self.number):
             yield
 
+    def free_with(self, owner: object) -> None:
+        """An open stream keeps a closed model's parts alive, so they can die at any time, on any thread."""
+        weakref.finalize(owner, self._free, vars(owner)).atexit = False
+
+    def _free(self, attributes: dict[str, Any]) -> None:
+        # The garbage collector can call this on the runner, while the lock's holder waits for it. That is
+        # safe without the lock, because only the runner records, and it is not recording now.
+        on_runner = threading.current_thread().name == _RUNNER_NAME
+        with nullcontext() if on_runner else _IN_USE, self._cupy.cuda.Device(self.number):
+            attributes.clear()
+            self._cupy.get_default_memory_pool().free_all_blocks()
+
     def open(self, graph: Path, *, busy: bool = False) -> Any:
         settings = {"device_id": self.number, "arena_extend_strategy": "kSameAsRequested"}
-        settings["enable_cuda_graph"] = int(busy)
+        settings["enable_cuda_graph"] = int(busy and self.replays)
         with self.active():
             session = open_session(graph, session_options(self.threads), [(_PROVIDER, settings)])
         if _PROVIDER not in session.get_providers():
