@@ -26,8 +26,15 @@ _LOCK, _UNFINISHED = ".lock", ".unfinished"
 _OWN_NAMES = {_LOCK, _UNFINISHED, DRAFT, RECORD, "files.lance", "pages.lance", "__manifest"}
 _BATCH = 128
 _COMMITS_BETWEEN_TIDYING = 100
-# Full fragments are left alone, so tidying rewrites little. Small batches bound its memory.
-_COMPACTION = {"target_rows_per_fragment": 1024, "batch_size": 32, "num_threads": 1}
+_COMPACTION = {
+    # A fragment is one data file. Only smaller ones are merged, so a new page rewrites at most this many.
+    "target_rows_per_fragment": 64,
+    # Deleting a row only marks it. Its bytes stay until its fragment is rewritten.
+    "materialize_deletions_threshold": 0.0,
+    # These two bound the memory.
+    "batch_size": 32,
+    "num_threads": 1,
+}
 
 
 Blobs = tuple[Bytes, NDArray[np.int64]]  # of some pages: their bytes, and where each starts and ends
@@ -150,14 +157,19 @@ class Store:
             self.tidy()
 
     def remove(self, digests: Collection[str]) -> None:
-        from lancedb.expr import col
-
-        if digests:
-            with self._faults():
-                self._table("pages").delete(col("digest").isin(list(digests)))
+        """Marks their pages as deleted. `tidy` then erases them."""
+        if not digests:
+            return
+        # LanceDB logs a deletion's condition, so this one names rows and not the files' hashes.
+        pages, unwanted = self.columns("digest", "_rowid").to_pydict(), set(digests)
+        rows = [
+            row for row, digest in zip(pages["_rowid"], pages["digest"], strict=True) if digest in unwanted
+        ]
+        with self._faults():
+            self._table("pages").delete(f"_rowid IN ({', '.join(map(str, rows))})")
 
     def tidy(self) -> None:
-        """Joins small commits, and frees the space of old versions and of a writer that was killed."""
+        """Merges small commits, and erases deleted rows, old versions and what a killed writer left."""
         # LanceDB warns that this can fail a reader. A search then starts again, on the new version.
         with self._faults(), warnings.catch_warnings(action="ignore", category=UserWarning):
             for name in ("files", "pages"):

@@ -55,6 +55,11 @@ def _update(store: Store, roots: Sequence[Path], embed: Embed, drop_missing: boo
 
     keys = store.columns("digest", "number").to_pydict()
     stored, counts = set(zip(keys["digest"], keys["number"], strict=True)), Counter(keys["digest"])
+    if unused := counts.keys() - found.files.values():
+        # Before the embedding, which can take hours, fail or be stopped.
+        store.remove(unused)
+        store.tidy()
+
     wanted = [
         Wanted(path, digest, number)
         for digest, (path, count) in found.documents.items()
@@ -82,7 +87,6 @@ def _update(store: Store, roots: Sequence[Path], embed: Embed, drop_missing: boo
     files = {path: digest for path, digest in found.files.items() if counts[digest]}
     if files != found.files:
         store.set_files(files)
-    store.remove(unused := counts.keys() - files.values())
     store.tidy()
     return IndexReport(
         files=len(files),
