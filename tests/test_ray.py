@@ -2,17 +2,20 @@
 
 import json
 import os
+import pickle
 import runpy
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 
 import foveal
+from foveal import notices
 from foveal.api import cluster as clusters
 from foveal.api import index as indexing
 from tests.checkpoints import noise
@@ -79,6 +82,54 @@ def test_two_nodes_give_the_same_index_though_a_worker_is_killed(two_nodes, retr
     assert len(set(loads)) == len(set(processes))
 
 
+def test_a_workers_reply_carries_its_warnings_and_its_error(caplog):
+    def work():
+        notices.warn("A font is missing.")
+        raise foveal.MediaError("It took too long.")
+
+    reply = pickle.loads(pickle.dumps(clusters._reply_of(work)))
+    caplog.clear()
+    with pytest.raises(foveal.MediaError, match="too long"):
+        reply.result()
+    assert caplog.messages == ["A font is missing."]
+
+
+@pytest.mark.proof
+def test_errors_and_warnings_of_workers_reach_the_driver(two_nodes, retriever, tmp_path, monkeypatch, caplog):
+    def embed(model, wanted, record):
+        """The second page of each file cannot be rendered, and the third comes with a warning."""
+        from foveal.api.pages import embed_wanted
+        from foveal.media.documents import Document
+
+        def page(document, at, usual=Document.page):
+            def decode():
+                if at == 1:
+                    raise foveal.MediaError("It took too long.")
+                if at == 2:
+                    notices.warn("A font is missing.")
+                return picture.decode()
+
+            return replace(picture := usual(document, at), decode=decode)
+
+        with patch.object(Document, "page", page):
+            yield from embed_wanted(model, wanted, record)
+
+    def found(loading, usual=indexing.Retriever.found):
+        notices.warn("The model is odd.")
+        return usual(loading)
+
+    monkeypatch.setattr(indexing, "embed_wanted", embed)
+    monkeypatch.setattr(indexing.Retriever, "found", found)
+    documents = write_documents(tmp_path / "documents")
+    compiled = foveal.export(retriever(), tmp_path / "col")
+    report = foveal.Index(tmp_path / "index", compiled).update([documents], ray=two_nodes)
+    assert (report.files, report.pages) == (4, 5)
+    assert sorted(report.errors) == [
+        f"Page 2 of {documents / name}: It took too long." for name in ("deep/fax.tif", "report.PDF")
+    ]
+    assert caplog.messages.count("A font is missing.") == caplog.messages.count("The model is odd.") == 1
+
+
 @pytest.mark.parametrize("where", ["two nodes", pytest.param("local", marks=pytest.mark.proof)])
 def test_a_batch_gives_the_same_answers(where, folder, model, request, tmp_path):
     address = "local" if where == "local" else request.getfixturevalue("two_nodes")
@@ -128,6 +179,54 @@ def test_the_recipe_for_replicas(two_nodes, folder, model):
             assert max(shares) < 12 and sum(shares) in (6, 12)  # each replica counts its own
         finally:
             serve.shutdown()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
+def test_replicas_reserve_the_gpus_that_they_use(folder, vlm, tmp_path, monkeypatch):
+    example, reserved = runpy.run_path(ROOT / "examples" / "ray_serve.py"), []
+    serve = example["serve"]
+
+    def deployment(usual=serve.deployment, **options):
+        reserved.append(options["ray_actor_options"]["num_gpus"])
+        return usual(**options)
+
+    monkeypatch.setattr(serve, "deployment", deployment)
+    on_cuda = foveal.export(vlm, tmp_path / "cuda", target="cuda", stages=2)
+    for arguments, gpus in [
+        ({}, 0),
+        ({"model": str(folder)}, 0),
+        ({"device": "cuda"}, 1),
+        ({"device": "cuda:0"}, 1),
+        ({"device": "cuda:1"}, 2),
+        ({"device": "cpu,cuda"}, 1),
+        ({"device": "cuda", "stages": "3"}, 3),
+        ({"device": "cpu", "tower_device": "cuda"}, 1),
+        ({"device": "cuda", "tower_device": "cuda:1"}, 2),
+        ({"model": str(on_cuda)}, 2),
+        ({"model": str(on_cuda), "device": "cuda:0"}, 1),
+    ]:
+        example["build"](arguments)
+        assert reserved.pop() == gpus, arguments
+
+
+@pytest.mark.parametrize("name", clusters._LOOPBACK_PATCHES)
+def test_no_local_cluster_starts_if_ray_lacks_what_is_patched(name, folder, monkeypatch):
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray would have started."))
+    monkeypatch.delattr(name)
+    with (
+        pytest.raises(foveal.FovealError, match=f"has no {name}.*no cluster was started"),
+        clusters.connected("local", {"model": folder}),
+    ):
+        pass
+
+
+def test_loopback_holds_in_a_program_that_has_imported_ray(monkeypatch):
+    from ray._private import services
+
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True)  # its default on Linux
+    monkeypatch.setattr(services, "node_ip_address_from_perspective", lambda *_: "a public address")
+    with clusters.on_loopback():
+        assert services.get_node_ip_address() == "127.0.0.1"
 
 
 @pytest.mark.proof

@@ -7,13 +7,13 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from logging.handlers import BufferingHandler
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from foveal.api.choices import recipe_for
+from foveal.api.choices import placed_folder, recipe_for
 from foveal.api.loading import load, wishes_in
 from foveal.api.model import Model
 from foveal.api.settings import LoadSettings, checked
@@ -30,13 +30,54 @@ LOCAL = "local"
 _MOST_TRIES = 5  # Ray tries a dead worker's task for ever, even one that kills each worker
 _MOST_BLOCKS = 4096
 _KNOCK_S = 5
+# Ray has no public setting for either of these.
+_LOOPBACK_PATCHES: dict[str, object] = {
+    # With no dashboard and no statistics, this server would still call the clouds' metadata addresses.
+    "ray._private.node.Node.start_api_server": lambda *arguments, **options: None,
+    # Ray reads this from the environment on import, and the program may have imported it already.
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+}
+
+
+@dataclass(frozen=True)
+class _Reply(Generic[Result]):
+    """What a worker sends back to the driver. A worker's own log is not shown to the user."""
+
+    outcome: Result | FovealError
+    warnings: list[str]
+
+    def result(self) -> Result:
+        for warning in self.warnings:
+            log.warning("%s", warning)
+        if isinstance(self.outcome, FovealError):
+            raise self.outcome
+        return self.outcome
+
+
+class _WarningRecorder(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+def _reply_of(work: Callable[[], Result]) -> _Reply[Result]:
+    log.addHandler(recorder := _WarningRecorder())
+    try:
+        return _Reply(work(), recorder.messages)
+    except FovealError as error:
+        return _Reply(error, recorder.messages)
+    finally:
+        log.removeHandler(recorder)
 
 
 class Cluster:
     def __init__(self, ray: Any, loading: Mapping[str, Any]) -> None:
         self._ray, self._loading = ray, dict(loading)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = _gpus(loading)
+        gpus = gpus_needed(loading)
         cores = [
             int(each.get("CPU", 0)) // (int(each.get("GPU", 0)) // gpus if gpus else 1)
             for each in nodes
@@ -58,12 +99,10 @@ class Cluster:
     def call(self, work: Callable[[Mapping[str, Any]], Result]) -> Result:
         """On a node that can run the model, with the arguments of `load`."""
         with self._faults():
-            result: Result = self._ray.get(
+            reply: _Reply[Result] = self._ray.get(
                 self._ray.remote(**self._needs)(_call).remote(work, self._loading, Path.cwd())
             )
-        if isinstance(result, FovealError):
-            raise result
-        return result
+        return reply.result()
 
     def map(
         self, work: Callable[[Model, Sequence[Item]], Iterable[Result]], items: Sequence[Item], group: int
@@ -84,12 +123,7 @@ class Cluster:
             )
             for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
                 for row in batch["outcome"]:
-                    outcome, warnings = pickle.loads(row)
-                    for warning in warnings:
-                        log.warning("%s", warning)
-                    if isinstance(outcome, FovealError):
-                        raise outcome
-                    yield from outcome
+                    yield from pickle.loads(row).result()
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
@@ -105,12 +139,9 @@ class Cluster:
 
 def _call(
     work: Callable[[Mapping[str, Any]], Result], loading: Mapping[str, Any], here: Path
-) -> Result | FovealError:
+) -> _Reply[Result]:
     _go_to(here)
-    try:
-        return work(loading)
-    except FovealError as error:
-        return error
+    return _reply_of(lambda: work(loading))
 
 
 def _go_to(here: Path) -> None:
@@ -133,27 +164,21 @@ class _Worker:
     ) -> None:
         self._loading, self._work, self._tries = loading, work, tries
         self._model: Model | None = None
-        self._warnings = BufferingHandler(1000)
-        log.addHandler(self._warnings)
         _go_to(here)
 
     def __call__(self, row: Mapping[str, Any]) -> dict[str, bytes]:
+        return {"outcome": pickle.dumps(_reply_of(lambda: self._run(row)))}
+
+    def _run(self, row: Mapping[str, Any]) -> list[Any]:
         import ray
 
-        outcome: list[Any] | FovealError
-        try:
-            if ray.get(self._tries.another.remote(int(row["at"]))) > _MOST_TRIES:
-                raise FovealError(
-                    f"{_MOST_TRIES} workers died on the same task, perhaps for memory. What was done is "
-                    "kept. Run the command without --ray to see where it stops."
-                )
-            self._model = self._model or load(**self._loading)
-            outcome = list(self._work(self._model, pickle.loads(row["items"])))
-        except FovealError as error:
-            outcome = error
-        warnings = [each.getMessage() for each in self._warnings.buffer if each.levelno >= logging.WARNING]
-        self._warnings.flush()
-        return {"outcome": pickle.dumps((outcome, warnings))}
+        if ray.get(self._tries.another.remote(int(row["at"]))) > _MOST_TRIES:
+            raise FovealError(
+                f"{_MOST_TRIES} workers died on the same task, perhaps for memory. What was done is "
+                "kept. Run the command without --ray to see where it stops."
+            )
+        self._model = self._model or load(**self._loading)
+        return list(self._work(self._model, pickle.loads(row["items"])))
 
 
 @contextmanager
@@ -200,19 +225,30 @@ def _knock(address: str) -> None:
 def on_loopback() -> Iterator[None]:
     """For a cluster on this machine alone, which no other machine should reach or hear from."""
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with patch.dict(os.environ, settings):
+    with patch.dict(os.environ, settings), ExitStack() as patches:
         with extra("ray", "--ray"):
-            from ray._private.node import Node
-        # With no dashboard and no statistics, this server would still call the clouds' metadata addresses.
-        with patch.object(Node, "start_api_server", create=True):
-            yield
+            import ray
+        for name, replacement in _LOOPBACK_PATCHES.items():
+            try:
+                patches.enter_context(patch(name, replacement))
+            except (AttributeError, ImportError) as error:
+                raise FovealError(
+                    f"Ray {ray.__version__} has no {name}, which Foveal replaces to keep --ray local off the "
+                    "network, so no cluster was started. Install Ray 2.61, or start a cluster yourself and "
+                    "give its HOST:PORT."
+                ) from error
+        yield
 
 
-def _gpus(loading: Mapping[str, Any]) -> int:
+def gpus_needed(loading: Mapping[str, Any]) -> int:
+    """How many GPUs Ray must reserve for a process that calls `load` with these arguments.
+
+    Ray numbers a process's GPUs from 0, so one that uses cuda:1 needs two.
+    """
     wishes = wishes_in(loading)
     folder = user_path(loading["model"])
     if is_folder(folder):
-        placement = wishes.settled(read_manifest(folder).default_placement)
+        placement = placed_folder(folder, read_manifest(folder), wishes)
     else:
         placement = recipe_for(wishes, None, None, hico=None).placement
     places = (*placement.stages, placement.tower)
