@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -17,8 +18,10 @@ from PIL import Image
 
 import foveal
 from foveal.api import pages as index_pages
+from foveal.media.documents import Document
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import read_medium
+from foveal.retrieval import survey
 from foveal.retrieval.store import Store
 from tests.checkpoints import copy, edit_json, noise
 from tests.helpers import FOVEAL, assert_refused, cli
@@ -46,6 +49,10 @@ def stored(index):
     store = Store(index)
     rows = store.columns("digest", "number", "codes", "vectors").to_pylist()
     return sorted(tuple(row.values()) for row in rows), store.files()
+
+
+def time_out():
+    raise foveal.MediaError("It took too long.")
 
 
 def places(hits):
@@ -140,6 +147,33 @@ def test_an_unreadable_file_is_reported_and_the_rest_go_on(col, documents, tmp_p
     assert (again.pages, again.added, len(again.errors)) == (8, 0, 6)
 
 
+def test_a_page_that_cannot_be_rendered_is_reported_and_retried(compiled, documents, tmp_path, monkeypatch):
+    def page(document, at, usual=Document.page):
+        return replace(usual(document, at), decode=time_out) if at == 1 else usual(document, at)
+
+    index = foveal.Index(tmp_path / "index", compiled)  # `col` has these pages in its cache
+    with monkeypatch.context() as patches:
+        patches.setattr(Document, "page", page)
+        report = index.update([documents])
+    assert (report.files, report.pages) == (4, 5)
+    assert report.errors == [
+        f"Page 2 of {documents / name}: It took too long." for name in ("report.PDF", "deep/fax.tif")
+    ]
+    assert index.update([documents]) == foveal.IndexReport(4, 7, 2, 0, [])
+
+
+@pytest.mark.parametrize("opener", [survey, index_pages], ids=["while listing", "while embedding"])
+def test_a_file_that_times_out_is_reported_and_keeps_its_pages(opener, index, documents, monkeypatch):
+    def opened(path, name, usual=opener.open_document):
+        return time_out() if path.suffix.lower() == ".pdf" else usual(path, name)
+
+    noise(50, 50, 8).save(documents / "a.pdf")
+    noise(50, 50, 9).save(documents / "b.png")
+    monkeypatch.setattr(opener, "open_document", opened)
+    errors = ["It took too long."] * (2 if opener is survey else 1)  # the survey opens report.PDF too
+    assert index.update([documents]) == foveal.IndexReport(5, 8, 1, 0, errors)
+
+
 def test_links_lead_to_each_file_once(index, documents, tmp_path):
     documents.rename(moved := tmp_path / "big disk")
     documents.symlink_to(moved)
@@ -190,11 +224,13 @@ def test_a_file_that_changes_midway_is_not_stored_under_its_old_content(col, tmp
 def test_the_index_keeps_to_its_model_and_settings(index, retriever, qwen, compiled, documents, tmp_path):
     place, before = tmp_path / "index", stored(tmp_path / "index")
     other = engine_layout(qwen("qwen2_vl"), tmp_path / "other", seed=1)
-    edit_json(copy(retriever(), tmp_path / "prefix") / "processor_config.json", query_prefix="")
+    settings = copy(retriever(), tmp_path / "colours") / "processor_config.json"
+    images = json.loads(settings.read_text())["image_processor"]
+    edit_json(settings, image_processor=images | {"image_mean": [0.1] * 3})
     for call, words in [
         (lambda: foveal.Index(place, other).update([documents]), "differs in its weights"),
         (lambda: foveal.Index(place, other).search(QUERY), "differs in its weights"),
-        (lambda: foveal.Index(place, tmp_path / "prefix").search(QUERY), "differs in its prompts"),
+        (lambda: foveal.Index(place, tmp_path / "colours").search(QUERY), "differs in its preprocessing"),
         (lambda: foveal.Index(place, precision="int8").update([]), "precision f32, not int8"),
         (lambda: index.update([documents], compact=True), "compact False, not True"),
         (lambda: index.update([documents], max_pixels=5000), "max_pixels None, not 5000"),
@@ -220,6 +256,33 @@ def test_the_index_keeps_to_its_model_and_settings(index, retriever, qwen, compi
     edit_json(place / "index.json", format=99)
     with pytest.raises(foveal.FovealError, match="Upgrade Foveal"):
         index.search(QUERY)
+
+
+def test_an_index_keeps_the_prompts_that_it_recorded(index, retriever, documents, tmp_path, caplog):
+    """The new page prompt moves the picture's tokens, which a heat map must find."""
+    page = "Describe the image.<|vision_start|><|image_pad|><|vision_end|>"
+    checkpoint = copy(retriever(), tmp_path / "reworded")
+    edit_json(checkpoint / "processor_config.json", query_prefix="", visual_prompt_prefix=page)
+    reworded = foveal.load(checkpoint, precision="f32")
+    same = foveal.Index(copy(tmp_path / "index", tmp_path / "same"), reworded)
+    noise(64, 64, 8).save(documents / "new.png")
+    assert same.update([documents]) == index.update([documents]) == foveal.IndexReport(5, 8, 1, 0, [])
+    assert caplog.text.count("The index keeps its own") == 1
+    assert stored(tmp_path / "same") == stored(tmp_path / "index")
+    hits = index.search(QUERY, 8)
+    assert same.search(QUERY, 8) == hits
+    assert same.html(QUERY, hits) == index.html(QUERY, hits)
+
+    (fresh := foveal.Index(tmp_path / "fresh", reworded)).update([documents])
+    assert {hit.score for hit in fresh.search(QUERY, 8)}.isdisjoint(hit.score for hit in hits)
+
+
+def test_a_models_video_settings_do_not_bind_an_index(index, tmp_path):
+    hits, path = index.search(QUERY), tmp_path / "index" / "index.json"
+    inputs = json.loads(path.read_text())["inputs"]
+    inputs["video"]["max_pixels"] += 1
+    edit_json(path, inputs=inputs)
+    assert index.search(QUERY) == hits
 
 
 KILLED_AT_THE_FOURTH_PAGE = """

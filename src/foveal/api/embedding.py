@@ -22,6 +22,9 @@ class Embedder:
         self._engine, self._builder, self.prompts = engine, builder, prompts
         self.inputs = required(builder.sight).inputs
 
+    def with_prompts(self, prompts: RetrievalPrompts) -> "Embedder":
+        return Embedder(self._engine, self._builder, prompts)
+
     def query_prompt(self, query: object) -> Prompt:
         if not isinstance(query, str) or not query.strip():
             raise RequestError(f"A query is a string with some text in it, not {query!r:.40}.")

@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 from foveal.api.cluster import connected
 from foveal.api.loading import load
 from foveal.api.model import Model
-from foveal.api.pages import Retriever, describe, embed_wanted, heat_of, typed_vectors
+from foveal.api.pages import Retriever, describe, embed_wanted, embedder_for, heat_of, typed_vectors
 from foveal.api.settings import IndexSettings, LoadSettings, checked, listed, stated
 from foveal.engine.job import Answer
 from foveal.errors import FovealError, MediaError, ModelError, RequestError
@@ -109,17 +109,18 @@ class Index:
         if type(k) is not int or k < 1:
             raise RequestError(f"Wrong option: k is {k!r:.40}, but it is a count from 1 up.")
         record = self._record()
-        return self._searcher.search(record, self._model(record).embed_queries([query])[0], k)
+        embedder = embedder_for(self._model(record), record)
+        return self._searcher.search(record, embedder.run(embedder.query_prompt(query)).vectors, k)
 
     def html(self, query: str, hits: Sequence[Hit], answer: str | None = None) -> str:
         """One file that shows each page, under a heat map of what matched."""
         record = self._record()
-        model, cards = self._model(record), []
-        typed = typed_vectors(model, query)
+        embedder, cards = embedder_for(self._model(record), record), []
+        typed = typed_vectors(embedder, query)
         for hit in hits:
             try:
                 picture = self._picture(hit)
-                heat = heat_of(model, record, typed, picture, self._searcher.vectors(record, hit))
+                heat = heat_of(embedder, record, typed, picture, self._searcher.vectors(record, hit))
                 cards.append(Card.of(hit, picture.decode(), heat))
             except MediaError as error:
                 log.warning("%s", error)
@@ -171,14 +172,11 @@ class Index:
         usual |= {} if is_folder(user_path(name)) else {"precision": record.precision}
         return {"model": name, **usual, **self._options}
 
-    def _model(self, record: Record | None) -> Model:
+    def _model(self, record: Record) -> Model:
         with self._loading_lock:
             if not isinstance(self._given, Model) and not self._own:
                 self._own.append(load(**self._loading(record)))
-        model = self._given if isinstance(self._given, Model) else self._own[0]
-        if record:
-            record.check_model(model._manifest, model._embedder.inputs)
-        return model
+        return self._given if isinstance(self._given, Model) else self._own[0]
 
     def _picture(self, hit: Hit) -> Picture:
         document = open_document(Path(hit.path), hit.path)

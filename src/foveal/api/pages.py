@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.api.embedding import retrieval_prompts
+from foveal.api.embedding import Embedder, retrieval_prompts
 from foveal.api.loading import full_name, prepared
 from foveal.api.model import Model
 from foveal.api.settings import IndexSettings
@@ -21,6 +21,7 @@ from foveal.manifest import Manifest, read_whole_folder
 from foveal.media.documents import open_document
 from foveal.media.pdfs import DPI
 from foveal.media.pictures import Picture
+from foveal.progress import log
 from foveal.prompt.inputs import Inputs
 from foveal.retrieval.record import Record
 from foveal.retrieval.scores import heat
@@ -64,6 +65,12 @@ def describe(retriever: Retriever, held: Record | None, asked: IndexSettings) ->
     if held:
         held.check_model(manifest, inputs)
         held.check_settings(precision=manifest.precision)
+        if manifest.retrieval != held.prompts:
+            log.warning(
+                "%s now has other prompts than when this index was made. The index keeps its own, so that "
+                "all its pages match. To use the model's, make a new index.",
+                manifest.source,
+            )
         return held.model_copy(update=retriever.origin)
     record = Record(
         **retriever.origin,
@@ -83,9 +90,15 @@ def describe(retriever: Retriever, held: Record | None, asked: IndexSettings) ->
     return record
 
 
-def embed_wanted(model: Model, wanted: Sequence[Wanted], record: Record) -> Iterator[Page | str]:
+def embedder_for(model: Model, record: Record) -> Embedder:
+    """Checks that this is the index's model, and gives it the prompts that the index recorded."""
     embedder = model._embedder
-    record.check_model(model._manifest, embedder.inputs)  # each node has its own files
+    record.check_model(model._manifest, embedder.inputs)
+    return embedder.with_prompts(record.prompts)
+
+
+def embed_wanted(model: Model, wanted: Sequence[Wanted], record: Record) -> Iterator[Page | str]:
+    embedder = embedder_for(model, record)
     for (path, digest), pages in groupby(wanted, attrgetter("path", "digest")):
         try:
             if (document := open_document(Path(path), path)).digest != digest:
@@ -101,17 +114,15 @@ def embed_wanted(model: Model, wanted: Sequence[Wanted], record: Record) -> Iter
                 yield f"Page {page.number} of {path}: {error}"
 
 
-def typed_vectors(model: Model, query: str) -> Vectors:
+def typed_vectors(embedder: Embedder, query: str) -> Vectors:
     """Of the words that the user typed."""
-    embedder = model._embedder
     prompt = embedder.query_prompt(query)
     return embedder.run(prompt).vectors[embedder.typed_part(prompt)]
 
 
 def heat_of(
-    model: Model, record: Record, typed: Vectors, page: Picture, vectors: Vectors
+    embedder: Embedder, record: Record, typed: Vectors, page: Picture, vectors: Vectors
 ) -> NDArray[np.float32]:
     """[rows, columns] over the page, from 0 to 1."""
-    embedder = model._embedder
     (span,) = embedder.page_prompt(page, record.framing).spans
     return heat(typed, vectors[span.rows[embedder.inputs.token_map(span.layout.outline)]])

@@ -41,11 +41,10 @@ class Record(BaseModel):
         return Framing(detail=self.detail, max_pixels=self.max_pixels)
 
     def check_model(self, manifest: Manifest, inputs: Inputs) -> None:
+        """The model's prompts may differ, because an index always uses those that it recorded."""
         if manifest.identity != self.identity:
             part = "weights"
-        elif manifest.retrieval != self.prompts:
-            part = "prompts"
-        elif inputs != self._inputs(type(inputs)):
+        elif _for_pages(inputs) != _for_pages(self._inputs(type(inputs))):
             part = "preprocessing"
         else:
             return
@@ -72,6 +71,11 @@ class Record(BaseModel):
     def write(self, folder: Path) -> None:
         (folder / DRAFT).write_text(json.dumps(self.model_dump(), indent=2) + "\n", encoding="ascii")
         (folder / DRAFT).replace(folder / RECORD)
+
+
+def _for_pages(inputs: Inputs) -> dict[str, Any]:
+    """An index holds no video, so a model's video settings may change."""
+    return inputs.model_dump(exclude={"video"})
 
 
 def read_record(folder: Path) -> Record | None:

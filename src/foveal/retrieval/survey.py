@@ -11,6 +11,7 @@ from PIL import Image
 from foveal.errors import MediaError
 from foveal.media import pictures
 from foveal.media.documents import is_document, open_document
+from foveal.media.files import digest_of
 from foveal.paths import is_directory, is_file, user_path
 from foveal.progress import Bar, log
 from foveal.retrieval.record import RECORD
@@ -33,17 +34,26 @@ class Survey:
         log.warning("Skipped: %s", message)
         self.errors.append(message)
 
-    def read(self, path: Path) -> None:
+    def read(self, path: Path, indexed: Collection[str]) -> None:
+        """`indexed` has the digests that the index holds."""
         try:
             if not is_file(path):
                 raise MediaError(f"{path} is a broken link, or not a regular file.")
             digest = (document := open_document(path, str(path))).digest
         except MediaError as error:
-            self.closed |= {path} if getattr(error.__cause__, "errno", None) else set()
             self.fail(str(error))
+            self._keep_if_unchanged(path, indexed)
         else:
             self.files[str(path)] = digest
             self.documents.setdefault(digest, (str(path), document.count))
+
+    def _keep_if_unchanged(self, path: Path, indexed: Collection[str]) -> None:
+        """A file that opened before can fail for a passing reason, such as a time limit on a busy machine."""
+        try:
+            if is_file(path) and (digest := digest_of(path)) in indexed:
+                self.files[str(path)] = digest
+        except MediaError:
+            self.closed.add(path)
 
 
 def roots_of(
@@ -67,12 +77,13 @@ def roots_of(
 
 def survey(roots: Sequence[Path], held: Mapping[str, str], drop_missing: bool) -> Survey:
     found, others, named, in_reach = Survey(), [], set(roots), cache(_in_reach)
+    indexed = set(held.values())
     paths = dict[Path, Path]()  # by its real place, the first way that led to each file
     for path in (path for root in roots for path in _walk(root, found)):
         paths.setdefault(_place(path), path)
     for path in Bar(paths.values(), desc="Reading files", unit="file"):
         if path in named or path.suffix.lower() in _SUFFIXES or is_document(path):
-            found.read(path)
+            found.read(path, indexed)
         else:
             others.append(path)
     if others:
