@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from io import BufferedReader
@@ -13,6 +14,10 @@ from typing import BinaryIO
 from foveal.errors import MediaError
 
 MAX_FILE_BYTES = 1 << 30  # of a file that is held in memory
+
+_WHITE_SPACE = " \t\n\r\f\v"
+_TO_STANDARD_BASE64 = str.maketrans("-_", "+/", _WHITE_SPACE)
+_NOT_BASE64 = re.compile(r"[^A-Za-z0-9+/]")
 
 Source = Path | bytes  # either can be read more than once
 
@@ -61,15 +66,26 @@ def read_file(path: Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
 
 
 def from_base64(text: str, name: str) -> bytes:
+    """Standard or URL-safe base64, with or without padding, white space and percent-encoding."""
+    if "%" in text:
+        for character in "+/-_=" + _WHITE_SPACE:
+            code = f"%{ord(character):02X}"
+            text = text.replace(code, character).replace(code.lower(), character)
+    text = text.translate(_TO_STANDARD_BASE64).rstrip("=")
+    if junk := _NOT_BASE64.search(text):
+        raise MediaError(
+            f"{name} is not base64: it has {junk[0]!r} after {junk.start():,} valid characters. "
+            "Encode it again."
+        )
     try:
-        return base64.b64decode(text + "==")  # some clients leave the padding out
+        return base64.b64decode(text + "==")
     except ValueError as error:
         raise MediaError(f"{name} is not base64: {error}.") from error
 
 
 def from_data_url(url: str, name: str) -> bytes:
     head, _, data = url.partition(",")
-    if not head.lower().endswith(";base64"):
+    if not head.lower().replace(" ", "").endswith(";base64"):
         raise MediaError(f"{name} must have the form data:image/png;base64,...")
     return from_base64(data, name)
 
