@@ -60,9 +60,9 @@ def oversized(scratch):
         file.write(blank_png(8))
         file.truncate(2 << 30)  # a hole, which takes no room
     return {
-        "169 million pixels": (blank_png(13_000), {}, "150,000,000"),
-        "900 million pixels": (blank_png(30_000), {}, "150,000,000"),
-        "An array of 900 million": (np.broadcast_to(dot, (30_000, 30_000, 3)), {}, "150,000,000"),
+        "256 million pixels": (blank_png(16_000), {}, "250,000,000"),
+        "900 million pixels": (blank_png(30_000), {}, "250,000,000"),
+        "An array of 900 million": (np.broadcast_to(dot, (30_000, 30_000, 3)), {}, "250,000,000"),
         "A picture file of 2 GiB": (huge, {}, "1,073,741,824 bytes"),
         "A day at 1,000 frames a second": (day, everything, "20,000 frames"),
         "A million frames in memory": (np.broadcast_to(dot, (10**6, 99, 99, 3)), {}, "20,000 frames"),

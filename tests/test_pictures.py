@@ -8,12 +8,7 @@ import foveal
 from foveal.media.opening import open_medium
 from tests.checkpoints import noise
 from tests.helpers import MEDIA, needs_media
-
-
-def saved(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
+from tests.picture_files import saved
 
 
 def pixels(medium):
@@ -80,8 +75,8 @@ def test_pages_that_are_left_out_are_reported(caplog):
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a picture"),
         (saved(noise(64, 64))[:-3000], "damaged"),
         (saved(noise(64, 64), "JPEG")[:-1000], "damaged"),
-        (b"P5 13000 13000 255 ", "150,000,000"),
-        (b"P5 90000 90000 255 ", "150,000,000"),
+        (b"P5 16000 16000 255 ", "250,000,000"),
+        (b"P5 90000 90000 255 ", "250,000,000"),
         (np.zeros((4, 4, 3)), "uint8"),
         (np.zeros((0, 4, 3), np.uint8), "4x0"),
         (Image.new("I", (4, 4)), "32-bit"),

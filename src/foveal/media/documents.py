@@ -11,6 +11,7 @@ from foveal.media import pictures, tiffs
 from foveal.media.files import Source, bytes_of, open_file, open_source
 from foveal.media.paging import Paging
 from foveal.media.pdfs import SIGNATURE, Pdf, is_pdf
+from foveal.media.picture_errors import UnsupportedPictureError
 from foveal.media.pictures import Picture
 
 MAX_PAGES = 100_000
@@ -79,6 +80,8 @@ def is_document(path: Path) -> bool:
             return False
         with open_file(path) as file:
             return file.read(len(SIGNATURE)) == SIGNATURE or bool(pictures.format_of(file, str(path)))
+    except UnsupportedPictureError:  # so that opening it tells the user why it is left out
+        return True
     except (MediaError, OSError):
         return False
 

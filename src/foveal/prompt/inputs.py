@@ -37,6 +37,10 @@ class Framing(BaseModel):
                 f"max_pixels is {self.max_pixels:,}, but {smallest} has {pixels:,}. Give at least that."
             )
 
+    def reduced(self, picture: Picture, view: Size) -> Picture:
+        """The picture for a model that resizes it to `view`. Full detail always decodes every pixel."""
+        return picture if self.detail == "full" else picture.reduced_for(view)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:

@@ -57,6 +57,8 @@ class TiledInputs(Inputs, Colours):
         while most is not None and math.prod(grid) * self.tile**2 > most:
             scaled = _scale(picture.size, (max(grid) - 1) * self.tile)
             grid = self._grid(scaled)
+        view = min(scaled[0], grid[0] * self.tile), min(scaled[1], grid[1] * self.tile)
+        picture = framing.reduced(picture, view)
         return self._layout(
             Outline((1, grid[1], grid[0])),
             (picture.digest, scaled, grid),

@@ -31,6 +31,7 @@ class SquareInputs(Inputs):
 
     def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
         framing.check_room(self.side**2, "this model's one view")
+        picture = framing.reduced(picture, (self.side, self.side))
 
         def feeds() -> Iterator[Feed]:
             square = picture.decode().resize((self.side, self.side), self.colours.resample)

@@ -48,6 +48,7 @@ class ClipInputs(Inputs):
             most = 0
         grids = [grid for grid in self.grids if math.prod(grid) * SIDE**2 <= most]
         columns, rows = max(grids, key=lambda grid: _fit(picture.size, grid), default=(0, 0))
+        picture = framing.reduced(picture, (max(columns, 1) * SIDE, max(rows, 1) * SIDE))
 
         def views() -> Iterator[Image.Image]:
             yield (image := picture.decode())
