@@ -10,6 +10,8 @@ from foveal.runtime import devices, footprint
 from tests.checkpoints import copy, edit_json, noise
 from tests.helpers import assert_refused, built, cli, count_work
 from tests.oracle import Oracle, user_turn
+from tests.oversized import blank_tiff
+from tests.picture_files import saved
 
 
 def inspect(*arguments):
@@ -40,6 +42,27 @@ def test_the_visual_tokens_of_files(kind, qwen, film, tmp_path):
         ("video", expected[1]),
     ]
     assert media[1]["duration_s"] == 3.7
+
+
+def test_a_file_is_refused_exactly_when_a_run_refuses_it(model, folder, tmp_path):
+    jpeg, pages = saved(noise(64, 64), "JPEG"), saved(noise(64, 64), "TIFF", append_images=[noise(64, 64)])
+    path = tmp_path / "medium"
+    for data in (jpeg[:-500], saved(noise(64, 64))[:-500], pages[:-500]):
+        path.write_bytes(data)
+        with pytest.raises(foveal.MediaError) as by_run:
+            model.generate("What?", [path], max_tokens=1)
+        with pytest.raises(foveal.MediaError) as by_inspect:
+            app(["inspect", str(folder), str(path)], standalone_mode=False)
+        assert str(by_inspect.value) == str(by_run.value)
+    path.write_bytes(jpeg[:-2])
+    model.generate("What?", [path], max_tokens=1)
+    app(["inspect", str(folder), str(path)], standalone_mode=False)
+
+
+def test_a_file_past_the_context_is_counted_with_a_warning(folder, tmp_path, caplog):
+    (path := tmp_path / "long.tif").write_bytes(blank_tiff(100))
+    app(["inspect", str(folder), str(path), "--context", "64"], standalone_mode=False)
+    assert "the context holds 64, so `run` will refuse it" in caplog.text
 
 
 def test_the_estimate_follows_the_context_and_the_pixels(qwen, tmp_path, monkeypatch):

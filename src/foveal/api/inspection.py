@@ -25,8 +25,10 @@ from foveal.manifest import (
     read_whole_folder,
     tuned,
 )
+from foveal.notices import warn
 from foveal.paths import user_path
 from foveal.placement import Wishes
+from foveal.prompt.builder import LESS_MEDIA
 from foveal.prompt.inputs import Inputs
 from foveal.prompt.largest import largest_request
 from foveal.prompt.messages import Viewing, read_shown
@@ -50,10 +52,10 @@ def describe(
     sight = (
         Sight(inputs, decoder.feature_width, facts["source"], facts.get("fingerprint")) if inputs else None
     )
-    if media:
-        facts["media"] = [_of_medium(path, sight, framing) for path in media]
-
     context = usable_context(loading["context"], facts.get("context", decoder.context))
+    if media:
+        facts["media"] = [_of_medium(path, sight, framing, context) for path in media]
+
     tower = facts["tower"] and TowerShape.model_validate(facts["tower"])
     layouts = largest_request(inputs, framing, context, facts.get("most_patches", math.inf))
     backend = BACKENDS[facts["devices"][0]]
@@ -119,15 +121,25 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
     return facts, blueprint.vision.inputs if blueprint.vision else None, files
 
 
-def _of_medium(path: str, sight: Sight | None, viewing: Viewing) -> Facts:
+def _of_medium(path: str, sight: Sight | None, viewing: Viewing, context: int) -> Facts:
     """The grid of a document is its first page's."""
     layouts = [required(sight).lay_out(each, viewing) for each in read_shown(path, viewing)]
+    tokens = sum(each.tokens for each in layouts)
+    if tokens > context:  # the count is still the answer that the user came for
+        warn(
+            f"{path:.200} takes {tokens:,} tokens and the context holds {context:,}, "
+            f"so `run` will refuse it. {LESS_MEDIA}."
+        )
+    else:
+        for layout in layouts:
+            for _ in layout.feeds():  # decode it as `run` does, so that both refuse the same files
+                pass
     outline = layouts[0].outline
     timing = {"frames": len(outline.times), "duration_s": round(outline.duration, 2)} if outline.times else {}
     return {
         "path": path,
         "kind": outline.kind,
-        "visual_tokens": sum(each.tokens for each in layouts),
+        "visual_tokens": tokens,
         "grid": outline.grid,
         **timing,
         **({"pages": len(layouts)} if len(layouts) > 1 else {}),
