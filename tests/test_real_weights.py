@@ -1,7 +1,9 @@
 """The published SmolVLM, SmolVLM2 and SmolLM2 weights, which these tests download."""
 
+import io
+
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 import foveal
 from foveal.options import DEFAULT_MODEL
@@ -38,10 +40,17 @@ def oracle():
     return Oracle(DEFAULT_MODEL)
 
 
+def as_viewed(name):
+    """transformers neither turns a picture upright nor applies its colour profile."""
+    image = ImageOps.exif_transpose(Image.open(MEDIA / "images" / name))
+    if name == "rocket.jpg":  # in Adobe RGB; the others are in sRGB
+        profile = io.BytesIO(image.info["icc_profile"])
+        image = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"))
+    return image
+
+
 def real_turn(question, names):
-    return [
-        user_turn(question, [ImageOps.exif_transpose(Image.open(MEDIA / "images" / name)) for name in names])
-    ]
+    return [user_turn(question, [as_viewed(name) for name in names])]
 
 
 @pytest.mark.parametrize(("height", "tiles"), [(160, 5), pytest.param(480, 13, marks=pytest.mark.proof)])
