@@ -156,6 +156,7 @@ class Manifest(BaseModel):
     buckets: Buckets | None = None
     graphs: dict[str, GraphSettings] = {}  # of a static folder, by file
     retrieval: RetrievalPrompts | None = None
+    base: str | None = None  # of an adapter, if the user chose it: a hub id, or a directory's name
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -59,8 +59,15 @@ def started(placement: Placement, threads: int | None) -> list[Backend]:
 
 
 def check_choices(
-    folder: Path, manifest: Manifest, precision: Precision | None, hico: bool | None, revision: str | None
+    folder: Path,
+    manifest: Manifest,
+    precision: Precision | None,
+    hico: bool | None,
+    revision: str | None,
+    base: object = None,
 ) -> None:
+    if base is not None:
+        raise ModelError(f"--base is for a LoRA adapter, but {folder} is already compiled. Leave --base out.")
     for name, asked, held in (
         ("precision", precision, manifest.precision),
         ("hico", hico, bool(manifest.decoder.drops)),

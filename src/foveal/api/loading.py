@@ -38,6 +38,7 @@ def load(
     context: int | None = None,
     hico: bool | None = None,
     prompt_lookup: bool | None = None,
+    base: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     token: str | None = None,
     offline: bool = False,
@@ -49,13 +50,21 @@ def load(
     `context` lowers the most tokens that a prompt and its answer may have.
     `hico` turns VideoChat-Flash's compression of visual tokens on or off.
     `prompt_lookup` guesses ahead where an answer repeats its input. It is on wherever that is exact.
+    `base` is the checkpoint that a LoRA adapter is merged into, in place of the one that the adapter names.
     """
     start = time.perf_counter()
     choices = {"precision": precision, "threads": threads, "hico": hico}
     choices |= {"max_batch": max_batch, "cache_mb": cache_mb, "prompt_lookup": prompt_lookup}
     settings, wishes = checked(LoadSettings, choices), Wishes.parse(device, tower_device, stages)
     folder = prepare(
-        model, wishes, precision=precision, hico=hico, revision=revision, token=token, offline=offline
+        model,
+        wishes,
+        precision=precision,
+        hico=hico,
+        base=base,
+        revision=revision,
+        token=token,
+        offline=offline,
     )
     manifest = read_whole_folder(folder)
     tokens = usable_context(context, manifest.context)
@@ -87,12 +96,14 @@ def wishes_in(loading: Mapping[str, Any]) -> Wishes:
 def located(loading: Mapping[str, Any]) -> "Checkpoint":
     from foveal.checkpoint.source import locate  # a compiled folder needs no hub client
 
-    return locate(loading["model"], **{name: loading[name] for name in ("revision", "token", "offline")})
+    choices = {name: loading[name] for name in ("revision", "token", "offline")}
+    return locate(loading["model"], **choices, base=loading.get("base"))
 
 
 def prepared(loading: Mapping[str, Any]) -> Path:
     """`prepare`, from the arguments of `load`."""
-    choices: dict[str, Any] = {name: loading.get(name) for name in ("precision", "hico", "revision", "token")}
+    names = ("precision", "hico", "base", "revision", "token")
+    choices: dict[str, Any] = {name: loading.get(name) for name in names}
     checked(ExportSettings, {"precision": choices["precision"]})
     return prepare(loading["model"], wishes_in(loading), **choices, offline=loading.get("offline", False))
 
@@ -103,6 +114,7 @@ def prepare(
     *,
     precision: Precision | None,
     hico: bool | None,
+    base: str | os.PathLike[str] | None,
     revision: str | None,
     token: str | None,
     offline: bool,
@@ -111,7 +123,7 @@ def prepare(
     folder = user_path(model)
     if is_folder(folder):
         manifest = read_whole_folder(folder)
-        check_choices(folder, manifest, precision, hico, revision)
+        check_choices(folder, manifest, precision, hico, revision, base)
         placed_folder(folder, manifest, wishes)
         return folder
 
@@ -120,7 +132,8 @@ def prepare(
 
     recipe = recipe_for(wishes, None, precision, hico=hico)
     started(recipe.placement, threads=1)  # an absent device is reported before any download
-    return compiled(locate(os.fspath(model), revision=revision, token=token, offline=offline), recipe)
+    checkpoint = locate(os.fspath(model), revision=revision, token=token, offline=offline, base=base)
+    return compiled(checkpoint, recipe)
 
 
 def export(
@@ -138,6 +151,7 @@ def export(
     prefill_chunk: int | None = None,
     text_only: bool = False,
     hico: bool | None = None,
+    base: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     token: str | None = None,
     offline: bool = False,
@@ -147,6 +161,7 @@ def export(
     The `target` is by default the one that the devices need, or else "cpu". They need not be present.
     The buckets, `batch_sizes` and `prefill_chunk` are the fixed shapes of the target "static".
     With `text_only`, the folder holds the decoder alone, and its graph takes `input_ids`.
+    `base` is the checkpoint that a LoRA adapter is merged into, in place of the one that the adapter names.
     """
     from foveal.checkpoint.source import locate
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
@@ -158,6 +173,6 @@ def export(
     recipe = recipe_for(wishes, target, precision, hico=hico, text_only=text_only, buckets=buckets)
     if is_folder(user_path(source)):
         raise ModelError(f"{source} is already compiled. Export from its checkpoint, or copy the folder.")
-    checkpoint = locate(os.fspath(source), revision=revision, token=token, offline=offline)
+    checkpoint = locate(os.fspath(source), revision=revision, token=token, offline=offline, base=base)
     compile_folder(checkpoint, user_path(folder), recipe)
     return user_path(folder)

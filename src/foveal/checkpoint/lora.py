@@ -19,6 +19,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRAINED_BESIDE = "non_lora_trainables.bin"  # whole tensors, as VideoChat-Flash's trainer saves them
 PEFT_PREFIX = "base_model.model."
+BASE_ADVICE = "Give the unquantised checkpoint that the adapter was trained on with --base (base= in Python)."
 
 Number = TypeVar("Number", int, float)
 
@@ -128,7 +129,12 @@ class Change:
             raise ModelError(
                 f"The adapter has {present}, but not the {part} that goes with it. Save it again."
             )
-        return self.parts[part].weight(shape, ADAPTER_CONFIG)
+        if (tensor := self.parts[part]).shape != shape:
+            raise ModelError(
+                f"The adapter's tensor {tensor.name} has shape {list(tensor.shape)}, but the base model and "
+                f"the rank in {ADAPTER_CONFIG} need {list(shape)}. {BASE_ADVICE}"
+            )
+        return tensor.weight(shape)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from foveal.checkpoint.hub import Repository
 from foveal.checkpoint.lora import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    BASE_ADVICE,
     PEFT_PREFIX,
     TRAINED_BESIDE,
     Adapter,
@@ -61,6 +63,7 @@ class Checkpoint:
     root: Path
     repository: Repository | None = None
     base: "Checkpoint | None" = None  # of an adapter; it has the weights, and any file that the adapter lacks
+    base_is_chosen: bool = False  # by the user, in place of the one that the adapter names
     config_section: str | None = None  # the part of config.json that stands for all of it
 
     def layers(self) -> list["Checkpoint"]:
@@ -120,6 +123,15 @@ class Checkpoint:
             if stated := nested or layer.json(file):
                 return stated
         return {}
+
+    def needs_base(self) -> bool:
+        """Whether it is an adapter alone. An adapter can also lie among its base's files."""
+        whole = (self.root / _SINGLE).is_file() or self.file(_INDEX)
+        return not whole and self.file(ADAPTER_CONFIG) is not None
+
+    def is_quantised(self) -> bool:
+        """By the config beside the weights. An adapter's own copy tells only how it was trained."""
+        return bool(self.layers()[-1].json("config.json").get("quantization_config"))
 
     def lora(self) -> LoraSettings | None:
         present = self.file(ADAPTER_CONFIG)
@@ -193,35 +205,56 @@ class Checkpoint:
 
 
 def locate(
-    source: str | Path, *, revision: str | None = None, token: str | None = None, offline: bool = False
+    source: str | Path,
+    *,
+    revision: str | None = None,
+    token: str | None = None,
+    offline: bool = False,
+    base: str | os.PathLike[str] | None = None,
 ) -> Checkpoint:
-    checkpoint = _find(source, revision, token, offline)
-    if (checkpoint.root / _SINGLE).is_file() or checkpoint.file(_INDEX):
-        return checkpoint  # an adapter can lie among its base's files
-    settings = checkpoint.lora()
-    return checkpoint if settings is None else _with_base(checkpoint, settings, token, offline)
+    """`base` takes the place of the base model that an adapter names."""
+    checkpoint = find_alone(source, revision, token, offline)
+    if checkpoint.needs_base() and (settings := checkpoint.lora()):
+        chosen = None if base is None else os.fspath(base)
+        return _with_base(checkpoint, settings, chosen, token, offline)
+    if base is not None:
+        what = "holds a whole model too" if checkpoint.file(ADAPTER_CONFIG) else f"has no {ADAPTER_CONFIG}"
+        raise ModelError(f"--base is for a LoRA adapter, but {checkpoint.name} {what}. Leave --base out.")
+    return checkpoint
 
 
-def _with_base(adapter: Checkpoint, settings: LoraSettings, token: str | None, offline: bool) -> Checkpoint:
-    name, where = (
-        settings.base_model_name_or_path,
-        f"base_model_name_or_path in {adapter.file(ADAPTER_CONFIG)}",
-    )
+def _with_base(
+    adapter: Checkpoint, settings: LoraSettings, chosen: str | None, token: str | None, offline: bool
+) -> Checkpoint:
+    name = settings.base_model_name_or_path if chosen is None else chosen
+    if chosen == "":
+        raise ModelError("--base is empty. Give a hub id or a checkpoint directory, or leave it out.")
     if not name:
-        raise ModelError(f"{adapter.name} is an adapter that names no base model. Set {where}.")
-    # A relative path can start from the current directory, as in PEFT, or from the adapter's.
-    places = [user_path(name), *([] if adapter.repository else [adapter.root / name])]
+        raise ModelError(f"{adapter.name} is an adapter that names no base model. {BASE_ADVICE}")
+    # A relative path in the adapter's config can start from the current directory, as in PEFT, or its own.
+    places = [user_path(name), *([] if adapter.repository or chosen else [adapter.root / name])]
     directory = next(filter(is_directory, places), None)
+    revision = settings.revision if not directory and name == settings.base_model_name_or_path else None
     try:
-        base = _find(directory or name, None if directory else settings.revision, token, offline)
+        if directory and is_file(directory / "foveal.json"):
+            raise ModelError("It is a compiled folder, and an adapter is merged into a checkpoint.")
+        if not directory and name.startswith(("/", "~", ".")) and not is_file(user_path(name)):
+            raise ModelError("There is no such directory on this machine.")
+        base = find_alone(directory or name, revision, token, offline)
+        if (base.root / ADAPTER_CONFIG).is_file():
+            raise ModelError("It is an adapter too, so merge it with PEFT first.")
+        if base.is_quantised():
+            raise ModelError("It is already quantised.")
     except ModelError as error:
-        raise ModelError(f"{error} It is the base of an adapter, as {where}.") from error
-    if (base.root / ADAPTER_CONFIG).is_file():
-        raise ModelError(f"The base of {adapter.name}, {name}, is an adapter too. Merge that one first.")
-    return replace(adapter, base=base)
+        origin = "given by --base" if chosen else f"named by base_model_name_or_path in its {ADAPTER_CONFIG}"
+        raise ModelError(
+            f"The adapter {adapter.name} cannot use the base model {name}, {origin}. {error} {BASE_ADVICE}"
+        ) from error
+    return replace(adapter, base=base, base_is_chosen=chosen is not None)
 
 
-def _find(source: str | Path, revision: str | None, token: str | None, offline: bool) -> Checkpoint:
+def find_alone(source: str | Path, revision: str | None, token: str | None, offline: bool) -> Checkpoint:
+    """As `locate`, but an adapter comes without its base."""
     path = user_path(source)
     if is_file(path):
         raise ModelError(f"{source} is a file. Give the checkpoint's directory, or a hub id.")

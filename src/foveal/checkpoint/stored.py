@@ -28,8 +28,8 @@ class Stored:
     dtype: str
     read: Callable[[slice], NDArray[Any]]  # a copy of those rows
 
-    def weight(self, shape: tuple[int, ...], settings: str = "config.json") -> Weight:
-        """The tensor, which must have the shape that the file `settings` gives it."""
+    def weight(self, shape: tuple[int, ...]) -> Weight:
+        """The tensor, which must have the shape that the config gives it."""
         if self.dtype not in DTYPES:
             raise ModelError(
                 f"The tensor {self.name} is {self.dtype}, and Foveal reads {', '.join(DTYPES)}. "
@@ -38,7 +38,7 @@ class Stored:
         if self.shape != shape:
             raise ModelError(
                 f"The tensor {self.name} has shape {list(self.shape)}, but the config needs {list(shape)}. "
-                f"Check that {settings} belongs to these weights."
+                "Check that config.json belongs to these weights."
             )
         if not shape or 0 in shape:
             raise ModelError(f"The tensor {self.name} has no rows of values. The checkpoint is damaged.")

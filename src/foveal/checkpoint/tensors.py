@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foveal.architecture import Naming
-from foveal.checkpoint.lora import Adapter, Change
+from foveal.checkpoint.lora import BASE_ADVICE, Adapter, Change
 from foveal.checkpoint.shards import list_tensors
 from foveal.checkpoint.stored import Stored
 from foveal.checkpoint.weight import Weight
@@ -71,8 +71,7 @@ class Tensors:
         if left := self._changes.keys() - self._applied:
             homeless = [tensor for name in left for tensor in self._changes[name].parts.values()]
             raise ModelError(
-                f"The adapter's tensor {_first_of(homeless)} has no place in the base model. "
-                "Check that base_model_name_or_path in adapter_config.json names the model it was trained on."
+                f"The adapter's tensor {_first_of(homeless)} has no place in the base model. {BASE_ADVICE}"
             )
 
     def fingerprint(self) -> str:

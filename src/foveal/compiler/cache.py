@@ -22,6 +22,8 @@ def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
     if hico is not None:
         blueprint = family_of(checkpoint).read(checkpoint)
         variant = "" if blueprint.chosen(hico=hico).decoder == blueprint.decoder else f"hico-{hico}-"
+    if checkpoint.base and checkpoint.base_is_chosen:  # so that one base's folder does not replace another's
+        variant += f"base{origin_of(checkpoint.base.root)}-"
     series = (
         f"{name}-{origin_of(checkpoint.root)}-{variant}{recipe.layout}{recipe.precision}-{recipe.target}-"
     )

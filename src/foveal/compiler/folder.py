@@ -26,7 +26,7 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
         raise FovealError("ONNX Runtime has no f32 attention on CUDA. Choose f16, int8 or int4, or the CPU.")
     # Whatever can be refused without the weights is refused before they are downloaded.
     family = family_of(checkpoint)
-    if "quantization_config" in checkpoint.json("config.json"):
+    if checkpoint.is_quantised():
         raise ModelError(
             f"{checkpoint.name} is already quantised. Give the checkpoint that it was made from."
         )
@@ -65,6 +65,7 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
             edition=manifest.EDITION,
             source=checkpoint.name,
             revision=checkpoint.revision,
+            base=checkpoint.base.name if checkpoint.base and checkpoint.base_is_chosen else None,
             family=family.name,
             precision=precision,
             target=target,

@@ -40,8 +40,9 @@ def family_of(checkpoint: "Checkpoint") -> Family:
         if config.get("model_type") in family.model_types:
             return retrievers.with_retrievers(family)
     known = sorted([retrievers.WRAPPER, *(name for each in FAMILIES.values() for name in each.model_types)])
+    owner = f"{checkpoint.base.name}, the base of {checkpoint.name}," if checkpoint.base else checkpoint.name
     raise ModelError(
-        f"{checkpoint.name} has model_type {config.get('model_type')!r}, an architecture that Foveal "
+        f"{owner} has model_type {config.get('model_type')!r}, an architecture that Foveal "
         f"does not know. The known ones are: {', '.join(known)}."
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from foveal.api.loading import load, located, prepared
 from foveal.api.model import Model
-from foveal.checkpoint.source import Checkpoint, locate
+from foveal.checkpoint.source import Checkpoint, find_alone, locate
 from foveal.compiler.cache import compiled
 from foveal.compiler.recipe import Recipe
 from foveal.errors import FovealError, RequestError
@@ -53,7 +53,8 @@ def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
         if damaged:
             return Report(manifest.precision, "the checksums in its manifest", stages, [])
     if exported:
-        prepared(loading)  # refuses options that the folder was not compiled for
+        # This refuses options that the folder was not compiled for. The base is for its reference.
+        prepared({**loading, "base": None})
     name, trace = _reference(_checkpoint(loading, reference, manifest), manifest)
     log.info("Comparing with %s", name)
     with load(folder, threads=loading["threads"], **placing) as model:
@@ -89,20 +90,31 @@ def _fits(model: Model, case: Case) -> bool:
 
 
 def _checkpoint(loading: Mapping[str, Any], reference: str | None, manifest: Manifest) -> Checkpoint:
-    find = partial(locate, token=loading["token"], offline=loading["offline"])
-    if reference is not None:
-        if is_folder(user_path(reference)):
-            raise FovealError(f"{reference} is a compiled folder. The reference must be a checkpoint.")
-        same = reference == manifest.source and not user_path(reference).is_dir()
-        return find(reference, revision=manifest.revision if same else None)
-    if not is_folder(user_path(loading["model"])):
-        return find(loading["model"], revision=loading["revision"])
-    if "/" not in manifest.source:
+    exported, base = is_folder(user_path(loading["model"])), loading.get("base")
+    if reference is None and not exported:
+        return located(loading)
+    if reference is None and "/" not in manifest.source:
         raise FovealError(
             f"{loading['model']} was compiled from a directory named {manifest.source}. "
             "Give that checkpoint's path with --reference."
         )
-    return find(manifest.source, revision=manifest.revision)
+    reference = manifest.source if reference is None else reference
+    if is_folder(user_path(reference)):
+        raise FovealError(f"{reference} is a compiled folder. The reference must be a checkpoint.")
+    same = reference == manifest.source and not user_path(reference).is_dir()
+    revision, token, offline = manifest.revision if same else None, loading["token"], loading["offline"]
+    find = partial(locate, reference, revision=revision, token=token, offline=offline)
+    if manifest.base is None:
+        return find(base=base)
+    # An adapter with a chosen base can be compared with a whole model, such as one that PEFT merged.
+    if not find_alone(reference, revision, token, offline).needs_base():
+        return find()
+    if base is None and "/" not in manifest.base:
+        raise FovealError(
+            f"{loading['model']} was merged into a directory named {manifest.base}. "
+            "Give that checkpoint's path with --base."
+        )
+    return find(base=base or manifest.base)
 
 
 def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callable[[Case], Trace | None]]:
