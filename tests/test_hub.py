@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+import foveal
+import foveal.checkpoint.hub
 from tests.checkpoints import text_checkpoint
 from tests.helpers import assert_refused, cli
 from tests.remote_checkpoints import QWEN_VL, write_adapter
@@ -19,6 +21,16 @@ COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         words = urlsplit(self.path).path.strip("/").removeprefix("api/models/").split("/")
+        if words[0] == "xet-token":
+            access = {
+                "Cas-Url": f"{self.server.url}/storage",
+                "Access-Token": "t",
+                "Token-Expiration": 1 << 32,
+            }
+            return self.reply(200, xet=access)
+        if words[0] == "storage":
+            self.server.served.add("storage")
+            return self.reply(*self.server.storage_reply)
         if len(words) < 4:
             return self.reply(404)
         _, name, verb, revision, *file = words
@@ -37,18 +49,22 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(tree).encode())
         if file[0] not in files:
             return self.reply(404, error="EntryNotFound", commit=commit)
+        if file[0] in self.server.in_xet:
+            place = {"Hash": "c" * 64, "Refresh-Route": f"{self.server.url}/xet-token"}
+            return self.reply(200, files[file[0]], commit=commit, xet=place)
         self.server.served.add(file[0])
         return self.reply(200, files[file[0]], commit=commit)
 
     do_HEAD = do_GET
 
-    def reply(self, status, body=b"", error="", commit=""):
+    def reply(self, status, body=b"", error="", commit="", xet=None):
         self.send_response(status)
         headers = {
             "Content-Length": len(body),
             "ETag": oid(body),
             "X-Error-Code": error,
             "X-Repo-Commit": commit,
+            **{f"X-Xet-{name}": value for name, value in (xet or {}).items()},
         }
         for name, value in headers.items():
             self.send_header(name, value)
@@ -70,9 +86,15 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
         server.files |= {"modeling.py": b"raise SystemExit", "consolidated.safetensors": b"unused"}
-        server.served = set()
+        server.served, server.in_xet = set(), set()
+        server.url = f"http://127.0.0.1:{server.server_port}"
         env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_ENDPOINT": server.url,
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "0",
+            "HF_XET_CACHE": str(tmp_path / "hf" / "xet"),
+            "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
+            "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": f"{server.url}/storage",
             "HF_HOME": str(tmp_path / "hf"),
             "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
             "HF_TOKEN": "",
@@ -125,6 +147,28 @@ def test_a_gated_model_needs_its_token(hub, tmp_path):
     assert_refused(hub.cli(*export), "gated", "HF_TOKEN")
     assert hub.cli(*export, "--token", "secret").returncode == 0
     assert "secret" not in (tmp_path / "out" / "foveal.json").read_text()
+
+
+def test_a_failed_download_through_xet_is_one_error_and_can_be_tried_again(hub):
+    ask = ("run", "Hello", "-m", "owner/open", "--max-tokens", 1)
+    shard = min(name for name in hub.files if name.startswith("model-"))
+    for name, reply in (("tokenizer.json", (403,)), (shard, (500,))):
+        hub.in_xet, hub.storage_reply = {name}, reply
+        hub.served.clear()
+        assert_refused(result := hub.cli(*ask), "download of owner/open failed", "HF_HUB_DISABLE_XET=1")
+        assert "storage" in hub.served and len(result.stderr.splitlines()) <= 2
+    hub.in_xet = set()
+    assert hub.cli(*ask).returncode == 0
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError, ConnectionError, PermissionError])
+def test_a_download_error_is_one_line_without_a_signature(kind, monkeypatch):
+    def fail(*arguments, **options):
+        raise kind("cannot get\nhttp://127.0.0.1/chunk?Signature=secret")
+
+    monkeypatch.setattr(foveal.checkpoint.hub, "hf_hub_download", fail)
+    with pytest.raises(foveal.ModelError, match=r"failed: cannot get http://127.0.0.1/chunk\. Check"):
+        foveal.load("owner/open")
 
 
 def test_an_absent_model(hub):

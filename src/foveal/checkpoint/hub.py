@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face Hub."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -77,6 +78,14 @@ class Repository:
                 raise ModelError(self._diagnose(error)) from error
             except httpx2.HTTPError as error:
                 raise ModelError(f"The download of {name} broke off ({error}). Try again.") from error
+            except (RuntimeError, ValueError, OSError) as error:  # all of which hf_xet raises
+                if isinstance(error, OSError) and error.errno is not None:
+                    raise  # a failed write
+                raise ModelError(
+                    f"The download of {name} failed: {_reason(error):.300}. "
+                    f"Check the network and the free space in {constants.HF_HUB_CACHE}, and try again. "
+                    "If a proxy or a firewall blocks the hub's Xet storage, set HF_HUB_DISABLE_XET=1."
+                ) from error
 
     def _diagnose(self, error: BaseException) -> str:
         name = self.name
@@ -102,3 +111,9 @@ class Repository:
         if self.offline or constants.HF_HUB_OFFLINE:
             return f"{name} is not fully downloaded, and offline mode is on. Run once with the network."
         return f"{name} is not fully downloaded, and the hub cannot be reached. Check the network."
+
+
+def _reason(error: Exception) -> str:
+    """In one line, without hf_xet's labels for each of its layers, or the signature in a URL's query."""
+    line = re.sub(r"(?i)^([\w ]+ error: )+", "", " ".join(str(error).split()))
+    return re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", line).rstrip(".")
