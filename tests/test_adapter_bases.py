@@ -78,6 +78,13 @@ def test_a_base_of_another_size(adapter, tmp_path):
         foveal.load(adapter, base=text_checkpoint(tmp_path / "wide", hidden_size=128))
 
 
+def test_a_base_with_no_weights_that_foveal_reads(adapter, llama, tmp_path):
+    base = copy(llama, tmp_path / "llama-GGUF")
+    (base / "model.safetensors").rename(base / "model.gguf")
+    with pytest.raises(foveal.ModelError, match=r"llama-GGUF has no .* base of adapter.* --base"):
+        foveal.load(adapter, base=base)
+
+
 def test_a_base_is_only_for_an_adapter(llama, folder, sound, tmp_path):
     both = shutil.copytree(sound, copy(llama, tmp_path / "both"), dirs_exist_ok=True)
     for model in (llama, folder, both):

@@ -158,8 +158,11 @@ class Checkpoint:
     def shards(self) -> list[Path]:
         """The weight files. This is the call that downloads them."""
         if self.base is not None:
-            return self.base.shards()
-        first = self._required(_WEIGHTS, "Save its weights in one of these forms")
+            return self.base._shards(f"It is the base of {self.name}. {BASE_ADVICE.rstrip('.')}")
+        return self._shards("Save its weights in one of these forms")
+
+    def _shards(self, cure: str) -> list[Path]:
+        first = self._required(_WEIGHTS, cure)
         if first.suffix != ".json":
             return [first]
         weight_map = self.json(first.name).get("weight_map")
