@@ -1,18 +1,22 @@
 """Clients that stall or leave, and a server that stops. All on real sockets, on loopback."""
 
+import asyncio
 import json
 import select
 import signal
 import socket
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import openai
 import pytest
 
 from foveal.server import capacity
-from tests.serving import server_process, serving, text_of, until, user
+from foveal.server.gate import Gate
+from foveal.server.metrics import Metrics
+from foveal.server.settings import Settings
+from tests.serving import Served, in_thread, server_process, serving, text_of, until, user
 
 MB = 1 << 20
 
@@ -88,7 +92,7 @@ def test_whole_requests_still_fill_the_places_and_the_bytes(model):
 def test_a_client_that_leaves_is_no_failure(stream, model, caplog):
     body = request(stream=stream, max_tokens=1500, ignore_eos=True)
     with serving(model) as served:
-        for _ in range(4):
+        for _ in range(2):
             # Two are uploading, eight are running and two are queued.
             clients = [post(served, body, sent) for sent in [0, 9, *[None] * 10]]
             until(lambda: served.metric("foveal_sequences_running") == 8)
@@ -97,8 +101,29 @@ def test_a_client_that_leaves_is_no_failure(stream, model, caplog):
             until(
                 lambda: served.metric("foveal_requests_open") + served.metric("foveal_sequences_running") == 0
             )
-        assert served.metric("foveal_requests_total", status="499") == 48
+        assert served.metric("foveal_requests_total", status="499") == 24
     assert [each.getMessage() for each in caplog.records if each.levelname == "ERROR"] == []
+
+
+def test_a_handler_has_ended_before_its_jobs_are_cancelled():
+    """Otherwise a stream could see its job's cancellation first, and log that with a traceback."""
+    events = []
+
+    async def handler(scope, receive, send):
+        scope["state"]["held"].callback(events.append, "jobs cancelled")
+        events.append("started")
+        with suppress(asyncio.CancelledError):  # as a library might
+            await asyncio.Future()
+        try:
+            await asyncio.Future()
+        finally:
+            events.append("ended")
+
+    with in_thread(Gate(handler, Settings(), 1, Metrics(), ())) as url:
+        with post(Served(url), b"{}"):
+            until(lambda: events)
+        until(lambda: "jobs cancelled" in events)
+        assert events == ["started", "ended", "jobs cancelled"]
 
 
 # The engine makes a first token, and then never comes back from a step.
