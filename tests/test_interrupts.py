@@ -48,22 +48,28 @@ def test_while_compiling_it_leaves_nothing_behind(llama, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "class A:\n  def __del__(self): interrupt()\nA()",
-        "try: interrupt()\nexcept BaseException: raise RuntimeError",
-        "threading.Thread(target=threading.Event().wait).start(); interrupt()",
-        "atexit.register(interrupt)",
-    ],
-    ids=["in a finalizer", "wrapped by a library", "beside a stuck thread", "while exiting"],
-)
-def test_where_python_would_print_it_or_hang(command):
-    program = """
-import atexit, signal, sys, threading
-from foveal.cli.exits import run_interruptibly
+RUNNER = """
+import atexit, signal, sys, threading, time
+from foveal.cli import exits
+exits._GRACE_S = exits._UNWINDING_S = 0.2
 signal.signal(signal.SIGINT, signal.default_int_handler)
 interrupt = lambda: signal.raise_signal(signal.SIGINT)
-run_interruptibly(lambda: exec(sys.argv[1], globals()))
+exits.run_interruptibly(lambda: exec(sys.argv[1], globals()))
 """
-    assert_interrupted(program, command)
+AWKWARD = {
+    "in a finalizer": "class A:\n  def __del__(self): interrupt()\nA()",
+    "wrapped by a library": "try: interrupt()\nexcept BaseException: raise RuntimeError",
+    "with a clean-up that hangs": "try: interrupt()\nfinally: threading.Event().wait()",
+    "beside a stuck thread": "threading.Thread(target=threading.Event().wait).start(); interrupt()",
+    "while exiting": "atexit.register(interrupt)",
+}
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+def test_where_python_would_print_it_or_hang(case):
+    assert_interrupted(RUNNER, AWKWARD[case])
+
+
+def test_a_command_that_catches_it_goes_on_as_chat_does():
+    command = "try: interrupt()\nexcept KeyboardInterrupt: pass\ntime.sleep(0.6)"
+    assert subprocess.run([sys.executable, "-c", RUNNER, command]).returncode == 0

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 INTERRUPTED = 130  # as a shell reports SIGINT
 _GRACE_S = 2  # for threads to end, and for libraries to clean up
+_UNWINDING_S = 4  # for an interrupt to get from where it was raised to whoever catches it
 
 
 def run_interruptibly(command: Callable[[], None]) -> None:
@@ -33,9 +34,7 @@ def run_interruptibly(command: Callable[[], None]) -> None:
 
 def exit_soon(code: int) -> None:
     """Python waits for every thread before it exits. This limits that wait."""
-    timer = threading.Timer(_GRACE_S, exit_now, [code])
-    timer.daemon = True
-    timer.start()
+    _call_later(_GRACE_S, lambda: exit_now(code))
 
 
 def exit_now(code: int) -> NoReturn:
@@ -56,7 +55,21 @@ def _on_interrupt(_signal: int, _frame: FrameType | None) -> None:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             exit_now(INTERRUPTED)
         frame = frame.f_back
+    _call_later(_UNWINDING_S, _exit_if_still_unwinding)
     raise KeyboardInterrupt
+
+
+def _exit_if_still_unwinding() -> None:
+    """A library's clean-up can wait for ever, as the hub's client does for a download that has stalled."""
+    handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    if _comes_from_interrupt(handled[1] if isinstance(handled, tuple) else handled):  # a tuple until 3.12
+        exit_now(INTERRUPTED)
+
+
+def _call_later(seconds: float, function: Callable[[], None]) -> None:
+    timer = threading.Timer(seconds, function)
+    timer.daemon = True
+    timer.start()
 
 
 def _on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
