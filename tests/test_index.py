@@ -277,6 +277,13 @@ def test_an_index_keeps_the_prompts_that_it_recorded(index, retriever, documents
     assert {hit.score for hit in fresh.search(QUERY, 8)}.isdisjoint(hit.score for hit in hits)
 
 
+def test_a_page_that_is_now_drawn_at_another_size_gets_no_heat_map(index, monkeypatch):
+    """As when a later release corrects the shape of a fax's pixels."""
+    hits = index.search(QUERY, 1)
+    monkeypatch.setattr(Document, "page", lambda *_: read_medium(noise(200, 200)))
+    assert "drawn at another size" in Parsed(index.html(QUERY, hits)).text
+
+
 def test_a_models_video_settings_do_not_bind_an_index(index, tmp_path):
     hits, path = index.search(QUERY), tmp_path / "index" / "index.json"
     inputs = json.loads(path.read_text())["inputs"]

@@ -23,6 +23,7 @@ from foveal.media.pdfs import DPI
 from foveal.media.pictures import Picture
 from foveal.progress import log
 from foveal.prompt.inputs import Inputs
+from foveal.retrieval.codes import coded_count
 from foveal.retrieval.record import Record
 from foveal.retrieval.scores import heat
 from foveal.retrieval.store import Page
@@ -124,5 +125,11 @@ def heat_of(
     embedder: Embedder, record: Record, typed: Vectors, page: Picture, vectors: Vectors
 ) -> NDArray[np.float32]:
     """[rows, columns] over the page, from 0 to 1."""
-    (span,) = embedder.page_prompt(page, record.framing).spans
+    prompt = embedder.page_prompt(page, record.framing)
+    (span,), count = prompt.spans, len(prompt.token_ids)
+    if len(vectors) != (coded_count(count) if record.compact else count):
+        raise MediaError(
+            "This page is now drawn at another size than when it was indexed, so its heat map would not "
+            "fit it. Make a new index."
+        )
     return heat(typed, vectors[span.rows[embedder.inputs.token_map(span.layout.outline)]])

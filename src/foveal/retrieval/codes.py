@@ -59,5 +59,10 @@ def decode(page: bytes | Bytes, width: int) -> Floats:
     return vectors[:, :width]
 
 
+def coded_count(count: int) -> int:
+    """How many vectors `decode` returns for a page that had `count`."""
+    return count + -count % _BLOCK
+
+
 def padded(vectors: Floats) -> Floats:
     return np.pad(vectors, ((0, 0), (0, -vectors.shape[1] % _GROUP)))
