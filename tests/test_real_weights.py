@@ -1,19 +1,21 @@
-"""The published SmolVLM, SmolVLM2 and SmolLM2 weights, which these tests download."""
+"""The published SmolVLM, SmolVLM2, SmolLM2 and granite-docling weights, which these tests download."""
 
 import io
 
 import pytest
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageDraw, ImageOps
 
 import foveal
 from foveal.options import DEFAULT_MODEL
 from tests.films import write_film
 from tests.helpers import MEDIA, ROOT, assert_same_model, count_work, needs_media, prompt_ids
 from tests.oracle import Oracle, user_turn
+from tests.serving import image, serving, text_of
 
 SIGN = ROOT / "examples" / "sign.png"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+DOCLING_MODEL = "ibm-granite/granite-docling-258M"
 DESCRIBE = "Describe this image in detail."
 COMPARE = "Describe each of these two images in detail."
 PROOFS = [
@@ -93,6 +95,57 @@ def test_a_static_folder_reads_the_sign_on_openvino(precision, detail, tmp_path,
 def test_smollm2_is_transformers_smollm2():
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     assert_same_model(foveal.load(TEXT_MODEL, precision="f32"), Oracle(TEXT_MODEL), messages, tokens=32)
+
+
+def test_smolvlm_takes_a_whole_conversation_as_transformers_does(smolvlm, oracle):
+    texts = [
+        ("system", " Be brief. "),
+        ("user", "Hi"),
+        ("assistant", "Hello"),
+        ("system", "Rhyme."),
+        ("user", "Hi"),
+    ]
+    messages = [user_turn(text) | {"role": role} for role, text in texts]
+    assert prompt_ids(smolvlm, messages) == oracle.inputs(messages)["input_ids"][0].tolist()
+    assert not smolvlm._prompts.tokenizer.content_tags
+
+
+@pytest.mark.proof
+def test_smolvlm_500m_is_that_of_transformers():
+    name, messages = "HuggingFaceTB/SmolVLM-500M-Instruct", [user_turn(DESCRIBE, [Image.open(SIGN)])]
+    with foveal.load(name, precision="f32", threads=1) as model:
+        assert_same_model(model, Oracle(name), messages, tokens=32, tolerance=1e-2, detail="low")
+
+
+def page_with_a_table():
+    page = Image.new("RGB", (512, 512), "white")
+    draw = ImageDraw.Draw(page)
+    draw.text((40, 30), "Train times", "black", font_size=28)
+    for row, cells in enumerate([("Town", "Track", "Minutes"), ("Leeds", "4", "55"), ("York", "9", "80")]):
+        for column, cell in enumerate(cells):
+            left, top = 40 + 144 * column, 110 + 50 * row
+            draw.rectangle((left, top, left + 144, top + 50), outline="black", width=2)
+            draw.text((left + 12, top + 12), cell, "black", font_size=22)
+    return page
+
+
+@pytest.mark.proof
+def test_granite_docling_is_that_of_transformers_and_keeps_its_tags():
+    page, question, oracle = page_with_a_table(), "Convert this page to docling.", Oracle(DOCLING_MODEL)
+    oracle.model.generation_config.use_cache = True  # the checkpoint turns it off, which takes minutes
+    messages = [user_turn(question, [page])]
+    with foveal.load(DOCLING_MODEL, precision="f32", threads=1) as model:
+        assert_same_model(model, oracle, messages, tokens=80, tolerance=1e-2, detail="low")
+        answer = model.generate(messages, detail="low", max_tokens=80)
+        assert "<fcel>4<fcel>55" in answer.text
+        assert answer.text == oracle.processor.decode(answer.token_ids).removesuffix("<|end_of_text|>")
+
+        tag_as_question = [user_turn("<otsl>")]  # one of the model card's short instructions
+        assert prompt_ids(model, tag_as_question) == oracle.inputs(tag_as_question)["input_ids"][0].tolist()
+
+        with serving(model, detail="low") as served:  # Docling's request, but it stops after the table
+            reply = served.chat(image(page), question, max_tokens=8192, stop=["</otsl>", "<|end_of_text|>"])
+        assert text_of(reply) == answer.text.partition("</otsl>")[0]
 
 
 @pytest.mark.parametrize("precision", [pytest.param("f16", marks=pytest.mark.proof), "int8", "int4"])
