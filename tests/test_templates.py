@@ -100,7 +100,7 @@ def test_a_dropped_part_or_call_is_an_error(model):
         built_text(model._prompts, first_part, [Turn("user", ("first", "second"))])
     calls = [{"function": {"name": name}} for name in ("clock", "weather")]
     with pytest.raises(foveal.RequestError, match="'weather'"):
-        built_text(model._prompts, first_part, [Turn("assistant", ("",), {"tool_calls": calls})])
+        built_text(model._prompts, first_part, [Turn("assistant", ("Wait.",), {"tool_calls": calls})])
 
 
 @pytest.mark.parametrize("answer", ["<think>\nHm.\n</think>\n\nYes", "Hm.</think>Yes"])

@@ -1,8 +1,7 @@
 """Turns to a prompt: the template, then each medium's layout, then the tokenizer."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +12,10 @@ from foveal.errors import ContextError, RequestError
 from foveal.progress import log
 from foveal.prompt.boxes import Box, Canvas
 from foveal.prompt.detokenizer import Detokenizer
-from foveal.prompt.dropped import dropped_text
 from foveal.prompt.inputs import Framing, Inputs, Layout, Positions, Prompt, Span, running_positions
 from foveal.prompt.marks import MARKS, THOUGHT_START
-from foveal.prompt.messages import Attachment, Turn, checked_text, with_one_system_turn
+from foveal.prompt.messages import Attachment, Turn, checked_text
+from foveal.prompt.rendering import Renderer, media_slots
 from foveal.prompt.sight import Sight, required
 from foveal.prompt.template import ChatTemplate
 from foveal.prompt.tokenizer import Tokenizer
@@ -47,18 +46,8 @@ class PromptBuilder:
         self.check_characters(
             sum(len(each) for turn in turns for each in turn.parts if isinstance(each, str))
         )
-        if any(turn.attachments for turn in turns):
-            required(self.sight)
-        render = partial(self._render_whole, thinking=thinking, tools=tools)
-        try:
-            text = render(turns)
-        except ContextError:
-            raise
-        except RequestError:
-            if all(turn.role != "system" for turn in turns[1:]):
-                raise
-            # Many templates take a system message only at the start, and drop or refuse a later one.
-            text = render(turns := with_one_system_turn(turns))
+        text, turns = Renderer(self.tokenizer, self.template, self.sight, thinking, tools).render(turns)
+        self.check_characters(len(self.tokenizer.unmarked(text)))  # tools, and very many turns, count too
         layouts = [self.lay_out(each, framing) for turn in turns for each in turn.attachments]
         return self.of_text(text, layouts)
 
@@ -174,82 +163,9 @@ class PromptBuilder:
             return ()
         return boxes
 
-    def _render_whole(self, turns: Sequence[Turn], thinking: bool | None, tools: Any) -> str:
-        """The prompt's text. It is an error if the template leaves out any text or medium."""
-        render = partial(self._render, thinking=thinking, tools=tools)
-        self._check_media_roles(turns, render)
-        text = render(turns)
-        unmarked = self.tokenizer.unmarked
-        self.check_characters(len(unmarked(text)))  # tools, and very many turns, count too
-        if dropped := dropped_text(turns, unmarked(text), lambda labelled: unmarked(render(labelled))):
-            raise RequestError(
-                f"The model's chat template drops all or part of this {dropped.role} text, so the model "
-                f"would not see it: {dropped.text[:80]!r}. Send it in a "
-                "user message as a single text, or leave it out."
-            )
-        return text
-
-    def _check_media_roles(self, turns: Sequence[Turn], render: Callable[[Sequence[Turn]], str]) -> None:
-        """Most templates take media only from the user, and drop others or fail on them."""
-        for role in sorted({turn.role for turn in turns if turn.attachments} - {"user"}):
-            sight = required(self.sight)
-            count = sum(len(turn.attachments) for turn in turns if turn.role == role)
-            without = [turn.without_media() if turn.role == role else turn for turn in turns]
-            others = len(self._places(render(without), sight))
-            with suppress(RequestError):
-                if len(self._places(render(turns), sight)) == others + count:
-                    continue
-            raise RequestError(
-                f"The model's chat template has no place for a picture or a video in {role} messages. "
-                "Send it in a user message."
-            )
-
-    def _places(self, text: str, sight: Sight) -> list[str]:
-        """The slots that the template wrote for media, one for each."""
-        slots = self.tokenizer.split(text, sight.inputs.slots())[1::2]
-        return [slot for slot in slots if any(each in slot for each in sight.placeholders)]
-
-    def _render(self, turns: Sequence[Turn], thinking: bool | None, tools: Any) -> str:
-        messages = [
-            {"role": turn.role, "content": self._content(turn), **self._protected(turn.fields)}
-            for turn in turns
-        ]
-        if self.template is not None:
-            text = self.template.render(messages, thinking, self._protected(tools))
-            return self.tokenizer.with_marks_restored(text)
-        if [turn.role for turn in turns] != ["user"] or self.sight is not None or thinking is not None:
-            raise RequestError(
-                "This model has no chat template, so it can only continue one plain text. "
-                "Choose its instruction-tuned version."
-            )
-        return str(messages[0]["content"])
-
-    def _protected(self, value: Any) -> Any:
-        """Of a value as JSON holds them."""
-        if isinstance(value, Mapping):
-            return {self._protected(key): self._protected(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._protected(each) for each in value]
-        return self.tokenizer.protect(checked_text(value)) if isinstance(value, str) else value
-
-    def _content(self, turn: Turn) -> str | list[dict[str, Any]]:
-        """Templates of text models take a string, and those of vision models a list of parts."""
-        protect = self.tokenizer.protect
-        # Templates take a tool's text as a string, and test whether any content comes before a call.
-        only_calls = "tool_calls" in turn.fields and turn.parts == ("",)
-        plain = only_calls or (turn.role == "tool" and not turn.attachments)
-        if self.sight is None or plain or turn.role in self.sight.inputs.string_roles:
-            return protect("\n".join(part for part in turn.parts if isinstance(part, str)))
-        return [
-            {"type": "text", "text": protect(part)}
-            if isinstance(part, str)
-            else self.sight.inputs.part(part.kind)
-            for part in turn.parts
-        ]
-
     def _fill(self, text: str, sight: Sight, layouts: Sequence[Layout]) -> str:
         pieces = self.tokenizer.split(text, sight.inputs.slots())  # text and slots, by turns
-        places = self._places(text, sight)
+        places = media_slots(text, self.tokenizer, sight)
         wanted = [sight.inputs.placeholder(layout.outline.kind) for layout in layouts]
         if len(places) != len(wanted) or not all(map(str.__contains__, places, wanted)):
             raise RequestError(
