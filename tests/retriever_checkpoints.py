@@ -16,6 +16,8 @@ with patch("transformers.conversion_mapping.register_checkpoint_conversion_mappi
     from colpali_engine import models as colpali
 
 ENGINE_CLASSES = {"qwen2_vl": "ColQwen2", "qwen2_5_vl": "ColQwen2_5", "idefics3": "ColIdefics3"}
+# Later releases of colpali-engine changed it, after the published models were trained.
+COLSMOL_PAGE = "<|im_start|>User: Describe the image.<image><end_of_utterance>"
 ADAPTED = r"(.*(model).*(down_proj|gate_proj|up_proj|k_proj|q_proj|v_proj|o_proj).*$|.*(custom_text_proj).*$)"
 
 
@@ -120,6 +122,7 @@ class EngineOracle:
         self.processor.image_processor = hf.AutoImageProcessor.from_pretrained(checkpoint, backend="pil")
         if kind == "idefics3":
             self.processor.image_seq_len, self.processor.tokenizer.pad_token = 4, "<|im_end|>"
+            self.processor.visual_prompt_prefix = COLSMOL_PAGE
         self._ending = "\n" * (kind == "idefics3")
 
     @torch.no_grad()

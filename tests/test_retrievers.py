@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import foveal
@@ -13,6 +14,7 @@ from foveal.runtime import devices
 from tests.checkpoints import copy, edit_json, edit_tensors, noise
 from tests.oracle import Oracle, user_turn
 from tests.retriever_checkpoints import (
+    COLSMOL_PAGE,
     EngineOracle,
     TransformersOracle,
     engine_adapter,
@@ -60,6 +62,15 @@ def test_colpali_engines_layout_whole_and_as_an_adapter(kind, retriever, tmp_pat
     adapter, adapted = engine_adapter(retriever(kind), tmp_path / "adapter")
     assert_equals_oracle(adapter, adapted)
     assert np.abs(whole.queries(QUERIES)[0] - adapted.queries(QUERIES)[0]).max() > 0.02
+
+
+@pytest.mark.proof
+def test_colsmols_page_prompt_is_what_smolvlms_template_wrote():
+    """Up to 0.3.8, colpali-engine passed this turn through the backbone's template, and stripped it."""
+    turn = {"role": "user", "content": [{"type": "text", "text": "Describe the image."}, {"type": "image"}]}
+    for size in ("256M", "500M"):
+        processor = hf.AutoProcessor.from_pretrained(f"HuggingFaceTB/SmolVLM-{size}-Instruct")
+        assert processor.apply_chat_template([turn], add_generation_prompt=False).strip() == COLSMOL_PAGE
 
 
 def test_scores_equal_score_retrievals(retriever):
