@@ -35,6 +35,7 @@ class LoadOptions(TypedDict, total=False):
     tower_device: str | None
     stages: int | None
     threads: int | None
+    base: str | os.PathLike[str] | None
     revision: str | None
     token: str | None
     offline: bool

@@ -168,7 +168,9 @@ class Index:
         name = record.model if self._given is None else os.fspath(self._given)
         if self._given is None and Path(name).is_absolute() and not Path(name).exists():
             raise ModelError(f"The index's model was at {name}, which is gone. Give its new place with -m.")
-        usual: dict[str, Any] = {"revision": record.revision} if name == record.model else {}
+        usual: dict[str, Any] = (
+            {"revision": record.revision, "base": record.base} if name == record.model else {}
+        )
         usual |= {} if is_folder(user_path(name)) else {"precision": record.precision}
         return {"model": name, **usual, **self._options}
 

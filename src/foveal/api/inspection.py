@@ -79,7 +79,9 @@ def describe(
 def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[str, int]]:
     folder = user_path(loading["model"])
     manifest = read_whole_folder(folder)
-    check_choices(folder, manifest, loading["precision"], loading["hico"], loading["revision"])
+    check_choices(
+        folder, manifest, loading["precision"], loading["hico"], loading["revision"], loading.get("base")
+    )
     facts = manifest.model_dump(
         mode="json", exclude={"files", "checksums", "special_tokens", "graphs", "placement"}
     )
@@ -109,6 +111,7 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
         "kind": "checkpoint",
         "source": checkpoint.name,
         "revision": checkpoint.revision,
+        "base": checkpoint.base.name if checkpoint.base and checkpoint.base_is_chosen else None,
         "family": family.name,
         "precision": precision,
         "target": recipe.target,

@@ -80,7 +80,9 @@ def load(
         cache_bytes=settings.cache_mb << 20,
         prompt_lookup=graphs.rounds_alike if prompt_lookup is None else prompt_lookup,
     )
-    return Model(folder, manifest, engine, context, start, full_name(model))
+    return Model(
+        folder, manifest, engine, context, start, full_name(model), full_name(base) if base else None
+    )
 
 
 def full_name(model: str | os.PathLike[str]) -> str:

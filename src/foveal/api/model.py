@@ -46,8 +46,9 @@ class Model:
         context: int | None,
         started: float,
         given: str,
+        given_base: str | None,
     ) -> None:
-        self._given = given
+        self._given, self._given_base = given, given_base
         self._manifest = manifest
         self._prompts = _prompt_builder(folder, manifest, context or manifest.context)
         self._context_was_chosen = context is not None

@@ -38,6 +38,7 @@ class Retriever(NamedTuple):
     name: str
     manifest: Manifest
     inputs: Inputs
+    base: str | None  # of an adapter, if the user chose it
 
     @classmethod
     def found(cls, loading: Mapping[str, Any]) -> "Retriever":
@@ -45,24 +46,26 @@ class Retriever(NamedTuple):
         retrieval_prompts(manifest)
         inputs = inputs_of(folder, manifest)
         assert inputs is not None
-        return cls(full_name(loading["model"]), manifest, inputs)
+        base = loading.get("base")
+        return cls(full_name(loading["model"]), manifest, inputs, full_name(base) if base else None)
 
     @classmethod
     def loaded(cls, model: Model) -> "Retriever":
-        return cls(model._given, model._manifest, model._embedder.inputs)
+        return cls(model._given, model._manifest, model._embedder.inputs, model._given_base)
 
     @property
     def origin(self) -> dict[str, Any]:
         """The arguments with which `load` finds the same files."""
         return {
             "model": self.name,
+            "base": self.base,
             "revision": None if Path(self.name).is_absolute() else self.manifest.revision,
         }
 
 
 def describe(retriever: Retriever, held: Record | None, asked: IndexSettings) -> Record:
     """The record of an index that this model fills. The model may have moved since `held` was written."""
-    _, manifest, inputs = retriever
+    manifest, inputs = retriever.manifest, retriever.inputs
     if held:
         held.check_model(manifest, inputs)
         held.check_settings(precision=manifest.precision)

@@ -19,7 +19,7 @@ from foveal.prompt.messages import change_paths
 _CHOOSE_THE_MODEL = {"model", "base", "revision", "precision", "hico", "stages", "token", "offline"}
 _CHOOSE_HOW_IT_RUNS = {"device", "tower_device", "threads", "max_batch", "cache_mb", "prompt_lookup"}
 # The manifest's fields that say where a model came from and where it runs, and its list of files.
-_NOT_THE_MODEL = {"source", "revision", "format", "edition", "placement", "files", "checksums"}
+_NOT_THE_MODEL = {"source", "base", "revision", "format", "edition", "placement", "files", "checksums"}
 
 
 class Fingerprinter:

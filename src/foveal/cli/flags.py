@@ -66,6 +66,14 @@ PromptLookup = Annotated[
         help="Guess ahead where the answer repeats its input. Default: on wherever that is exact.",
     ),
 ]
+Base = Annotated[
+    str | None,
+    typer.Option(
+        metavar="CHECKPOINT",
+        help="The base model of a LoRA adapter: a hub id or a directory. Default: the one that it names.",
+        autocompletion=hub_ids,
+    ),
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 Token = Annotated[str | None, typer.Option(help="A hub token. Default: HF_TOKEN, or the saved login.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Use only what is already downloaded.")]
@@ -141,6 +149,7 @@ _LOAD = (
     "context",
     "hico",
     "prompt_lookup",
+    "base",
     "revision",
     "token",
     "offline",

@@ -25,6 +25,7 @@ class Record(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))  # tells a new index from one it replaced
     model: str  # a hub id, or a full path
     revision: str | None  # the commit, for a hub id
+    base: str | None = None  # of an adapter, if the user chose it: a hub id, or a full path
     identity: str  # of the weights
     precision: Precision
     width: PositiveInt
