@@ -31,7 +31,7 @@ def grey_jpeg(width, height):
     return header + bytes(width * height // 256) + b"\xff\xd9"
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "qwen_vl", "videochat_flash"])
+@pytest.mark.parametrize("kind", ["idefics3", "qwen_vl", "videochat_flash", "qwen2_vl"])
 def test_a_jpeg_is_reduced_outside_full_detail(kind, folder, qwen, decoded_sizes):
     with foveal.load(folder if kind == "idefics3" else qwen(kind), precision="f32") as model:
         sight = model._prompts.sight

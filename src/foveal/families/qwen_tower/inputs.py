@@ -60,6 +60,7 @@ class PatchInputs(Inputs):
     def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
         most = self.ceiling(framing, self.image.max_pixels)
         size = self.fit(picture.size, framing, self.image.min_pixels, most)
+        picture = framing.reduced(picture, size)
         outline = Outline((1, size[1] // self.patch, size[0] // self.patch))
         return self._layout(outline, (picture.digest, size), self.image, lambda: iter([picture.decode()]))
 
