@@ -6,6 +6,8 @@ COPY . /source
 RUN python -m venv /opt/foveal && /opt/foveal/bin/pip install --no-cache-dir /source
 
 FROM python:3.12-slim
+# For PDFs that do not embed their Chinese, Japanese or Korean fonts.
+RUN apt-get update && apt-get install -y --no-install-recommends fonts-noto-cjk && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/foveal /opt/foveal
 RUN useradd --create-home foveal && install -d -o foveal /home/foveal/.cache
 USER foveal

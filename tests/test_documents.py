@@ -8,30 +8,11 @@ import pytest
 from PIL import Image
 
 import foveal
-from foveal.media.documents import document_in, open_document
+from foveal.media.documents import open_document
+from foveal.media.pdfs import Pdf
 from tests.checkpoints import noise
 from tests.helpers import MEDIA, needs_media
-
-
-def one_page(page=b"", content=b"", catalogue=b"", *more):
-    """A PDF with no table of its objects, which readers rebuild. `more` are numbered from 5."""
-    objects = [
-        b"<< /Type /Catalog /Pages 2 0 R %s >>" % catalogue,
-        b"<< /Type /Pages /Kids [3 0 R] /Count 1 /MediaBox [0 0 600 800] >>",
-        b"<< /Type /Page /Parent 2 0 R /Contents 4 0 R %s >>" % page,
-        b"<< /Length %d >>\nstream\n%s\nendstream" % (len(content), content),
-        *more,
-    ]
-    body = b"".join(b"%d 0 obj\n%s\nendobj\n" % each for each in enumerate(objects, 1))
-    return b"%PDF-1.7\n" + body + b"trailer\n<< /Root 1 0 R >>\n%%EOF\n"
-
-
-def rendered(pdf):
-    (page,) = document_in(pdf, "a.pdf")
-    image = page.decode()
-    assert image.size == page.size
-    return np.asarray(image)
-
+from tests.pdf_files import one_page, rendered
 
 RED_CORNER = b"1 0 0 rg 0 600 150 200 re f"
 
@@ -48,14 +29,15 @@ def test_a_huge_or_tiny_page_gets_a_useful_size(box, size):
     assert rendered(one_page(b"/MediaBox [0 0 %s]" % box)).shape[:2] == size
 
 
+@pytest.mark.parametrize("fields", [b"[5 0 R]", b"[]", None], ids=["whole", "merged", "split"])
 @pytest.mark.parametrize("appearance", [b"", b"/AP << /N 7 0 R >>"])
-def test_a_filled_field_shows_its_value(appearance):
+def test_a_filled_field_shows_its_value(appearance, fields, caplog):
     drawn = b"/Tx BMC BT /Helv 40 Tf 5 20 Td (1234) Tj ET EMC"
     fonts = b"<< /Font << /Helv 6 0 R >> >>"
     pdf = one_page(
         b"/Annots [5 0 R]",
         b"",
-        b"/AcroForm << /Fields [5 0 R] /DR %s >>" % fonts,
+        b"/AcroForm << /Fields %s /DR %s >>" % (fields, fonts) if fields else b"",
         b"<< /Type /Annot /Subtype /Widget /FT /Tx /T (total) /V (1234) /DA (/Helv 40 Tf 0 g) /F 4 "
         b"/Rect [100 700 400 760] /P 3 0 R %s >>" % appearance,
         b"<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica >>",
@@ -65,6 +47,7 @@ def test_a_filled_field_shows_its_value(appearance):
     grey = rendered(pdf).mean(axis=2)
     assert (grey < 100).sum() > 2000
     assert (grey > 254).mean() > 0.99  # and no highlight tints the field
+    assert not caplog.text
 
 
 def test_threads_render_at_once():
@@ -79,14 +62,10 @@ def test_threads_render_at_once():
 
 
 def test_a_long_document_is_rendered_a_page_at_a_time(retriever, tmp_path, monkeypatch):
-    import pypdfium2
-
     Image.new("1", (8, 8)).save(path := tmp_path / "long.pdf", append_images=[Image.new("1", (8, 8))] * 5)
     model, events = foveal.load(retriever(), precision="f32"), []
-    render, see = pypdfium2.PdfPage.render, model._engine.vision._see
-    monkeypatch.setattr(
-        pypdfium2.PdfPage, "render", lambda *a, **k: events.append("render") or render(*a, **k)
-    )
+    render, see = Pdf._render, model._engine.vision._see
+    monkeypatch.setattr(Pdf, "_render", lambda *given: events.append("render") or render(*given))
     model._engine.vision._see = lambda feed: events.append("see") or see(feed)
     assert len(model.embed_pages([path])) == 6
     assert events == ["render", "see"] * 6

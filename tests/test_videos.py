@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import foveal
-from foveal.media import video_files
 from foveal.media.opening import open_medium
+from foveal.media.workers import video_reading
 from tests.checkpoints import noise
 from tests.films import every_frame, scene, write_film
 from tests.helpers import MEDIA, assert_refused, built, cli, count_work, needs_media
@@ -58,12 +58,14 @@ def test_any_frames_are_those_of_a_plain_decode(name, tmp_path, caplog):
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
 def test_only_the_surroundings_of_sampled_frames_are_decoded(suffix, tmp_path, monkeypatch):
     path = write_film(tmp_path / f"long.{suffix}", 1500, size=(32, 32), options={"g": "10"})
-    decoded, decode = [], video_files._decoded
+    decoded, decode = [], video_reading._decoded  # a worker's code, which runs in this process here
     monkeypatch.setattr(
-        video_files, "_decoded", lambda *given: (decoded.append(1) or each for each in decode(*given))
+        video_reading, "_decoded", lambda *given: (decoded.append(1) or each for each in decode(*given))
     )
-    assert len(frames(open_medium(path), [0, 500, 1005, 1499])) == 4
-    assert len(decoded) <= 1 + 4 * 10
+    _, info = video_reading.describe(path, "long")
+    wanted = [info.stamps[index] for index in (0, 500, 1005, 1499)]
+    assert len(list(video_reading.frames(path, "long", info, wanted))) == 4
+    assert 4 <= len(decoded) <= 1 + 4 * 10
 
 
 @pytest.mark.parametrize("mirrored", [False, True])

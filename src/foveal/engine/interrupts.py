@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from foveal.cancellation import cancelled_when
+
 
 @contextmanager
 def deferred_interrupt() -> Iterator[None]:
-    """Hold SIGINT back until the block ends. Only the main thread ever gets it."""
+    """Hold SIGINT back until the block ends, and end any wait for a worker process inside it at once."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -17,7 +19,8 @@ def deferred_interrupt() -> Iterator[None]:
     frames: list[FrameType | None] = []
     signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
     try:
-        yield
+        with cancelled_when(lambda: frames):
+            yield
     finally:
         signal.signal(signal.SIGINT, handler)
         if frames:

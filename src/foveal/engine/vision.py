@@ -5,9 +5,13 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
+from foveal.cancellation import Cancelled, cancelled_when
 from foveal.errors import RequestError
+from foveal.notices import collected_warnings
 from foveal.prompt.inputs import Feed, Layout
 from foveal.runtime.devices.backend import Array
+
+_MOST_WARNED_MEDIA = 4096
 
 
 class NotFiniteError(RequestError):
@@ -20,9 +24,38 @@ class Vision:
         self._see = see
         self.limit = cache_bytes
         self._cache: dict[Hashable, Array] = {}  # least recently used first
+        self._warnings: dict[Hashable, tuple[str, ...]] = {}  # likewise
 
-    def passes(self, layout: Layout) -> Iterator[Array | None]:
-        """Each `next` runs at most one pass. The last gives the features, and those before it None."""
+    def passes(self, layout: Layout, cancelled: Callable[[], bool] = lambda: False) -> Iterator[Array | None]:
+        """Each `next` runs at most one pass. The last gives the features, and those before it None.
+
+        Cancelling or Ctrl-C ends a pass that is waiting for its pixels. Another `next` then starts over.
+        """
+        features, passes, warnings = None, self._passes(layout), list[str]()
+        while features is None:
+            try:
+                with cancelled_when(cancelled), collected_warnings() as given:
+                    features = next(passes)
+            except Cancelled:
+                passes = self._passes(layout)
+            warnings += given
+            if features is not None and warnings:
+                self._keep_warnings(layout.key, tuple(warnings))
+            yield features
+
+    def warnings_of(self, layout: Layout) -> tuple[str, ...]:
+        """Those given while the medium was decoded, which a request that found it in a cache needs too."""
+        if warnings := self._warnings.get(layout.key, ()):
+            self._keep_warnings(layout.key, warnings)
+        return warnings
+
+    def _keep_warnings(self, key: Hashable, warnings: tuple[str, ...]) -> None:
+        self._warnings.pop(key, None)
+        self._warnings[key] = warnings
+        for oldest in list(self._warnings)[:-_MOST_WARNED_MEDIA]:
+            self._warnings.pop(oldest, None)
+
+    def _passes(self, layout: Layout) -> Iterator[Array | None]:
         if layout.features is not None:
             yield layout.features
             return

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from foveal.media.paging import Paging
 from foveal.media.pdfs import SIGNATURE, Pdf, is_pdf
 from foveal.media.picture_errors import UnsupportedPictureError
 from foveal.media.pictures import Picture
+from foveal.notices import collected_warnings
 
 MAX_PAGES = 100_000
 
@@ -45,6 +46,7 @@ class _PictureFile:
 @dataclass(frozen=True)
 class Document:
     _file: Pdf | _PictureFile
+    warnings: tuple[str, ...] = ()  # those that were given while it was opened
 
     def __post_init__(self) -> None:
         if self.count > MAX_PAGES:
@@ -61,16 +63,22 @@ class Document:
 
     def page(self, index: int) -> Picture:
         """From 0."""
-        return self._file.pages([index])[0]
+        return self._pages([index])[0]
 
     def chosen(self, paging: Paging) -> list[Picture]:
         """The thumbnails that a TIFF keeps among its pages come only if each is named."""
         indices = paging.indices(self.count, self._file.name)
         unwanted = self._file.previews - {first - 1 for first, last in paging.pages or () if first == last}
-        return self._file.pages([each for each in indices if each not in unwanted] or indices)
+        return self._pages([each for each in indices if each not in unwanted] or indices)
 
     def __iter__(self) -> Iterator[Picture]:
         return map(self.page, range(self.count))
+
+    def _pages(self, indices: Sequence[int]) -> list[Picture]:
+        with collected_warnings() as given:
+            pages = self._file.pages(indices)
+        warnings = tuple(dict.fromkeys((*self.warnings, *given)))
+        return [replace(each, warnings=warnings) for each in pages]
 
 
 def is_document(path: Path) -> bool:

@@ -1,9 +1,12 @@
 """Whatever a user gives as a medium, told apart by its content."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +18,35 @@ from foveal.media.animations import from_animation
 from foveal.media.documents import Document, document_in
 from foveal.media.encoded import EncodedMedium, is_safetensors
 from foveal.media.files import Source, bytes_of, open_source, read_file
-from foveal.media.pdfs import SIGNATURE, DamagedPdfError
+from foveal.media.pdfs import SIGNATURE
 from foveal.media.pictures import Picture
+from foveal.media.video_files import open_video
 from foveal.media.videos import Video, check_frames, from_frames
+from foveal.media.workers.messages import DamagedPdfError, NotVideoError
+from foveal.notices import collected_warnings
 from foveal.paths import is_file, user_path
 
 Medium = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | EncodedMedium
 Opened = Picture | Video | EncodedMedium
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _IN_MEMORY = "The video given in memory"
 
 
+def keeping_warnings(opener: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The opened medium keeps the warnings that were given meanwhile, for the answers that are about it."""
+
+    @wraps(opener)
+    def opener_that_keeps(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with collected_warnings() as given:
+            opened: Any = opener(*arguments, **options)
+        return cast(Result, replace(opened, warnings=tuple(given)) if given else opened)
+
+    return opener_that_keeps
+
+
+@keeping_warnings
 def open_medium(medium: object, *, video: bool = False) -> Opened:
     """With `video`, a list is a video's frames and an animation is a video."""
     match medium:
@@ -56,6 +77,7 @@ def open_pages(medium: object, password: str | None = None, *, video: bool = Fal
     return open_named(*_source(medium), password, video=video)
 
 
+@keeping_warnings
 def open_named(source: Source, name: str, password: str | None = None, *, video: bool) -> Opened | Document:
     try:
         document = document_in(source, name, password)
@@ -95,13 +117,11 @@ def _from_source(source: Source, name: str, *, video: bool) -> Opened:
         return pictures.from_file(data, name)
     if start.startswith(SIGNATURE):
         raise MediaError(f"{name} is a PDF, and not a video or a frame. Give it as a medium of its own.")
-
-    from foveal.media.video_files import NotVideoError, open_video  # FFmpeg takes a moment to load
-
     try:
         return open_video(source, name)
     except NotVideoError as error:
         raise MediaError(
-            f"{name} is not a picture or a video that Foveal can read, or it is cut short. Give one of: "
-            f"{', '.join(pictures.FORMATS)}; MP4, MOV, WebM, MKV, AVI, MPEG, FLV, WMV, Ogg; PDF."
+            f"{name} is not a picture or a video that Foveal can read: its format is not supported, or it is "
+            f"cut short. Give one of: {', '.join(pictures.FORMATS)}; "
+            "MP4, MOV, WebM, MKV, AVI, MPEG, FLV, WMV, Ogg; PDF."
         ) from error

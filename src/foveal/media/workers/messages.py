@@ -1,0 +1,68 @@
+"""What the main process and a worker send to each other."""
+
+import pickle
+from array import array
+from multiprocessing.connection import Connection
+from typing import Any, Literal, NamedTuple
+
+from foveal.errors import MediaError
+
+
+class DamagedPdfError(MediaError):
+    """The file has a PDF's signature, but PDFium cannot read it."""
+
+
+class NotVideoError(MediaError):
+    """The file is in none of the video containers that Foveal reads."""
+
+
+class Task(NamedTuple):
+    """Run a generator, named as "module.function" in this package, as far as its first item."""
+
+    function: str
+    arguments: tuple[Any, ...]
+
+
+class Reply(NamedTuple):
+    kind: Literal["item", "end", "error", "progress"]
+    value: Any = None
+    warnings: tuple[str, ...] = ()
+
+
+class Pixels(NamedTuple):
+    mode: Literal["RGB", "RGBA"]
+    size: tuple[int, int]
+    stride: int  # bytes from the start of one row to the start of the next
+    data: Any  # a PickleBuffer in the worker, which arrives as bytes
+    stretched_size: tuple[int, int] | None = None  # at which its pixels are square
+    orientation: int = 1  # as in EXIF
+    colour_codes: tuple[int, int] = (
+        2,
+        2,
+    )  # of the primaries and the transfer curve in H.273; 2 is unspecified
+
+
+class VideoInfo(NamedTuple):
+    """All times are presentation times, in the stream's ticks."""
+
+    size: tuple[int, int]  # as a player shows it: upright, and with square pixels
+    stamps: "array[int]"  # of the visible frames, in order
+    key_stamps: "array[int]"
+    last_length: int
+    seconds_a_tick: float
+    stated_rate: float
+    counted: bool  # the file's own times are unreliable, so frames are counted from its start
+
+
+def send(connection: Connection, message: object) -> None:
+    """A PickleBuffer in the message is sent without a copy."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(message, 5, buffer_callback=buffers.append)
+    connection.send((head, len(buffers)))
+    for each in buffers:
+        connection.send_bytes(each.raw())
+
+
+def receive(connection: Connection) -> Any:
+    head, count = connection.recv()
+    return pickle.loads(head, buffers=[connection.recv_bytes() for _ in range(count)])
