@@ -32,6 +32,6 @@ class Loaded(Runner):
 
 def _watched(job: Job) -> Reply:
     reply, choose = Reply(), job._choose
-    job._stop_token_ids = ()
+    job._detokenizer._stop_token_ids = ()
     job._choose = lambda logits: reply.add(token := choose(logits)) or token
     return reply

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -74,15 +75,36 @@ def load(
     if manifest.precision == "f32" and (narrow := [each.name for each in backends if each.in_f16]):
         log.warning("The weights are in f32, but this device (%s) computes in f16.", narrow[0])
     slots = 1 if manifest.retrieval else settings.max_batch  # only answers run side by side
-    graphs = Graphs(folder, manifest, backends, slots, tokens)
-    engine = Engine(
-        graphs,
-        cache_bytes=settings.cache_mb << 20,
-        prompt_lookup=graphs.rounds_alike if prompt_lookup is None else prompt_lookup,
-    )
+    place = folder.absolute()
+
+    def open_graphs() -> Graphs:  # a forked child calls this again, at any later time
+        if read_whole_folder(place) != manifest:
+            raise ModelError(f"{place} has been replaced since the model was loaded. Load it again.")
+        return Graphs(place, manifest, backends, slots, tokens)
+
+    engine = Engine(open_graphs, cache_bytes=settings.cache_mb << 20, prompt_lookup=prompt_lookup)
+    # What another process needs to load the same model. The token is a secret, and is left out.
+    arguments: dict[str, Any] = {
+        **choices,
+        "model": full_name(model),
+        "base": full_name(base) if base else None,
+    }
+    arguments |= {"device": device, "tower_device": tower_device, "stages": stages, "context": context}
+    arguments |= {
+        "revision": None if is_directory(user_path(model)) else manifest.revision,
+        "offline": offline,
+    }
     return Model(
-        folder, manifest, engine, context, start, full_name(model), full_name(base) if base else None
+        folder, manifest, engine, arguments, start, partial(_load_again, arguments, manifest.identity)
     )
+
+
+def _load_again(arguments: Mapping[str, Any], identity: str) -> Model:
+    """Unpickles a model."""
+    model = load(**arguments)
+    if model._manifest.identity != identity:
+        raise ModelError(f"{arguments['model']} has other weights than when it was pickled. Load it anew.")
+    return model
 
 
 def full_name(model: str | os.PathLike[str]) -> str:

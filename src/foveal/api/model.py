@@ -43,12 +43,12 @@ class Model:
         folder: Path,
         manifest: Manifest,
         engine: Engine,
-        context: int | None,
+        arguments: Mapping[str, Any],
         started: float,
-        given: str,
-        given_base: str | None,
+        load_again: Callable[[], "Model"],
     ) -> None:
-        self._given, self._given_base = given, given_base
+        self._given, self._given_base, context = arguments["model"], arguments["base"], arguments["context"]
+        self._load_again = load_again
         self._manifest = manifest
         self._prompts = _prompt_builder(folder, manifest, context or manifest.context)
         self._context_was_chosen = context is not None
@@ -167,6 +167,15 @@ class Model:
         """Free the model's memory, once no stream of it is left."""
         self._open_engine = None
 
+    def __reduce__(self) -> tuple[Callable[[], "Model"], tuple[()]]:
+        """A pickle holds the arguments of `load`, and unpickling loads the model again."""
+        return self._load_again, ()
+
+    def __copy__(self) -> Self:
+        """The copy shares the loaded graphs."""
+        vars(twin := object.__new__(type(self))).update(vars(self))
+        return twin
+
     def __enter__(self) -> Self:
         return self
 
@@ -277,7 +286,6 @@ class Model:
             detokenizer,
             partial(self._prompts.boxes, built),
             max_tokens=max_tokens,
-            stop_token_ids=(),  # the detokenizer ends the answer, since it may have to write the stop token
             started=started,
             logprobs=logprobs,
         )

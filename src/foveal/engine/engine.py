@@ -3,12 +3,13 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from itertools import islice
 
 import numpy as np
 
+from foveal.engine import forks
 from foveal.engine.compression import CompressedPrefill
 from foveal.engine.interrupts import deferred_interrupt
 from foveal.engine.job import FinishReason, Job, Reading
@@ -21,6 +22,7 @@ from foveal.prompt.inputs import Layout
 from foveal.runtime.devices.backend import Array, on_host
 from foveal.runtime.graphs import Graphs
 from foveal.runtime.room import Room
+from foveal.runtime.threads import ThreadPool
 
 _VISION_SHARE = 4  # the vision cache gets a quarter of the budget, and the prefix cache the rest
 _PATIENCE_S = 0.1  # how long a step waits for a pass that runs beside it
@@ -30,28 +32,56 @@ _STEP_TOKENS = 8  # guesses fill a decode step up to this many; past it, a step 
 class Engine:
     """It has no thread of its own. Whoever waits for a job runs steps, and each step serves every job."""
 
-    def __init__(self, graphs: Graphs, *, cache_bytes: int, prompt_lookup: bool = False) -> None:
-        vision_bytes = cache_bytes // _VISION_SHARE
-        self.graphs = graphs
+    def __init__(
+        self, open_graphs: Callable[[], Graphs], *, cache_bytes: int, prompt_lookup: bool | None = None
+    ) -> None:
+        """By default, prompt lookup is on wherever it is exact."""
+        self._open_graphs, self._cache_bytes = open_graphs, cache_bytes
+        self._beside: ThreadPool | None = None
+        self._load()
+        self._prompt_lookup = self.graphs.rounds_alike if prompt_lookup is None else prompt_lookup
+        self._start_with_no_jobs()
+        forks.watch(self)
+
+    def _load(self) -> None:
+        vision_bytes = self._cache_bytes // _VISION_SHARE
+        self.graphs = graphs = self._open_graphs()
         self.room = Room(graphs)
         self.vision = Vision(graphs.see, vision_bytes)
         self._scheduler = Scheduler[Reading](
             graphs.memory,
             slots=len(graphs.memory.lengths),
             chunk=graphs.chunk,
-            cache_tokens=(cache_bytes - vision_bytes) // graphs.memory.token_bytes,
+            cache_tokens=(self._cache_bytes - vision_bytes) // graphs.memory.token_bytes,
         )
-        self._prompt_lookup = prompt_lookup
+        self._inherited = False
+
+    def _start_with_no_jobs(self) -> None:
         self._arrivals: deque[Reading] = deque()
         self._jobs: list[Reading] = []
         self._turn = threading.Condition()
         self._stepping = False
-        self._beside: ThreadPoolExecutor | None = None
         # Of the one prompt that is being read:
         self._passes: Iterator[Array | None] | None = None
         self._pass: Future[Array | None] | None = None
         self._features: dict[int, Array] = {}
         self._compressed: tuple[CompressedPrefill, Iterator[Logits | None]] | None = None
+
+    def after_fork(self) -> None:
+        """The parent's graphs and requests are left alone. The child loads its own graphs on first use."""
+        forks.never_free(dict(vars(self)))
+        for job in (*self._arrivals, *self._jobs):
+            job.outcome = FovealError("This request began before the process forked. Make it again.")
+        self._start_with_no_jobs()
+        self._inherited = True
+
+    def check_usable(self) -> None:
+        """Only the CPU can start again after a fork. Other devices' drivers would fail or hang."""
+        if self._inherited and (others := set(self.graphs.devices) - {"cpu"}):
+            raise FovealError(
+                f"This model was loaded on {min(others)} before the process forked, so it cannot run here. "
+                'Start processes with the "spawn" method, and load the model in each.'
+            )
 
     def see_beside_steps(self) -> None:
         """From now on the tower has a thread of its own, so that a long pass holds no answer up.
@@ -59,9 +89,10 @@ class Engine:
         That is for the CPU alone. Elsewhere passes are short, and a device is not shared between threads.
         """
         if set(self.graphs.devices) == {"cpu"}:
-            self._beside = self._beside or ThreadPoolExecutor(1, "foveal-tower")
+            self._beside = self._beside or ThreadPool(1, "foveal-tower")
 
     def submit(self, job: Reading) -> None:
+        self.check_usable()
         self._arrivals.append(job)
 
     def run_until(self, done: Callable[[], object], step: Callable[[], object] | None = None) -> None:
@@ -75,9 +106,12 @@ class Engine:
 
     def encode(self, layout: Layout) -> Array:
         """A medium's features, with no prompt. Its passes take turns with other threads' steps."""
-        passes, results = self.vision.passes(layout), list[Array | None]([None])
+        self.check_usable()
+        passes, results = None, list[Array | None]([None])
 
         def step() -> None:
+            nonlocal passes
+            passes = passes or self.vision.passes(layout)  # after a fork, `vision` is new by now
             features = next(passes)
             results.append(None if features is None else on_host(features))
 
@@ -94,6 +128,8 @@ class Engine:
                 return
             self._stepping = True
         try:
+            if self._inherited:
+                self._load()
             with self.graphs.backend.active():
                 step()
         finally:
@@ -126,7 +162,7 @@ class Engine:
 
     def _encode(self, job: Reading) -> None:
         if self._passes is None:
-            self._passes = self.vision.passes(job.prompt.spans[job.next_medium].layout)
+            self._passes = self.vision.passes(job.prompt.spans[job.next_medium].layout, lambda: job.cancelled)
         if self._beside is None:
             features = next(self._passes)
         else:
@@ -234,4 +270,6 @@ class Engine:
             self._features.clear()
         self._scheduler.remove(job)
         self._jobs.remove(job)
+        for span in job.prompt.spans:
+            job.warnings += self.vision.warnings_of(span.layout)
         job.outcome = outcome

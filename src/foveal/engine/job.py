@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -62,7 +62,6 @@ class Job(Reading):
         find_boxes: Callable[[Sequence[int]], tuple[Box, ...]],
         *,
         max_tokens: int,
-        stop_token_ids: Collection[int],
         started: float,
         logprobs: int | None = None,
     ) -> None:
@@ -75,7 +74,6 @@ class Job(Reading):
         self._detokenizer = detokenizer
         self._find_boxes = find_boxes
         self._max_tokens = max_tokens
-        self._stop_token_ids = stop_token_ids
         self._pieces: list[str] = []
         self._started = self._first = self._last = started
         # Positions go on from the largest so far, which with several axes is not the prompt's length.
@@ -117,10 +115,9 @@ class Job(Reading):
             self.chances.append(Chances.of(logits, token, self._logprobs))
         self.token_ids.append(token)
         self._lookup.add(token)
-        ended = token in self._stop_token_ids
-        piece = "" if ended else self._detokenizer.push(token)
+        piece = self._detokenizer.push(token)
         reason: FinishReason | None = None
-        if ended or self._detokenizer.stopped:
+        if self._detokenizer.stopped:
             reason = "stop"
         elif len(self.token_ids) == self._max_tokens:
             reason = "length"
