@@ -9,11 +9,11 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from foveal.engine.job import Job
+from foveal.engine.job import Job, Reading
 from foveal.engine.sampling import Chances
 from foveal.server import protocol
+from foveal.server.capacity import Held
 from foveal.server.errors import as_json, body_of, refusal_of
-from foveal.server.gate import Held
 from foveal.server.service import Service
 
 
@@ -56,7 +56,7 @@ async def respond(
         async for _ in steps:
             pass
         whole = [{"index": at, **each.whole(list(each.news()))} for at, each in enumerate(choices)]
-        return as_json(head | {"choices": whole, **_totals(jobs, request.n)})
+        return as_json(head | {"choices": whole, **_totals(jobs, request.n), **warnings_of(jobs)})
 
     def news() -> str:
         chunks = ({"index": at, **chunk} for at, each in enumerate(choices) for chunk in each.news())
@@ -65,7 +65,10 @@ async def respond(
             if request.stream_options.continuous_usage_stats
             else {}
         )
-        return "".join(_event(head | {"choices": [chunk]} | so_far) for chunk in chunks)
+        return "".join(
+            _event(head | {"choices": [chunk]} | so_far | warnings_of(jobs if chunk["finish_reason"] else ()))
+            for chunk in chunks
+        )
 
     async def events() -> AsyncIterator[str]:
         try:
@@ -81,6 +84,12 @@ async def respond(
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(events(), headers=headers, media_type="text/event-stream")
+
+
+def warnings_of(jobs: Sequence[Reading]) -> dict[str, list[str]]:
+    """The field of a response that warns about its media. It is left out if there is nothing to say."""
+    warnings = list(dict.fromkeys(each for job in jobs for each in job.warnings))
+    return {"warnings": warnings} if warnings else {}
 
 
 def _event(value: Any) -> str:

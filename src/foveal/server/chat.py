@@ -18,9 +18,9 @@ from foveal.prompt.messages import Turn
 from foveal.prompt.template import THINKING
 from foveal.server import protocol
 from foveal.server.answering import Choice, respond
+from foveal.server.capacity import Held
 from foveal.server.contents import Contents
 from foveal.server.errors import Refusal
-from foveal.server.gate import Held
 from foveal.server.replies import Sorter
 from foveal.server.service import Service, grammar_of
 from foveal.server.tools import form_of
@@ -103,9 +103,9 @@ async def chat(service: Service, request: protocol.Chat, held: Held) -> Response
             raise Refusal(f"A message of the role {message.role} has no content.", param="messages")
         role = "system" if message.role == "developer" else message.role
         turns.append(Turn(role, tuple(parts) or ("",), _fields(message)))
-    return await respond(
-        service, request, await run_in_threadpool(_choices, service, request, turns, started), held
-    )
+    choices = await run_in_threadpool(_choices, service, request, turns, started)
+    await contents.check_pages()
+    return await respond(service, request, choices, held)
 
 
 def _choices(service: Service, request: protocol.Chat, turns: list[Turn], started: float) -> list[Choice]:

@@ -13,8 +13,8 @@ from foveal.engine.job import Job
 from foveal.engine.sampling import Chances
 from foveal.server import protocol
 from foveal.server.answering import Choice, respond
+from foveal.server.capacity import Held
 from foveal.server.errors import Refusal
-from foveal.server.gate import Held
 from foveal.server.service import Service, grammar_of
 
 

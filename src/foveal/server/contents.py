@@ -1,6 +1,9 @@
 """A message's parts as text and opened media, within the server's limits. No path gets past here."""
 
+import io
 import math
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from starlette.concurrency import run_in_threadpool
@@ -11,13 +14,16 @@ from foveal.media import pictures
 from foveal.media.documents import Document
 from foveal.media.encoded import EncodedMedium
 from foveal.media.files import as_data_url, from_base64
-from foveal.media.opening import Opened, open_named
+from foveal.media.opening import Opened, keeping_warnings, open_named
 from foveal.media.paging import Paging
+from foveal.media.pictures import Picture
 from foveal.media.videos import from_frames
+from foveal.options import SERVER_DEFAULTS
 from foveal.prompt.messages import DETAILS, Attachment, checked_text
 from foveal.server import protocol
+from foveal.server.capacity import Held
 from foveal.server.errors import Refusal
-from foveal.server.gate import Held
+from foveal.server.media_work import check_renders, in_turn
 from foveal.server.settings import Settings
 from foveal.server.sources import Sources
 
@@ -30,7 +36,8 @@ class Contents:
 
     def __init__(self, settings: Settings, held: Held) -> None:
         self._settings, self._sources, self._count = settings, Sources(settings, held), 0
-        self._parts = 0
+        self._held, self._parts = held, 0
+        self._pdf_pages: list[Picture] = []
 
     async def read(self, parts: protocol.Parts) -> list[str | Attachment]:
         read: list[str | Attachment] = []
@@ -45,6 +52,11 @@ class Contents:
                 read += await self._medium(part, f"Medium {self._count} ({part.type})")
         return read
 
+    async def check_pages(self) -> None:
+        """Render each page of the PDFs once. This is slow, so it comes after the quick refusals."""
+        while self._pdf_pages:
+            await check_renders(self._pdf_pages.pop(0), self._held)
+
     async def _medium(
         self, part: protocol.Image | protocol.Video | protocol.File | protocol.Embeds, name: str
     ) -> list[Attachment]:
@@ -57,10 +69,16 @@ class Contents:
         if (video := isinstance(part, protocol.Video)) and link.url.startswith(_FRAMES):
             shown = [await run_in_threadpool(_frames, link.url.removeprefix(_FRAMES), name)]
         else:
-            shown = await run_in_threadpool(
-                self._shown, await self._sources.read(link.url, name), name, video
-            )
+            shown = await self._opened(await self._sources.read(link.url, name), name, video)
         return [Attachment(self._checked(each, name), DETAILS[link.detail]) for each in shown]
+
+    async def _opened(self, data: bytes, name: str, video: bool) -> list[Opened]:
+        show = partial(self._shown, data, name, video)
+        if await run_in_threadpool(pictures.format_of, io.BytesIO(data), name):
+            return await run_in_threadpool(show)
+        shown = await in_turn(show, self._held)
+        self._pdf_pages += [each for each in shown if isinstance(each, Picture)]
+        return shown
 
     def _shown(self, data: bytes, name: str, video: bool) -> list[Opened]:
         opened = open_named(data, name, video=video)
@@ -79,15 +97,20 @@ class Contents:
 
     def _checked(self, medium: Opened, name: str) -> Opened:
         most = self._settings.max_input_pixels
-        if not isinstance(medium, EncodedMedium) and math.prod(medium.size) > most:
-            width, height = medium.size
-            raise MediaError(
-                f"{name} is {width}x{height}, and the limit is {most:,} pixels (--max-input-pixels). "
-                "Resize it."
+        if isinstance(medium, EncodedMedium) or math.prod(medium.size) <= most:
+            return medium
+        width, height = medium.size
+        excess = f"{name} is {width}x{height}, and the limit is {most:,} pixels (--max-input-pixels)."
+        # The default only bounds memory, and must let a phone's photo in. A lower limit was chosen to refuse.
+        lenient = most >= SERVER_DEFAULTS["max_input_pixels"]
+        if lenient and isinstance(medium, Picture) and (reduced := medium.within(most)):
+            return replace(
+                reduced, warnings=(*medium.warnings, f"{excess} It was decoded at a reduced size.")
             )
-        return medium
+        raise MediaError(f"{excess} Resize it.")
 
 
+@keeping_warnings
 def _frames(data: str, name: str) -> Opened:
     if data.count(",") >= _MOST_FRAMES:
         raise MediaError(f"{name} has over {_MOST_FRAMES:,} frames. Send fewer.")

@@ -8,8 +8,7 @@ from collections.abc import Collection
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from foveal.server.capacity import Capacity
-from foveal.server.capacity import Held as Held
+from foveal.server.capacity import Capacity, Held
 from foveal.server.errors import Refusal, response_of
 from foveal.server.metrics import Metrics
 from foveal.server.settings import Settings

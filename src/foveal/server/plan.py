@@ -1,16 +1,22 @@
 """The memory that a full server needs, settled before it takes a request."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from foveal.api.model import Model
 from foveal.errors import FovealError
+from foveal.media.workers.limits import configured_limits, keep_to_plan
+from foveal.progress import log
 from foveal.prompt.inputs import Framing
 from foveal.prompt.largest import largest_request
 from foveal.server.gate import BODIES_HELD
+from foveal.server.media_work import FILES_AT_ONCE
 from foveal.server.settings import Settings
 
 _LEAST_CONTEXT = 1024
+_WORKERS = FILES_AT_ONCE + 1  # the one more decodes for the prompt that the engine is reading
+_LEAST_WORKER_BYTES = 256 << 20
 _BYTES_A_PIXEL = 12  # a decoded picture, and its upright and resized copies
 _BODY_COPIES = 3  # as it came, parsed, and decoded
 _OFF_SQUARE = 1.1  # rounding lets a picture of another shape have a few more patches than the square one
@@ -32,7 +38,7 @@ class Plan:
 
 
 def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
-    """With `may_shorten`, the context is halved until it fits."""
+    """The workers' memory is halved until all fits, and then the context, if `may_shorten`."""
     engine, manifest = model._engine, model._manifest
     framing = Framing(max_pixels=settings.max_pixels)
     context, slots = model._prompts.context, len(engine.graphs.memory.lengths)
@@ -41,13 +47,35 @@ def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
     while True:
         layouts = largest_request(model._prompts.seen_inputs, framing, context, manifest.most_patches)
         patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
-        needed, free = engine.room.scarcest(context, layouts, slots, engine.vision.limit, on_host)
-        planned = Plan(context, slots, patches, needed, free)
-        if needed <= free:
-            return planned
+        for worker_bytes in _worker_sizes():
+            workers = _WORKERS * (worker_bytes + settings.max_body_bytes) * manifest.sees
+            needed, free = engine.room.scarcest(
+                context, layouts, slots, engine.vision.limit, on_host + workers
+            )
+            planned = Plan(context, slots, patches, needed, free)
+            if needed <= free:
+                _hold_workers_to(worker_bytes)
+                return planned
         if not may_shorten or context // 2 < _LEAST_CONTEXT:
             raise FovealError(
                 f"{planned} Lower --context, --max-batch, --max-pixels, --cache-mb, --max-body-mb "
                 "or --max-input-pixels."
             )
         context //= 2
+
+
+def _worker_sizes() -> Iterator[int]:
+    yield (size := configured_limits().memory_bytes)
+    while (size := size // 2) >= _LEAST_WORKER_BYTES:
+        yield size
+
+
+def _hold_workers_to(size: int) -> None:
+    lowered = size < configured_limits().memory_bytes
+    keep_to_plan(size if lowered else math.inf)
+    if lowered:
+        log.warning(
+            "Reading a PDF or a video may take only %s MB, as no more memory is free. "
+            "For more, lower --context or --max-batch.",
+            f"{size >> 20:,}",
+        )

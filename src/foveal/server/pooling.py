@@ -15,9 +15,10 @@ from foveal.engine.vectors import VectorJob, Vectors
 from foveal.prompt.messages import Attachment
 from foveal.retrieval.scores import maxsim
 from foveal.server import protocol
+from foveal.server.answering import warnings_of
+from foveal.server.capacity import Held
 from foveal.server.contents import Contents
 from foveal.server.errors import Refusal, as_json
-from foveal.server.gate import Held
 from foveal.server.service import Service
 
 
@@ -27,32 +28,30 @@ async def pool(service: Service, request: protocol.Pooling, held: Held) -> Respo
     texts = [request.input] if isinstance(request.input, str) else request.input
     parts = [part for message in request.messages for part in message.content]
     items = [protocol.Content.model_validate(each) for each in texts] or [protocol.Content(content=parts)]
-    vectors = [each for item in await _embed(service, request, items, held) for each in item]
+    jobs = [job for item in await _embed(service, request, items, held) for job in item]
 
     def written() -> Response:
         data = [
             each.tolist()
             if request.encoding_format == "float"
             else base64.b64encode(each.astype("<f4").tobytes()).decode()
-            for each in vectors
+            for each in _vectors(jobs)
         ]
         rows = [{"index": at, "object": "pooling", "data": each} for at, each in enumerate(data)]
-        return as_json(_head(service, "pool", vectors) | {"data": rows})
+        return as_json(_head(service, "pool", jobs) | {"data": rows})
 
     return await run_in_threadpool(written)
 
 
 async def score(service: Service, request: protocol.Score, held: Held) -> Response:
-    scores, vectors = await _scores(
-        service, request, _listed(request.queries), _listed(request.documents), held
-    )
+    scores, jobs = await _scores(service, request, _listed(request.queries), _listed(request.documents), held)
     rows = [{"index": at, "object": "score", "score": each} for at, each in enumerate(scores)]
-    return as_json(_head(service, "score", vectors) | {"data": rows})
+    return as_json(_head(service, "score", jobs) | {"data": rows})
 
 
 async def rerank(service: Service, request: protocol.Rerank, held: Held) -> Response:
     documents = _listed(request.documents)
-    scores, vectors = await _scores(service, request, [request.query], documents, held)
+    scores, jobs = await _scores(service, request, [request.query], documents, held)
     results: list[dict[str, Any]] = []
     for at in sorted(range(len(scores)), key=lambda at: -scores[at])[: request.top_n or None]:
         results.append({"index": at, "relevance_score": scores[at]})
@@ -61,21 +60,26 @@ async def rerank(service: Service, request: protocol.Rerank, held: Held) -> Resp
             plain = parts[0].text if len(parts) == 1 and isinstance(parts[0], protocol.Text) else None
             shown = None if plain else [part.model_dump(exclude_defaults=True) for part in parts]
             results[-1]["document"] = {"text": plain, "multi_modal": shown}
-    return as_json(_head(service, "rerank", vectors) | {"results": results})
+    return as_json(_head(service, "rerank", jobs) | {"results": results})
 
 
 def _listed(given: protocol.Content | list[protocol.Content]) -> list[protocol.Content]:
     return given if isinstance(given, list) else [given]
 
 
-def _head(service: Service, kind: str, vectors: Sequence[Vectors]) -> dict[str, Any]:
-    tokens = sum(map(len, vectors))
+def _vectors(jobs: Sequence[VectorJob]) -> list[Vectors]:
+    return [job.result().vectors for job in jobs]
+
+
+def _head(service: Service, kind: str, jobs: Sequence[VectorJob]) -> dict[str, Any]:
+    tokens = sum(len(job.prompt.token_ids) for job in jobs)
     return {
         "id": f"{kind}-{secrets.token_hex(16)}",
         "object": "list",
         "created": int(time.time()),
         "model": service.name,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0},
+        **warnings_of(jobs),
     }
 
 
@@ -85,22 +89,23 @@ async def _scores(
     queries: list[protocol.Content],
     documents: list[protocol.Content],
     held: Held,
-) -> tuple[list[float], list[Vectors]]:
+) -> tuple[list[float], list[VectorJob]]:
     """One query for all documents, or one for each. A document of several pages scores as its best."""
     if not documents or len(queries) not in (1, len(documents)):
         raise Refusal("Give one or more documents, and one query or one for each of them.", param="documents")
-    embedded = await _embed(service, request, [*queries, *documents], held)
+    jobs = await _embed(service, request, [*queries, *documents], held)
+    embedded = list(map(_vectors, jobs))
     asked, pages = embedded[: len(queries)], embedded[len(queries) :]
     if any(len(each) > 1 for each in asked):
         raise Refusal("A query is one text or one picture.", param="query")
     scores = [float(maxsim(asked[at % len(asked)], each).max()) for at, each in enumerate(pages)]
-    return scores, [each for item in embedded for each in item]
+    return scores, [job for item in jobs for job in item]
 
 
 async def _embed(
     service: Service, request: protocol.Request, items: Sequence[protocol.Content], held: Held
-) -> list[list[Vectors]]:
-    """For each item, the vectors of its text or of each of its pages."""
+) -> list[list[VectorJob]]:
+    """For each item, the finished job of its text or of each of its pages."""
     own = retrieval_prompts(service.model._manifest)
     embedder = Embedder(service.model._engine, service.prompts, own)
     # vLLM's clients send the words of the page's prompt along.
@@ -122,7 +127,8 @@ async def _embed(
         return list(map(embedder.job, prompts))
 
     jobs = [await run_in_threadpool(jobs_of, await contents.read(item.content)) for item in items]
+    await contents.check_pages()
     for job in (job for each in jobs for job in each):  # in turn, so that a query need not wait for them all
         async for _ in service.worker.run([job], held):
             pass
-    return [[job.result().vectors for job in each] for each in jobs]
+    return jobs

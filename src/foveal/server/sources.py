@@ -10,8 +10,8 @@ from starlette.concurrency import run_in_threadpool
 
 from foveal.errors import MediaError
 from foveal.media.files import from_data_url, read_file
+from foveal.server.capacity import Held
 from foveal.server.errors import Refusal
-from foveal.server.gate import Held
 from foveal.server.settings import Settings
 
 _MOST_REDIRECTS = 5

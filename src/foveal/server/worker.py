@@ -4,7 +4,6 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from foveal.engine.engine import Engine
@@ -12,6 +11,7 @@ from foveal.engine.job import Reading
 from foveal.errors import FovealError
 from foveal.progress import log
 from foveal.runtime.host import release_freed
+from foveal.runtime.threads import ThreadPool
 from foveal.server.metrics import Metrics
 
 Waiter = tuple[asyncio.AbstractEventLoop, asyncio.Event]
@@ -24,7 +24,7 @@ class Worker:
         self.failure: Exception | None = None  # of the engine itself, after which nothing can run
         self._engine, self._metrics = engine, metrics
         self._waiters: dict[Reading, Waiter] = {}
-        self._lock, self._thread = threading.Lock(), ThreadPoolExecutor(1, "foveal-engine")
+        self._lock, self._thread = threading.Lock(), ThreadPool(1, "foveal-engine")
         self._stepping, self._released = False, time.monotonic()
         engine.see_beside_steps()
         metrics.running.set_function(lambda: sum(job.slot >= 0 for job in list(self._waiters)))
