@@ -1,6 +1,7 @@
 """The peak memory of a model's largest request."""
 
 import multiprocessing
+import signal
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -21,7 +22,13 @@ def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:
     folder = prepared(loading)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_run, str(folder), loading["context"], framing).result()
+            # The child inherits the mask, so Ctrl-C cannot make it print a traceback.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                trial = pool.submit(_run, str(folder), loading["context"], framing)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            return trial.result()
         except BrokenProcessPool as error:
             raise RequestError(
                 "The system ended the trial, most likely for memory. Lower --context."

@@ -10,6 +10,7 @@ import typer
 
 import foveal
 from foveal.cli import flags
+from foveal.cli.exits import run_interruptibly
 from foveal.cli.output import emit
 from foveal.errors import FovealError
 from foveal.options import (
@@ -509,7 +510,7 @@ def main() -> None:
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # the prompt's own check names the bad character
     try:
-        app(prog_name="foveal")
+        run_interruptibly(lambda: app(prog_name="foveal"))
     except FovealError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

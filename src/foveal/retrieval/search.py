@@ -3,7 +3,6 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -19,6 +18,7 @@ from foveal.retrieval.record import Record
 from foveal.retrieval.scans import Scans, widened
 from foveal.retrieval.store import Blobs, Store
 from foveal.runtime.host import available_bytes, usable_cores
+from foveal.runtime.threads import ThreadPool
 
 Result = TypeVar("Result")
 
@@ -59,7 +59,7 @@ class _Snapshot:
         if not len(self._live):
             return []
         scans = Scans(query)
-        with ThreadPoolExecutor(self._threads) as pool:
+        with ThreadPool(self._threads, "foveal-search") as pool:
             scores = np.concatenate(list(self._coded_scores(scans, pool)))
             ranked = self._live[np.argsort(-scores[self._live], kind="stable")]
             if not self._record.compact:
@@ -79,13 +79,13 @@ class _Snapshot:
         ((_, (data, (start, end))),) = self._store.take([self._keys.index(key)], column)
         return (decode if self._record.compact else widened)(data[start:end], self._record.width)
 
-    def _coded_scores(self, scans: Scans, pool: ThreadPoolExecutor) -> Iterator[Floats]:
+    def _coded_scores(self, scans: Scans, pool: ThreadPool) -> Iterator[Floats]:
         batches = iter(self._codes or self._store.codes())
         while some := list(islice(batches, len(self._codes or ()) or 2 * self._threads)):
             yield from pool.map(scans.of_codes, *zip(*some, strict=True))
 
     def _rescore(
-        self, scans: Scans, k: int, scores: Floats, ranked: NDArray[np.intp], pool: ThreadPoolExecutor
+        self, scans: Scans, k: int, scores: Floats, ranked: NDArray[np.intp], pool: ThreadPool
     ) -> NDArray[np.intp]:
         """Puts exact scores in `scores`, and returns the rows that have one."""
 
