@@ -8,6 +8,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import psutil
 from PIL import Image
 
 from benchmarks.machine import describe_machine
@@ -42,8 +43,9 @@ def write_video(path: Path, minutes: int) -> None:
                     container.mux(packet)
 
 
-def time_reader(name: str, path: Path) -> float:
-    """Seconds from the file's path to the last frame, without the imports."""
+def time_reader(name: str, path: Path) -> tuple[float, float]:
+    """Seconds from the file's path to the last frame, and the most megabytes that worker processes held."""
+    held = [0]
     if name == "transformers":
         from transformers.video_utils import load_video
 
@@ -52,9 +54,11 @@ def time_reader(name: str, path: Path) -> float:
     else:
         started = time.perf_counter()
         video = open_video(path, path.name)
-        count = sum(1 for _ in video.decode(spread(video.count, FRAMES)))
+        workers = psutil.Process().children()
+        frames = video.decode(spread(video.count, FRAMES))
+        count = len(held := [sum(each.memory_info().rss for each in workers) for _ in frames])
     assert count == FRAMES
-    return time.perf_counter() - started
+    return time.perf_counter() - started, max(held) / 1e6
 
 
 def main() -> None:
@@ -64,7 +68,7 @@ def main() -> None:
     parser.add_argument("--read", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.read:
-        print(time_reader(given.read[0], Path(given.read[1])))
+        print(*time_reader(given.read[0], Path(given.read[1])))
         return
 
     print(f"{describe_machine()}; {FRAMES} frames of H.264 at {SIZE[0]}x{SIZE[1]}\n")
@@ -73,8 +77,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             write_video(path := Path(scratch) / "video.mp4", minutes)
             runs = [measured("benchmarks.video", "--read", name, path) for name in READERS * given.rounds]
-            ours, theirs = (statistics.median(float(run.output) for run in runs[side::2]) for side in (0, 1))
-            size, peak = path.stat().st_size / 1e6, max(run.peak_mb for run in runs[::2])
+            seconds, workers_mb = zip(*(map(float, run.output.split()) for run in runs), strict=True)
+            ours, theirs = (statistics.median(seconds[side::2]) for side in (0, 1))
+            size, peak = path.stat().st_size / 1e6, max(run.peak_mb for run in runs[::2]) + max(workers_mb)
             print(
                 f"| {minutes} | {size:,.0f} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.1f} | {peak:.0f} |"
             )
