@@ -59,6 +59,9 @@ def test_an_index_finds_its_base_again(loaded, retriever, page, tmp_path, monkey
         else:
             assert command("index", folder, page, "-m", adapter, "--base", "base").exit_code == 0
     assert str(page) in command("search", folder, "noise").stdout
+    with monkeypatch.context() as there:
+        there.chdir(tmp_path)
+        assert command("index", folder, page, "-m", "adapter").exit_code == 0
     moved = base.rename(tmp_path / "moved")
     assert "--base" in str(command("search", folder, "noise").exception)
     assert str(page) in command("search", folder, "noise", "--base", moved).stdout

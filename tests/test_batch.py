@@ -324,6 +324,24 @@ def test_an_old_answer_in_doubt_is_replaced(change, redone, rerun, old_record, c
     assert ("nothing records" if change == "record" else "changed") in caplog.text
 
 
+def test_a_medium_that_was_swapped_for_an_older_file_is_noticed(rerun, old_record):
+    time.sleep(0.02)  # file times follow a coarse clock
+    noise(9, 9, seed=5).save("older.png")
+    os.utime("older.png", (0, 0))
+    Path("older.png").replace("a.png")
+    assert rerun(model="model") == [1]
+
+
+def test_old_answers_with_no_record_are_copied_before_they_are_replaced(rerun, old_record, caplog):
+    old_record.unlink()
+    before = Path("out.jsonl").read_bytes()
+    Path("out.jsonl.previous").write_text("my notes")
+    assert rerun(model="model") == [1, 2]
+    assert "out.jsonl.previous1" in caplog.text
+    assert rerun("--seed", 1, model="model") == [1, 2]
+    assert [each.read_bytes() for each in sorted(Path().glob("*.previous*"))] == [b"my notes", before]
+
+
 def test_a_damaged_old_record_is_named(rerun, old_record):
     old_record.write_bytes(b"")
     with pytest.raises(foveal.FovealError, match=f"{old_record.name}.*damaged"):

@@ -84,6 +84,21 @@ def test_a_portfolio_names_its_files():
     assert "'bill.pdf'" in drawn(one_page(b"", b"", files, attached, stream(one_page())))[1]
 
 
+@pytest.mark.parametrize("entry", [b"99 0 R", b"<< /Type /Filespec /UF <FEFFD8000041> >>"])
+def test_a_damaged_attachment_does_not_stop_the_pages(entry):
+    files = b"/Names << /EmbeddedFiles << /Names [(bill.pdf) %s] >> >>" % entry
+    has_ink, warnings = drawn(one_page(b"", b"0 0 99 99 re f", files))
+    assert has_ink and "attached files" in warnings
+
+
+@pytest.mark.parametrize(("state", "checked"), [(b"Yes", True), (b"Off", False)])
+def test_a_radio_button_that_has_lost_its_group_is_drawn(state, checked):
+    """pypdf's add_page drops a widget's parent, which holds the field's type and value."""
+    widget = b"<< /Subtype /Widget /Rect [100 700 160 760] /F 4 /AS /%s /AP << /N << /Yes 6 0 R >> >> >>"
+    dot = stream(b"10 10 40 40 re f", b"/Subtype /Form /BBox [0 0 60 60]")
+    assert drawn(one_page(b"/Annots [5 0 R]", b"", b"", widget % state, dot)) == (checked, "")
+
+
 @pytest.mark.parametrize(
     ("box", "points", "illegible"),
     [

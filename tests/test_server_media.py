@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import foveal
+from foveal.media import opening
 from foveal.media.workers import limits, pool
 from foveal.server.plan import plan
 from foveal.server.settings import Settings
@@ -63,6 +64,36 @@ def test_a_page_past_a_limit_gets_a_400(served, monkeypatch):
         served.chat(file(nested_forms()), "What?", stream=True)
 
 
+def test_many_copies_of_a_bad_page_are_not_all_rendered(served, monkeypatch):
+    monkeypatch.setenv("FOVEAL_MEDIA_MEMORY_MB", "140")
+    tasks, stream = [], pool.stream
+    monkeypatch.setattr(
+        pool, "stream", lambda *given, **more: tasks.append(given[0]) or stream(*given, **more)
+    )
+    request = {"messages": [user(file(nested_forms()), "What?")]}
+    with ThreadPoolExecutor(6) as threads:
+        replies = list(threads.map(lambda _: served.http.post("/chat/completions", json=request), range(6)))
+    assert all(each.status_code == 400 and "limit of 140 MB" in each.text for each in replies)
+    assert 1 <= tasks.count("pdf_reading.render") <= 2
+
+
+def test_an_animation_past_the_pixel_limit_is_refused_before_it_is_decoded(model, tmp_path, monkeypatch):
+    for side in (40, 400):
+        noise(side, side).save(tmp_path / f"{side}.gif", save_all=True, append_images=[noise(side, side, 1)])
+    threads, decode = [], opening.from_animation
+
+    def noting_the_thread(*given):
+        threads.append(threading.current_thread().name)
+        return decode(*given)
+
+    monkeypatch.setattr(opening, "from_animation", noting_the_thread)
+    with serving(model, max_input_pixels=100_000) as server:
+        assert server.chat(video(tmp_path / "40.gif"), "What?").choices
+        with pytest.raises(openai.BadRequestError, match="400x400"):
+            server.chat(video(tmp_path / "400.gif"), "What?")
+    assert len(threads) == 1 and threads[0].startswith("foveal-media")  # of which there are only two
+
+
 def test_a_slow_page_holds_no_one_up_and_ends_when_its_client_leaves(served, monkeypatch):
     monkeypatch.setenv("FOVEAL_MEDIA_MEMORY_MB", "4000")
     monkeypatch.setenv("FOVEAL_MEDIA_TIMEOUT", "100")
@@ -109,6 +140,6 @@ def test_the_plan_counts_the_workers_and_shrinks_them_before_the_context(model, 
     assert limits.current_limits().memory_bytes == 1024 << 20
     free = roomy.needed - 1
     tight = plan(model, Settings(), may_shorten=True)
-    assert (tight.context, roomy.needed - tight.needed) == (roomy.context, 3 * 512 << 20)
+    assert (tight.context, roomy.needed - tight.needed) == (roomy.context, 4 * 512 << 20)
     assert limits.current_limits().memory_bytes == 512 << 20
     assert "only 512 MB" in caplog.text

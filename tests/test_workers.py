@@ -6,6 +6,9 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -54,7 +57,7 @@ def test_a_page_past_a_limit_fails_its_own_request(model, monkeypatch, variable,
 def test_a_video_past_the_memory_limit(tmp_path, monkeypatch):
     path = write_film(tmp_path / "large.mp4", 1, size=(4096, 4096), options={"preset": "ultrafast"})
     video = open_medium(path)
-    monkeypatch.setenv("FOVEAL_MEDIA_MEMORY_MB", "80")
+    monkeypatch.setenv("FOVEAL_MEDIA_MEMORY_MB", "40")  # frames may take twice the limit
     with pytest.raises(foveal.MediaError, match=r"large\.mp4 takes more than the limit of 80 MB"):
         list(video.decode([0]))
 
@@ -65,6 +68,18 @@ def test_a_long_file_restarts_the_time_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "receive", lambda pipe: replies.append(receive(pipe)) or replies[-1])
     assert open_medium(path).count == 40
     assert [each.kind for each in replies].count("progress") == path.stat().st_size >> 20 > 1
+
+
+@pytest.mark.parametrize(("seconds_a_frame", "refused"), [(0.4, False), (0.9, True)])
+def test_many_slow_frames_add_up_to_the_time_limit(tmp_path, monkeypatch, seconds_a_frame, refused):
+    """By a clock that moves only when a frame arrives. No single frame comes near the limit."""
+    video = open_medium(write_film(tmp_path / "slow.mp4", 60))
+    monkeypatch.setenv("FOVEAL_MEDIA_TIMEOUT", "10")
+    answered, poll = [], Connection.poll
+    monkeypatch.setattr(Connection, "poll", lambda *given: answered.append(poll(*given)) or answered[-1])
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: sum(answered) * seconds_a_frame))
+    with pytest.raises(foveal.MediaError, match="limit of 10 seconds") if refused else nullcontext():
+        assert len(list(video.decode(range(60)))) == 60
 
 
 @pytest.mark.parametrize("value", ["soon", "0", "-1", "nan"])

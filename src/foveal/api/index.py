@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from foveal.api.cluster import connected
-from foveal.api.loading import load
+from foveal.api.loading import full_name, load
 from foveal.api.model import Model
 from foveal.api.pages import Retriever, describe, embed_wanted, embedder_for, heat_of, typed_vectors
 from foveal.api.settings import IndexSettings, LoadSettings, checked, listed, stated
@@ -168,9 +168,8 @@ class Index:
         name = record.model if self._given is None else os.fspath(self._given)
         if self._given is None and Path(name).is_absolute() and not Path(name).exists():
             raise ModelError(f"The index's model was at {name}, which is gone. Give its new place with -m.")
-        usual: dict[str, Any] = (
-            {"revision": record.revision, "base": record.base} if name == record.model else {}
-        )
+        is_recorded = record.model in (name, full_name(name))
+        usual: dict[str, Any] = {"revision": record.revision, "base": record.base} if is_recorded else {}
         usual |= {} if is_folder(user_path(name)) else {"precision": record.precision}
         return {"model": name, **usual, **self._options}
 

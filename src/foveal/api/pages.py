@@ -115,7 +115,8 @@ def embed_wanted(model: Model, wanted: Sequence[Wanted], record: Record) -> Iter
                 prompt = embedder.page_prompt(document.page(page.number - 1), record.framing)
                 yield Page.of(digest, page.number, embedder.run(prompt).vectors, record.compact)
             except RequestError as error:
-                yield f"Page {page.number} of {path}: {error}"
+                subject = f"Page {page.number} of {path}"
+                yield str(error) if str(error).startswith(subject) else f"{subject}: {error}"
 
 
 def typed_vectors(embedder: Embedder, query: str) -> Vectors:

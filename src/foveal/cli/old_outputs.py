@@ -65,4 +65,6 @@ class OldRecord:
         )
 
     def _any_newer(self, paths: Iterable[Path]) -> bool:
-        return any(is_file(path) and path.stat().st_mtime_ns > self._last_written for path in paths)
+        """A file that was moved or unpacked into place keeps an old mtime, but gets a new ctime."""
+        stats = (path.stat() for path in paths if is_file(path))
+        return any(max(each.st_mtime_ns, each.st_ctime_ns) > self._last_written for each in stats)

@@ -1,9 +1,11 @@
 """A batch's output file. Each answer is written as it finishes, so a stopped batch can resume."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -51,6 +53,11 @@ class ResultsFile(Results):
         self.keep(number, result)
         with self.path.open("ab") as file:
             file.write(self._lines[-1][1])
+
+    def back_up(self) -> Path:
+        """Copy the file, as it still is, to a name beside it that nothing else has."""
+        names = (self.path.with_name(f"{self.path.name}.previous{number or ''}") for number in count())
+        return Path(shutil.copy2(self.path, next(name for name in names if not os.path.lexists(name))))
 
     def rewrite(self) -> None:
         """In the order of the batch, and in one step, so that a kill loses nothing."""

@@ -25,7 +25,8 @@ _UNKNOWN = "Answers to replace, as nothing records which line, media and model g
 _OTHER_IDS = "Answers to ids that are not in the batch, which stay at the end unchecked: %d."
 _ADOPTED = (
     "Answers kept from an earlier Foveal: %d. Their lines and options are the same, but it recorded "
-    "neither --context nor the content of the media and the model. If those changed, delete the output."
+    "neither --context nor the content of the media and the model. It also left out content tags, such as "
+    "DocTags, and some templates' later system messages. If any of that matters here, delete the output."
 )
 _UNCHECKED = (
     "Answers that cannot be checked, as their line now has an error: %d. Each is kept beside the error as "
@@ -52,10 +53,13 @@ def resume(
         checks += [(*task, fingerprint) for task, fingerprint in zip(tasks, found, strict=True)]
 
     old_record = cache(partial(OldRecord, results.path, loading, options))  # read only if it is needed
-    settled, notes = {}, Counter[str | None]()
+    settled, notes, unrecorded = {}, Counter[str | None](), False
     for line, request, fingerprint in checks:
-        result, note = _judge(json.loads(results.earlier[line.id]), line, request, fingerprint, old_record)
+        earlier = json.loads(results.earlier[line.id])
+        result, note = _judge(earlier, line, request, fingerprint, old_record)
         notes[note] += 1
+        # Such an answer from an earlier Foveal may well be right, and may have taken hours.
+        unrecorded |= note == _UNKNOWN and fingerprint is not None and "fingerprint" not in earlier
         if result:
             results.keep(line.number, result)
             settled[line.number] = outcome_of(result)
@@ -64,9 +68,12 @@ def resume(
         if id_ not in ids:
             results.keep(math.inf, json.loads(answer))
             notes[_OTHER_IDS] += 1
+    copy = results.back_up() if unrecorded else None
     results.rewrite()
     for note in filter(None, notes):
         log.warning(note, notes[note])
+    if copy:
+        log.warning("The earlier output is kept as %s.", copy)
     return settled
 
 

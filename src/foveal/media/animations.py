@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 from PIL import Image, ImageSequence
 
+from foveal.cancellation import check_cancelled
 from foveal.errors import MediaError
 from foveal.media.appearance import Appearance
 from foveal.media.picture_errors import check_size, decoding
@@ -27,6 +28,7 @@ def from_animation(data: bytes, name: str) -> Video:
         with opened(data, name) as image:
             appearance = Appearance.of(image, name)
             for frame in islice(ImageSequence.Iterator(image), MAX_FRAMES + 1):
+                check_cancelled()
                 check_size(frame.size, name)  # a GIF's later frame can enlarge it
                 frame.load()  # some state their length only then
                 stated = frame.info.get("duration") or 0

@@ -10,6 +10,7 @@ from foveal.media.files import Source
 from foveal.media.pictures import check_size
 from foveal.media.videos import Timeline, Video
 from foveal.media.worker_files import WorkerFile, image_of
+from foveal.media.workers.limits import FRAME_SHARES
 from foveal.media.workers.messages import VideoInfo
 
 
@@ -24,6 +25,6 @@ def open_video(source: Source, name: str) -> Video:
 
     def decode(indices: Sequence[int]) -> Iterator[Image.Image]:
         wanted = stamps[timeline.on_screen(indices)].tolist()
-        return map(image_of, file.stream("video_reading.frames", info, wanted))
+        return map(image_of, file.stream("video_reading.frames", info, wanted, shares=FRAME_SHARES))
 
     return Video(info.size, bytes.fromhex(file.digest), timeline.count, timeline.rate, decode)

@@ -29,10 +29,13 @@ class WorkerFile:
         source = self._source
         return hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else digest_of(source)
 
-    def stream(self, function: str, *arguments: Any, subject: str | None = None) -> Generator[Any]:
+    def stream(
+        self, function: str, *arguments: Any, subject: str | None = None, shares: int = 1
+    ) -> Generator[Any]:
         """The items that `function(source, name, *arguments)` yields in a worker."""
         self._check_unchanged()
-        items = pool.stream(function, self._source, self._name, *arguments, subject=subject or self._name)
+        subject = subject or self._name
+        items = pool.stream(function, self._source, self._name, *arguments, subject=subject, shares=shares)
         with closing(items):
             yield from map(self._if_unchanged, items)
 

@@ -10,11 +10,12 @@ from starlette.concurrency import run_in_threadpool
 
 from foveal.checkpoint.pickles import lone_tensor
 from foveal.errors import MediaError
-from foveal.media import pictures
+from foveal.media import picture_formats, pictures
 from foveal.media.documents import Document
 from foveal.media.encoded import EncodedMedium
 from foveal.media.files import as_data_url, from_base64
 from foveal.media.opening import Opened, keeping_warnings, open_named
+from foveal.media.outline import Size
 from foveal.media.paging import Paging
 from foveal.media.pictures import Picture
 from foveal.media.videos import from_frames
@@ -37,7 +38,7 @@ class Contents:
     def __init__(self, settings: Settings, held: Held) -> None:
         self._settings, self._sources, self._count = settings, Sources(settings, held), 0
         self._held, self._parts = held, 0
-        self._pdf_pages: list[Picture] = []
+        self._pdf_pages: list[tuple[Picture, str]] = []  # each with its file's name
 
     async def read(self, parts: protocol.Parts) -> list[str | Attachment]:
         read: list[str | Attachment] = []
@@ -55,7 +56,7 @@ class Contents:
     async def check_pages(self) -> None:
         """Render each page of the PDFs once. This is slow, so it comes after the quick refusals."""
         while self._pdf_pages:
-            await check_renders(self._pdf_pages.pop(0), self._held)
+            await check_renders(*self._pdf_pages.pop(0), self._held)
 
     async def _medium(
         self, part: protocol.Image | protocol.Video | protocol.File | protocol.Embeds, name: str
@@ -75,9 +76,14 @@ class Contents:
     async def _opened(self, data: bytes, name: str, video: bool) -> list[Opened]:
         show = partial(self._shown, data, name, video)
         if await run_in_threadpool(pictures.format_of, io.BytesIO(data), name):
-            return await run_in_threadpool(show)
+            if not (video and await run_in_threadpool(pictures.is_animation, data, name)):
+                return await run_in_threadpool(show)
+            # Opening an animation decodes all its frames, to learn how long each is shown.
+            if excess := self._excess(await run_in_threadpool(_stated_size, data, name), name):
+                raise MediaError(f"{excess} Resize it.")
+            return await in_turn(show, self._held)
         shown = await in_turn(show, self._held)
-        self._pdf_pages += [each for each in shown if isinstance(each, Picture)]
+        self._pdf_pages += [(each, name) for each in shown if isinstance(each, Picture)]
         return shown
 
     def _shown(self, data: bytes, name: str, video: bool) -> list[Opened]:
@@ -95,12 +101,16 @@ class Contents:
                 f"is {most} (--max-media). Send fewer."
             )
 
+    def _excess(self, size: Size, name: str) -> str | None:
+        (width, height), most = size, self._settings.max_input_pixels
+        if width * height <= most:
+            return None
+        return f"{name} is {width}x{height}, and the limit is {most:,} pixels (--max-input-pixels)."
+
     def _checked(self, medium: Opened, name: str) -> Opened:
-        most = self._settings.max_input_pixels
-        if isinstance(medium, EncodedMedium) or math.prod(medium.size) <= most:
+        if isinstance(medium, EncodedMedium) or not (excess := self._excess(medium.size, name)):
             return medium
-        width, height = medium.size
-        excess = f"{name} is {width}x{height}, and the limit is {most:,} pixels (--max-input-pixels)."
+        most = self._settings.max_input_pixels
         # The default only bounds memory, and must let a phone's photo in. A lower limit was chosen to refuse.
         lenient = most >= SERVER_DEFAULTS["max_input_pixels"]
         if lenient and isinstance(medium, Picture) and (reduced := medium.within(most)):
@@ -108,6 +118,11 @@ class Contents:
                 reduced, warnings=(*medium.warnings, f"{excess} It was decoded at a reduced size.")
             )
         raise MediaError(f"{excess} Resize it.")
+
+
+def _stated_size(data: bytes, name: str) -> Size:
+    with picture_formats.opened(data, name) as image:
+        return image.size
 
 
 @keeping_warnings

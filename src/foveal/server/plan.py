@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from foveal.api.model import Model
 from foveal.errors import FovealError
-from foveal.media.workers.limits import configured_limits, keep_to_plan
+from foveal.media.workers.limits import FRAME_SHARES, configured_limits, keep_to_plan
 from foveal.progress import log
 from foveal.prompt.inputs import Framing
 from foveal.prompt.largest import largest_request
@@ -16,6 +16,7 @@ from foveal.server.settings import Settings
 
 _LEAST_CONTEXT = 1024
 _WORKERS = FILES_AT_ONCE + 1  # the one more decodes for the prompt that the engine is reading
+_WORKER_SHARES = FILES_AT_ONCE + FRAME_SHARES
 _LEAST_WORKER_BYTES = 256 << 20
 _BYTES_A_PIXEL = 12  # a decoded picture, and its upright and resized copies
 _BODY_COPIES = 3  # as it came, parsed, and decoded
@@ -48,7 +49,7 @@ def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
         layouts = largest_request(model._prompts.seen_inputs, framing, context, manifest.most_patches)
         patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
         for worker_bytes in _worker_sizes():
-            workers = _WORKERS * (worker_bytes + settings.max_body_bytes) * manifest.sees
+            workers = (_WORKER_SHARES * worker_bytes + _WORKERS * settings.max_body_bytes) * manifest.sees
             needed, free = engine.room.scarcest(
                 context, layouts, slots, engine.vision.limit, on_host + workers
             )

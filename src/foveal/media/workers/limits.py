@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from foveal.errors import FovealError
 
 TIME_VARIABLE, MEMORY_VARIABLE = "FOVEAL_MEDIA_TIMEOUT", "FOVEAL_MEDIA_MEMORY_MB"
+# Decoding a video's frames may take this many times the memory limit. 8K at 10 bits needs just over 1 GB.
+FRAME_SHARES = 2
 
 _planned_bytes = math.inf
 
 
 @dataclass(frozen=True)
 class Limits:
-    seconds: float  # to open a file, render a page or reach a frame
+    seconds: float  # to open a file, render a page or get through a megabyte of video
     memory_bytes: int  # resident in the worker, apart from a file that was sent to it as bytes
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from pypdfium2 import raw
+from pypdfium2 import PdfiumError, raw
 
 from foveal.notices import warn
 
@@ -36,7 +36,7 @@ def warn_about_document(pdf: Any, name: str) -> None:
     if raw.FPDF_GetFormType(pdf) == raw.FORMTYPE_XFA_FULL:
         warn(f"{name} is an XFA form, whose fields cannot be drawn. Print it to a plain PDF.")
     if count := pdf.count_attachments():
-        names = [repr(pdf.get_attachment(at).get_name()[:80]) for at in range(min(count, _MOST_NAMES))]
+        names = [_attachment_name(pdf, at) for at in range(min(count, _MOST_NAMES))]
         more = f" and {count - len(names):,} more" if count > len(names) else ""
         warn(
             f"{name} has attached files, which the model does not see: {', '.join(names)}{more}. "
@@ -44,11 +44,25 @@ def warn_about_document(pdf: Any, name: str) -> None:
         )
 
 
+def _attachment_name(pdf: Any, index: int) -> str:
+    try:
+        return repr(pdf.get_attachment(index).get_name()[:80])
+    except (PdfiumError, UnicodeError):
+        return "one with a damaged entry"
+
+
 def warn_about_page(page: Any, subject: str, scale: float) -> None:
     """Call this after rendering, which gives an appearance to each annotation that PDFium can draw.
 
-    It alters the page in memory.
+    It alters the page in memory. A page that was drawn is not refused because it cannot be checked.
     """
+    try:
+        _check_page(page, subject, scale)
+    except (PdfiumError, ValueError) as error:
+        warn(f"{subject} could not be checked for parts that are not drawn ({error}). Look it over.")
+
+
+def _check_page(page: Any, subject: str, scale: float) -> None:
     if undrawn := Counter(_undrawn_annotations(page)):
         kinds = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in undrawn.items())
         warn(
@@ -70,17 +84,22 @@ def warn_about_page(page: Any, subject: str, scale: float) -> None:
             )
 
 
-def _undrawn_annotations(page: Any) -> Iterator[str]:
+def annotations(page: Any) -> Iterator[Any]:
+    """Each is closed when the next is asked for."""
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
-        if not (annotation := raw.FPDFPage_GetAnnot(page, index)):
-            continue
+        if annotation := raw.FPDFPage_GetAnnot(page, index):
+            yield annotation
+            raw.FPDFPage_CloseAnnot(annotation)
+
+
+def _undrawn_annotations(page: Any) -> Iterator[str]:
+    for annotation in annotations(page):
         kind = raw.FPDFAnnot_GetSubtype(annotation)
         if not raw.FPDFAnnot_HasKey(annotation, b"AP") and not raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN:
             if kind in _DRAWN_BY_VIEWERS:
                 yield _DRAWN_BY_VIEWERS[kind]
             elif kind == raw.FPDF_ANNOT_WIDGET and _has_value(page, annotation):
                 yield "filled form field"
-        raw.FPDFPage_CloseAnnot(annotation)
 
 
 def _has_value(page: Any, widget: Any) -> bool:

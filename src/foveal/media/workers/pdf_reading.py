@@ -1,5 +1,6 @@
 """Opens PDFs and renders their pages, with PDFium. This runs in a worker process."""
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pickle import PickleBuffer
@@ -10,7 +11,7 @@ import pypdfium2 as pdfium
 from foveal.errors import MediaError
 from foveal.media.files import Source
 from foveal.media.workers.messages import DamagedPdfError, Pixels
-from foveal.media.workers.pdf_omissions import warn_about_document, warn_about_page
+from foveal.media.workers.pdf_omissions import annotations, warn_about_document, warn_about_page
 
 
 class _Document(pdfium.PdfDocument):  # type: ignore[misc]  # pypdfium2 has no type annotations
@@ -38,10 +39,28 @@ def render(source: Source, name: str, password: str | None, index: int, scale: f
     """The file is opened for each page, since an open document keeps every font and image that it drew."""
     with _opened(source, name, password) as pdf:
         pdf.init_forms()  # before any page is loaded, or the values of its fields are not drawn
-        with closing(pdf[index]) as page, closing(page.render(scale, rev_byteorder=True)) as bitmap:
-            warn_about_page(page, f"Page {index + 1} of {name}", scale)
-            pixels = PickleBuffer(memoryview(bitmap.buffer).toreadonly())
-            yield Pixels(bitmap.mode, (bitmap.width, bitmap.height), bitmap.stride, pixels)
+        with closing(pdf[index]) as page:
+            _keep_orphaned_widgets(page)
+            with closing(page.render(scale, rev_byteorder=True)) as bitmap:
+                warn_about_page(page, f"Page {index + 1} of {name}", scale)
+                pixels = PickleBuffer(memoryview(bitmap.buffer).toreadonly())
+                yield Pixels(bitmap.mode, (bitmap.width, bitmap.height), bitmap.stride, pixels)
+
+
+def _keep_orphaned_widgets(page: Any) -> None:
+    """Splitting a form can part a widget, such as a radio button, from its field. PDFium then skips it.
+
+    As a stamp, it is drawn from its stored appearance.
+    """
+    raw = pdfium.raw
+    stamp = ctypes.cast(ctypes.create_string_buffer("Stamp\0".encode("utf-16-le")), raw.FPDF_WIDESTRING)
+    for annotation in annotations(page):
+        if (
+            raw.FPDFAnnot_GetSubtype(annotation) == raw.FPDF_ANNOT_WIDGET
+            and raw.FPDFAnnot_HasKey(annotation, b"AP")
+            and raw.FPDFAnnot_GetFormFieldType(page.pdf.formenv, annotation) <= raw.FPDF_FORMFIELD_UNKNOWN
+        ):
+            raw.FPDFAnnot_SetStringValue(annotation, b"Subtype", stamp)
 
 
 @contextmanager

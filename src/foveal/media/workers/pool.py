@@ -22,6 +22,19 @@ _POLL_S = 0.02
 _LONGEST_POLL_S = 1  # a longer gap means that the program was suspended, which is not the file's fault
 _MOST_IDLE = 3
 _MOST_IDLE_BYTES = 128 << 20  # what one file left behind must not count against the next
+_ITEM_SHARE = 1 / 20  # of the time limit
+
+
+class _Allowance:
+    """What one task may still spend. A small file cannot escape the limit by giving many slow items."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.seconds_left = limits, limits.seconds
+
+    def credit(self, reply: Reply) -> None:
+        """Progress through the file restores the whole time limit, and an item a small share of it."""
+        share = 1 if reply.kind == "progress" else _ITEM_SHARE
+        self.seconds_left = min(self.seconds_left + share * self.limits.seconds, self.limits.seconds)
 
 
 class _Worker:
@@ -46,11 +59,11 @@ class _Worker:
         self._process.join()
         self.connection.close()
 
-    def ask(self, request: Task | str, subject: str, limits: Limits) -> Reply:
+    def ask(self, request: Task | str, subject: str, allowance: _Allowance) -> Reply:
         self.busy = True
         try:
             send(self.connection, request)
-            while (reply := self._wait(subject, limits)).kind == "progress":
+            while (reply := self._wait(subject, allowance)).kind == "progress":
                 pass
         except (EOFError, OSError) as error:
             raise MediaError(
@@ -60,26 +73,28 @@ class _Worker:
         self.busy = False
         return reply
 
-    def _wait(self, subject: str, limits: Limits) -> Reply:
-        waited, last = 0.0, time.monotonic()
+    def _wait(self, subject: str, allowance: _Allowance) -> Reply:
+        limits, last = allowance.limits, time.monotonic()
         while True:
             ready = self.connection.poll(_POLL_S)
+            now = time.monotonic()
+            allowance.seconds_left -= min(now - last, _LONGEST_POLL_S)
+            last = now
             check_cancelled()
             if self.resident_bytes() > limits.memory_bytes:
                 raise MediaError(
                     f"{subject} takes more than the limit of {limits.memory_bytes >> 20:,} MB of memory to "
                     f"read. Simplify or shrink it, or raise {MEMORY_VARIABLE}."
                 )
-            if ready:
-                reply: Reply = receive(self.connection)
-                return reply
-            now = time.monotonic()
-            waited, last = waited + min(now - last, _LONGEST_POLL_S), now
-            if waited > limits.seconds:
+            if allowance.seconds_left < 0:
                 raise MediaError(
                     f"{subject} takes more than the limit of {limits.seconds:g} seconds to read. "
                     f"Simplify or convert it, or raise {TIME_VARIABLE}."
                 )
+            if ready:
+                reply: Reply = receive(self.connection)
+                allowance.credit(reply)
+                return reply
 
 
 class _Pool:
@@ -123,14 +138,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_POOL.forget_after_fork)
 
 
-def stream(function: str, source: Source, *arguments: Any, subject: str) -> Generator[Any]:
+def stream(function: str, source: Source, *arguments: Any, subject: str, shares: int = 1) -> Generator[Any]:
     """The items of `function(source, *arguments)`, each computed in a worker when it is asked for.
 
     `subject` names the file, or the part of it, at the start of an error's message.
+    The task may take `shares` times the memory limit.
     """
     limits, source = current_limits(), _as_seen_by_a_worker(source)
-    if isinstance(source, bytes):
-        limits = Limits(limits.seconds, limits.memory_bytes + len(source))
+    sent_bytes = len(source) if isinstance(source, bytes) else 0
+    allowance = _Allowance(Limits(limits.seconds, shares * limits.memory_bytes + sent_bytes))
     request: Task | str = Task(
         function, (PickleBuffer(source) if isinstance(source, bytes) else source, *arguments)
     )
@@ -138,7 +154,7 @@ def stream(function: str, source: Source, *arguments: Any, subject: str) -> Gene
     worker = _POOL.take()
     try:
         while True:
-            reply, request = worker.ask(request, subject, limits), "next"
+            reply, request = worker.ask(request, subject, allowance), "next"
             for warning in reply.warnings:
                 warn(warning)
             if reply.kind == "end":
@@ -152,7 +168,7 @@ def stream(function: str, source: Source, *arguments: Any, subject: str) -> Gene
             yield items.pop()
     except GeneratorExit:
         with suppress(MediaError, Cancelled):
-            worker.ask("close", subject, limits)
+            worker.ask("close", subject, allowance)
         raise
     finally:
         _POOL.give_back(worker)
