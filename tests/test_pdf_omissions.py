@@ -99,6 +99,18 @@ def test_a_radio_button_that_has_lost_its_group_is_drawn(state, checked):
     assert drawn(one_page(b"/Annots [5 0 R]", b"", b"", widget % state, dot)) == (checked, "")
 
 
+@pytest.mark.parametrize("stored", [b"/Tx BMC EMC", b"0.9 g 0 0 300 60 re f"])
+def test_a_value_with_a_blank_appearance_is_drawn(stored):
+    """Such a form sets NeedAppearances, which is lost with its list of fields."""
+    widget = (
+        b"<< /Subtype /Widget /Rect [100 700 400 760] /FT /Tx /T (name) /V (%s) /DA (/F3 30 Tf 0 g) %s >>"
+    )
+    blank = stream(stored, b"/Subtype /Form /BBox [0 0 300 60]")
+    for value in (b"Alice", b""):
+        pdf = one_page(b"/Annots [5 0 R]", b"", b"", widget % (value, b"/AP << /N 6 0 R >>"), blank)
+        assert drawn(pdf) == (bool(value), "")
+
+
 @pytest.mark.parametrize(
     ("box", "points", "illegible"),
     [

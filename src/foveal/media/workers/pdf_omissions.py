@@ -10,6 +10,7 @@ from typing import Any
 
 from pypdfium2 import PdfiumError, raw
 
+from foveal.media.workers.pdf_forms import annotations, has_value
 from foveal.notices import warn
 
 _MOST_NAMES = 5
@@ -84,28 +85,14 @@ def _check_page(page: Any, subject: str, scale: float) -> None:
             )
 
 
-def annotations(page: Any) -> Iterator[Any]:
-    """Each is closed when the next is asked for."""
-    for index in range(raw.FPDFPage_GetAnnotCount(page)):
-        if annotation := raw.FPDFPage_GetAnnot(page, index):
-            yield annotation
-            raw.FPDFPage_CloseAnnot(annotation)
-
-
 def _undrawn_annotations(page: Any) -> Iterator[str]:
     for annotation in annotations(page):
         kind = raw.FPDFAnnot_GetSubtype(annotation)
         if not raw.FPDFAnnot_HasKey(annotation, b"AP") and not raw.FPDFAnnot_GetFlags(annotation) & _HIDDEN:
             if kind in _DRAWN_BY_VIEWERS:
                 yield _DRAWN_BY_VIEWERS[kind]
-            elif kind == raw.FPDF_ANNOT_WIDGET and _has_value(page, annotation):
+            elif kind == raw.FPDF_ANNOT_WIDGET and has_value(page, annotation):
                 yield "filled form field"
-
-
-def _has_value(page: Any, widget: Any) -> bool:
-    """Both calls give the length of a UTF-16 string with its terminator, in bytes."""
-    own = raw.FPDFAnnot_GetStringValue(widget, b"V", None, 0)
-    return bool(max(own, raw.FPDFAnnot_GetFormFieldValue(page.pdf.formenv, widget, None, 0)) > 2)
 
 
 def _slant_blank_columns(page: Any) -> None:

@@ -1,6 +1,5 @@
 """Opens PDFs and renders their pages, with PDFium. This runs in a worker process."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pickle import PickleBuffer
@@ -11,13 +10,8 @@ import pypdfium2 as pdfium
 from foveal.errors import MediaError
 from foveal.media.files import Source
 from foveal.media.workers.messages import DamagedPdfError, Pixels
-from foveal.media.workers.pdf_omissions import annotations, warn_about_document, warn_about_page
-
-
-class _Document(pdfium.PdfDocument):  # type: ignore[misc]  # pypdfium2 has no type annotations
-    def get_formtype(self) -> int:
-        """`init_forms` skips a file with no list of fields, but a split or merged form has lost that list."""
-        return int(pdfium.raw.FORMTYPE_ACRO_FORM)
+from foveal.media.workers.pdf_forms import FormDocument
+from foveal.media.workers.pdf_omissions import warn_about_document, warn_about_page
 
 
 def describe(source: Source, name: str, password: str | None) -> Iterator[int]:
@@ -38,40 +32,22 @@ def page_sizes(
 def render(source: Source, name: str, password: str | None, index: int, scale: float) -> Iterator[Pixels]:
     """The file is opened for each page, since an open document keeps every font and image that it drew."""
     with _opened(source, name, password) as pdf:
-        pdf.init_forms()  # before any page is loaded, or the values of its fields are not drawn
-        with closing(pdf[index]) as page:
-            _keep_orphaned_widgets(page)
-            with closing(page.render(scale, rev_byteorder=True)) as bitmap:
-                warn_about_page(page, f"Page {index + 1} of {name}", scale)
-                pixels = PickleBuffer(memoryview(bitmap.buffer).toreadonly())
-                yield Pixels(bitmap.mode, (bitmap.width, bitmap.height), bitmap.stride, pixels)
-
-
-def _keep_orphaned_widgets(page: Any) -> None:
-    """Splitting a form can part a widget, such as a radio button, from its field. PDFium then skips it.
-
-    As a stamp, it is drawn from its stored appearance.
-    """
-    raw = pdfium.raw
-    stamp = ctypes.cast(ctypes.create_string_buffer("Stamp\0".encode("utf-16-le")), raw.FPDF_WIDESTRING)
-    for annotation in annotations(page):
-        if (
-            raw.FPDFAnnot_GetSubtype(annotation) == raw.FPDF_ANNOT_WIDGET
-            and raw.FPDFAnnot_HasKey(annotation, b"AP")
-            and raw.FPDFAnnot_GetFormFieldType(page.pdf.formenv, annotation) <= raw.FPDF_FORMFIELD_UNKNOWN
-        ):
-            raw.FPDFAnnot_SetStringValue(annotation, b"Subtype", stamp)
+        page = pdf.mended_page(index)
+        with closing(page), closing(page.render(scale, rev_byteorder=True)) as bitmap:
+            warn_about_page(page, f"Page {index + 1} of {name}", scale)
+            pixels = PickleBuffer(memoryview(bitmap.buffer).toreadonly())
+            yield Pixels(bitmap.mode, (bitmap.width, bitmap.height), bitmap.stride, pixels)
 
 
 @contextmanager
 def _opened(source: Source, name: str, password: str | None) -> Iterator[Any]:
     try:
         try:
-            pdf = _Document(source)
+            pdf = FormDocument(source)
         except pdfium.PdfiumError as error:  # a file that opens for anyone would refuse a password
             if error.err_code != pdfium.raw.FPDF_ERR_PASSWORD or not password:
                 raise
-            pdf = _Document(source, password)
+            pdf = FormDocument(source, password)
         with closing(pdf):
             yield pdf
     except pdfium.PdfiumError as error:
