@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import foveal
+from foveal.cli.head_start import prepare_for
 from foveal.media.opening import open_medium
 from foveal.media.workers import pool
 from tests.films import write_film
@@ -106,6 +107,17 @@ def test_a_worker_that_died_while_idle_is_replaced():
         os.kill(worker._process.pid, signal.SIGKILL)
     until(lambda: not any(each.alive for each in pool._POOL._idle))
     assert rendered(one_page()).min() == 255
+
+
+def test_a_command_starts_its_worker_early_and_then_uses_it(monkeypatch):
+    monkeypatch.setattr(pool, "_POOL", fresh := pool._Pool())
+    prepare_for(["photo.jpg", "notes"])
+    assert not fresh._all
+    prepare_for(["photo.jpg", "Report.PDF"])
+    (worker,) = fresh._all
+    assert rendered(one_page()).min() == 255
+    assert fresh._all == {worker}
+    worker.kill()
 
 
 def test_a_cancelled_request_ends_its_render(model, generous_limits):

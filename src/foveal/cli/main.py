@@ -11,6 +11,7 @@ import typer
 import foveal
 from foveal.cli import flags
 from foveal.cli.exits import run_interruptibly
+from foveal.cli.head_start import prepare_for
 from foveal.cli.output import emit
 from foveal.errors import FovealError
 from foveal.options import (
@@ -112,17 +113,19 @@ def run(
     foveal run "Sum this up." report.pdf --pages 1-2
     foveal run --batch questions.jsonl -o answers.jsonl
     """
-    from foveal.cli.answers import answer_once
-    from foveal.cli.batch import run_batch
-
+    prepare_for(media or [])
     load, options = flags.for_load(call.params), flags.for_request(call.params)
     if batch is not None and draw is not None:
         raise FovealError("--draw is for one prompt. The lines that a batch writes hold their boxes.")
     if batch is None and ray is not None:
         raise FovealError("--ray spreads a batch over a cluster. Add --batch, or leave it out.")
     if batch is not None and prompt is None:
+        from foveal.cli.batch import run_batch
+
         run_batch(batch, output, load, options, ray)
     elif batch is None and prompt is not None and output is None:
+        from foveal.cli.answers import answer_once
+
         answer_once(
             sys.stdin.read() if prompt == "-" else prompt,
             media or [],
@@ -182,6 +185,7 @@ def chat(
     Inside, /file PATH adds a medium to the next turn, /pages 2-3 chooses its pages,
     /clear starts afresh and /exit leaves.
     """
+    prepare_for(media or [])
     from foveal.cli.chat import run_chat
 
     run_chat(media or [], flags.for_load(call.params), flags.for_request(call.params))

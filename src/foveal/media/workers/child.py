@@ -4,13 +4,14 @@ import os
 import signal
 import threading
 from collections.abc import Generator
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
 from foveal.errors import FovealError
-from foveal.media.workers.messages import Reply, Task, receive, send
+from foveal.media.workers.messages import Preload, Reply, Task, receive, send
 from foveal.notices import collected_warnings
 
 _connection: Connection | None = None
@@ -26,11 +27,15 @@ def serve(connection: Connection) -> None:
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         for descriptor in (1, 2):
             os.dup2(nowhere.fileno(), descriptor)
-    requests: SimpleQueue[Task | str] = SimpleQueue()
+    requests: SimpleQueue[Task | Preload | str] = SimpleQueue()
     threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
     items: Generator[Any] | None = None
     while True:
         request = requests.get()
+        if isinstance(request, Preload):
+            with suppress(Exception):  # the task will meet the same error, and report it
+                import_module(f"{__package__}.{request.module}")
+            continue
         if isinstance(request, Task):
             items = _run(request)
         assert items is not None
@@ -46,7 +51,7 @@ def report_progress() -> None:
         send(_connection, Reply("progress"))
 
 
-def _listen(connection: Connection, requests: "SimpleQueue[Task | str]") -> None:
+def _listen(connection: Connection, requests: "SimpleQueue[Task | Preload | str]") -> None:
     """Ends the worker when the main process has gone, even in the middle of a task."""
     try:
         while True:

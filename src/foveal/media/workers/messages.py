@@ -23,6 +23,12 @@ class Task(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class Preload(NamedTuple):
+    """Import a module of this package, which a task will soon need. There is no reply."""
+
+    module: str
+
+
 class Reply(NamedTuple):
     kind: Literal["item", "end", "error", "progress"]
     value: Any = None

@@ -15,7 +15,7 @@ from foveal.cancellation import Cancelled, check_cancelled
 from foveal.errors import MediaError
 from foveal.media.files import Source, read_file
 from foveal.media.workers.limits import MEMORY_VARIABLE, TIME_VARIABLE, Limits, current_limits
-from foveal.media.workers.messages import Reply, Task, receive, send
+from foveal.media.workers.messages import Preload, Reply, Task, receive, send
 from foveal.notices import warn
 
 _POLL_S = 0.02
@@ -136,6 +136,14 @@ class _Pool:
 _POOL = _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_POOL.forget_after_fork)
+
+
+def start_early(module: str) -> None:
+    """Start a worker and have it import a module of this package, without waiting for either."""
+    worker = _POOL.take()
+    with suppress(OSError):  # the task that needs this worker will report that it has crashed
+        send(worker.connection, Preload(module))
+    _POOL.give_back(worker)
 
 
 def stream(function: str, source: Source, *arguments: Any, subject: str, shares: int = 1) -> Generator[Any]:
