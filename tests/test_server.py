@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import random
 import re
 import threading
@@ -15,6 +16,7 @@ import torch
 
 import foveal
 from benchmarks.traffic import mixed_request
+from foveal.media.workers import limits
 from foveal.runtime.devices.cpu import InMainMemory
 from tests.checkpoints import noise
 from tests.helpers import assert_refused, cli, count_work
@@ -256,11 +258,13 @@ def test_mixed_traffic_gets_no_server_error(served):
 
 def test_the_context_is_planned_to_fit_the_memory(folder, monkeypatch, caplog):
     small = {"max_body_mb": 1, "max_input_pixels": 1000}
+    monkeypatch.setattr(limits, "_planned_bytes", math.inf)  # and puts it back afterwards
     monkeypatch.setattr(InMainMemory, "held_bytes", lambda self: 0)
     monkeypatch.setattr(InMainMemory, "free_bytes", lambda self: 70 << 20)
     with serving(foveal.load(folder, max_batch=64, cache_mb=0), **small) as served:
         assert served.client.models.list().data[0].max_model_len == 1024
         assert "The context is 1,024 tokens" in caplog.text
+        assert "only 256 MB" in caplog.text and "more than is free" in caplog.text
         with pytest.raises(openai.BadRequestError, match="holds 1,024") as refused:
             served.chat("x" * 1100)
         assert refused.value.code == "context_length_exceeded"

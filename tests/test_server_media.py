@@ -131,7 +131,7 @@ def test_many_videos_at_once_take_only_the_planned_workers(served, tmp_path, mon
     assert len(counts) == 2 * len(films) and max(counts) <= 3
 
 
-def test_the_plan_counts_the_workers_and_shrinks_them_before_the_context(model, monkeypatch, caplog):
+def test_the_plan_counts_the_workers_and_shrinks_them_but_not_the_context(model, monkeypatch, caplog):
     monkeypatch.setattr(limits, "_planned_bytes", math.inf)  # and puts it back afterwards
     room = model._engine.room
     scarcest, free = room.scarcest, 1 << 40

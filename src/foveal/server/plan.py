@@ -39,30 +39,40 @@ class Plan:
 
 
 def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
-    """The workers' memory is halved until all fits, and then the context, if `may_shorten`."""
-    engine, manifest = model._engine, model._manifest
-    framing = Framing(max_pixels=settings.max_pixels)
-    context, slots = model._prompts.context, len(engine.graphs.memory.lengths)
-    on_host = _BODY_COPIES * BODIES_HELD * settings.max_body_bytes
-    on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
-    while True:
-        layouts = largest_request(model._prompts.seen_inputs, framing, context, manifest.most_patches)
-        patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
-        for worker_bytes in _worker_sizes():
-            workers = (_WORKER_SHARES * worker_bytes + _WORKERS * settings.max_body_bytes) * manifest.sees
-            needed, free = engine.room.scarcest(
-                context, layouts, slots, engine.vision.limit, on_host + workers
-            )
-            planned = Plan(context, slots, patches, needed, free)
-            if needed <= free:
-                _hold_workers_to(worker_bytes)
-                return planned
+    """The context is halved until it fits, if `may_shorten`. The workers get the memory that is left."""
+    context = model._prompts.context
+    while (bare := _planned(model, settings, context, 0)).needed > bare.free:
         if not may_shorten or context // 2 < _LEAST_CONTEXT:
             raise FovealError(
-                f"{planned} Lower --context, --max-batch, --max-pixels, --cache-mb, --max-body-mb "
+                f"{bare} Lower --context, --max-batch, --max-pixels, --cache-mb, --max-body-mb "
                 "or --max-input-pixels."
             )
         context //= 2
+    if not model._manifest.sees:
+        return bare
+    for worker_bytes in _worker_sizes():
+        workers = _WORKER_SHARES * worker_bytes + _WORKERS * settings.max_body_bytes
+        if (planned := _planned(model, settings, context, workers)).needed <= planned.free:
+            break
+    else:
+        # Ordinary files take a fraction of the limit, so this is no reason to refuse to serve.
+        log.warning(
+            "Large PDFs and videos could take %s MB more than is free while the server is full.",
+            f"{(planned.needed - planned.free) >> 20:,}",
+        )
+    _hold_workers_to(worker_bytes)
+    return planned
+
+
+def _planned(model: Model, settings: Settings, context: int, worker_bytes: int) -> Plan:
+    engine, manifest = model._engine, model._manifest
+    framing, slots = Framing(max_pixels=settings.max_pixels), len(engine.graphs.memory.lengths)
+    on_host = _BODY_COPIES * BODIES_HELD * settings.max_body_bytes + worker_bytes
+    on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
+    layouts = largest_request(model._prompts.seen_inputs, framing, context, manifest.most_patches)
+    patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
+    needed, free = engine.room.scarcest(context, layouts, slots, engine.vision.limit, on_host)
+    return Plan(context, slots, patches, needed, free)
 
 
 def _worker_sizes() -> Iterator[int]:
