@@ -55,11 +55,10 @@ def resume(
     old_record = cache(partial(OldRecord, results.path, loading, options))  # read only if it is needed
     settled, notes, unrecorded = {}, Counter[str | None](), False
     for line, request, fingerprint in checks:
-        earlier = json.loads(results.earlier[line.id])
-        result, note = _judge(earlier, line, request, fingerprint, old_record)
+        result, note = _judge(json.loads(results.earlier[line.id]), line, request, fingerprint, old_record)
         notes[note] += 1
         # Such an answer from an earlier Foveal may well be right, and may have taken hours.
-        unrecorded |= note == _UNKNOWN and fingerprint is not None and "fingerprint" not in earlier
+        unrecorded |= note == _UNKNOWN and fingerprint is not None
         if result:
             results.keep(line.number, result)
             settled[line.number] = outcome_of(result)

@@ -112,7 +112,7 @@ def _from_source(source: Source, name: str, *, video: bool) -> Opened:
         return EncodedMedium._parse(source, name) if isinstance(source, bytes) else EncodedMedium.load(source)
     if picture_format:
         data = bytes_of(source)
-        if video and pictures.is_animation(data, name):
+        if video and pictures.animation_size(data, name):
             return from_animation(data, name)
         return pictures.from_file(data, name)
     if start.startswith(SIGNATURE):

@@ -60,9 +60,11 @@ def has_more(image: Image.Image) -> bool:
         return True
 
 
-def is_animation(data: bytes, name: str) -> bool:
+def animation_size(data: bytes, name: str) -> tuple[int, int] | None:
+    """The size that an animation's header states, or None for a picture that is not animated."""
     with opened(data, name) as image:
-        return image.format in ANIMATIONS and has_more(image)
+        size = image.size
+        return size if image.format in ANIMATIONS and has_more(image) else None
 
 
 def _read_header(file: BinaryIO) -> Image.Image | None:

@@ -18,7 +18,7 @@ from foveal.media import camera_raw, jpegs
 from foveal.media.appearance import TO_UPRIGHT, Appearance, upright_rgb
 from foveal.media.outline import Size
 from foveal.media.picture_errors import MAX_PIXELS, check_size, decoding
-from foveal.media.picture_formats import ANIMATIONS, FORMATS, format_of, has_more, is_animation, opened
+from foveal.media.picture_formats import ANIMATIONS, FORMATS, animation_size, format_of, has_more, opened
 from foveal.media.strips import pixel_digest
 from foveal.notices import warn
 
@@ -27,13 +27,13 @@ __all__ = [
     "MAX_PIXELS",
     "TO_UPRIGHT",
     "Picture",
+    "animation_size",
     "check_size",
     "format_of",
     "from_array",
     "from_file",
     "from_image",
     "has_more",
-    "is_animation",
     "of_page",
     "opened",
     "upright_rgb",

@@ -10,7 +10,7 @@ from starlette.concurrency import run_in_threadpool
 
 from foveal.checkpoint.pickles import lone_tensor
 from foveal.errors import MediaError
-from foveal.media import picture_formats, pictures
+from foveal.media import pictures
 from foveal.media.documents import Document
 from foveal.media.encoded import EncodedMedium
 from foveal.media.files import as_data_url, from_base64
@@ -76,10 +76,11 @@ class Contents:
     async def _opened(self, data: bytes, name: str, video: bool) -> list[Opened]:
         show = partial(self._shown, data, name, video)
         if await run_in_threadpool(pictures.format_of, io.BytesIO(data), name):
-            if not (video and await run_in_threadpool(pictures.is_animation, data, name)):
+            size = await run_in_threadpool(pictures.animation_size, data, name) if video else None
+            if size is None:
                 return await run_in_threadpool(show)
             # Opening an animation decodes all its frames, to learn how long each is shown.
-            if excess := self._excess(await run_in_threadpool(_stated_size, data, name), name):
+            if excess := self._excess(size, name):
                 raise MediaError(f"{excess} Resize it.")
             return await in_turn(show, self._held)
         shown = await in_turn(show, self._held)
@@ -118,11 +119,6 @@ class Contents:
                 reduced, warnings=(*medium.warnings, f"{excess} It was decoded at a reduced size.")
             )
         raise MediaError(f"{excess} Resize it.")
-
-
-def _stated_size(data: bytes, name: str) -> Size:
-    with picture_formats.opened(data, name) as image:
-        return image.size
 
 
 @keeping_warnings
