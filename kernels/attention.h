@@ -20,8 +20,8 @@ class Attention {
   void run(const ort::Run& run) const {
     Pass pass(run, form);
     const Size heads = pass.query.batch * form.heads, bands = pieces(pass.query.tokens, BAND);
-    run.share(heads * pass.chunks, [&](Size task) { pass.pack(task % heads, task / heads); });
-    run.share(heads * bands, [&](Size task) { pass.attend(task / bands, task % bands * BAND); });
+    run.parallel_for(heads * pass.chunks, [&](Size task) { pass.pack(task % heads, task / heads); });
+    run.parallel_for(heads * bands, [&](Size task) { pass.attend(task / bands, task % bands * BAND); });
   }
 
  private:

@@ -75,7 +75,7 @@ class BlockProduct {
       Rounded<BITS>* to = inputs + row / ROWS * ROWS * blocks + row % ROWS;
       for (Size index = 0; index < blocks; ++index) round(product, values + index * block(BITS), to[index * ROWS]);
     });
-    run.share(pieces(rows, BAND) * panels, [&](Size task) {
+    run.parallel_for(pieces(rows, BAND) * panels, [&](Size task) {
       const Size first = task / panels * BAND, end = std::min(rows, first + BAND);
       for (Size row = first; row < end; row += ROWS) {
         with_constant<ROWS>(end - row,

@@ -90,7 +90,7 @@ class CachedAttention {
       const Size most = query.tokens * group, tasks = sequences.size() * chunks;
       Scratch<Softmax> parts(tasks * most);
       Scratch<float> part_sums(tasks * most * size), sums(size);
-      run.share(tasks, [&](Size task) {
+      run.parallel_for(tasks, [&](Size task) {
         const Sequence& each = sequences[task / chunks];
         const Size start = task % chunks * CHUNK, count = each.fresh * group;
         if (start >= each.past + each.fresh) return;
@@ -114,11 +114,11 @@ class CachedAttention {
     }
 
     void by_bands(const ort::Run& run) const {
-      run.share(sequences.size(), [&](Size index) {
+      run.parallel_for(sequences.size(), [&](Size index) {
         append(sequences[index], sequences[index].past, sequences[index].past + sequences[index].fresh);
       });
       const Size bands = pieces(query.tokens * group, BAND);
-      run.share(sequences.size() * bands, [&](Size task) {
+      run.parallel_for(sequences.size() * bands, [&](Size task) {
         const Sequence& each = sequences[task / bands];
         const Size first = task % bands * BAND, count = std::min(BAND, each.fresh * group - first);
         if (count <= 0) return;

@@ -140,7 +140,7 @@ struct Run {
 
   // task(0) to task(count - 1), on the session's threads.
   template <class Task>
-  void share(Size count, Task task) const {
+  void parallel_for(Size count, Task task) const {
     std::atomic<bool> failed = false;
     auto guarded = [&](Size index) {
       try {

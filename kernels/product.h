@@ -49,7 +49,7 @@ class ProductRun {
   template <class Round>
   void prepare(Size length, Round round) const {
     Size together = pieces(2048, length);  // a smaller task would cost more to hand over than to do
-    run.share(pieces(rows, together), [&](Size task) {
+    run.parallel_for(pieces(rows, together), [&](Size task) {
       Scratch<float> values(length);
       for (Size row = task * together; row < std::min(rows, (task + 1) * together); ++row) {
         read(x + row * form.row_length(), values, length);

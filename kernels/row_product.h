@@ -42,7 +42,7 @@ class RowProduct {
       for (Size at = 0; at < count; at += LANES) store_bytes(to + at, nearest(load(values + at) * factor) + ZERO);
       steps[row] = product.step_for(peak);
     });
-    run.share(pieces(rows, BAND) * panels, [&](Size task) {
+    run.parallel_for(pieces(rows, BAND) * panels, [&](Size task) {
       Size first = task / panels * BAND;
       for (Size row = first; row < std::min(rows, first + BAND); row += TILE_ROWS) {
         tile(product, bytes + row * stride(), steps, row, task % panels);

@@ -28,7 +28,7 @@ class TableProduct {
     float* output = run.output<float>(0, shape, 4);
 
     Scratch<float> parts(transposed ? 1 : sequences * tasks * results);
-    run.share(sequences * tasks, [&](Size task) {
+    run.parallel_for(sequences * tasks, [&](Size task) {
       const Size sequence = task / tasks, first = task % tasks * BLOCKS_A_TASK;
       const float* left = x.as<float>() + sequence * rows * x.shape[3];
       if (!transposed) std::fill_n(parts + task * results, results, 0);

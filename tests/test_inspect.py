@@ -119,7 +119,7 @@ def test_a_request_that_cannot_fit_is_refused_before_any_work(qwen, monkeypatch)
 
 def test_an_answer_ends_where_the_memory_does(qwen, monkeypatch, caplog):
     model = foveal.load(qwen("qwen2_vl"))
-    monkeypatch.setattr(model._engine.room, "bytes_on", lambda _: 700_000)
+    monkeypatch.setattr(model._engine.budget, "bytes_on", lambda _: 700_000)
     fits = model._job("Why?", [], {"max_tokens": 10**6})._max_tokens
     assert 64 < fits < 700_000 / model._engine.graphs.memory.token_bytes
     assert f"an answer of {fits} tokens" in caplog.text

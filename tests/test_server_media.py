@@ -133,7 +133,7 @@ def test_many_videos_at_once_take_only_the_planned_workers(served, tmp_path, mon
 
 def test_the_plan_counts_the_workers_and_shrinks_them_but_not_the_context(model, monkeypatch, caplog):
     monkeypatch.setattr(limits, "_planned_bytes", math.inf)  # and puts it back afterwards
-    room = model._engine.room
+    room = model._engine.budget
     scarcest, free = room.scarcest, 1 << 40
     monkeypatch.setattr(room, "scarcest", lambda *given: (scarcest(*given)[0], free))
     roomy = plan(model, Settings(), may_shorten=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import foveal
-from foveal.placement import ON_CPU, Wishes, usual
+from foveal.placement import ON_CPU, PlacementOptions, usual
 from tests.checkpoints import copy, edit_json, noise
 from tests.helpers import assert_refused, cli, forced_together
 from tests.remote_checkpoints import QWEN_VL, VIDEOCHAT
@@ -51,7 +51,7 @@ def test_each_stage_holds_only_its_own_weights(vlm, folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("wishes", "default", "placed"),
+    ("requested", "default", "placed"),
     [
         ((None, None, 2), ON_CPU, "cpu,cpu"),
         (("cuda", None, 3), ON_CPU, "cuda:0,cuda:1,cuda:2"),
@@ -62,8 +62,8 @@ def test_each_stage_holds_only_its_own_weights(vlm, folder, tmp_path):
         ((["qnn", "openvino:GPU.1"], None, 2), ON_CPU, "qnn,openvino:GPU.1"),
     ],
 )
-def test_where_the_parts_go(wishes, default, placed):
-    assert str(Wishes.parse(*wishes).settled(default)) == placed
+def test_where_the_parts_go(requested, default, placed):
+    assert str(PlacementOptions.parse(*requested).settled(default)) == placed
 
 
 @pytest.mark.parametrize(

@@ -21,12 +21,15 @@ from foveal.architecture import Drop
 from foveal.buckets import Buckets, GraphSettings
 from foveal.checksums import changed_files
 from foveal.errors import FovealError, ModelError, explain
+from foveal.layer_specs import FullCache, LayerSpec, RecurrentState
 from foveal.options import Precision, Target
 from foveal.paths import is_file
 from foveal.placement import Placement, usual
 
-FORMAT = 3  # 2 adds static shapes and stages, and 3 retrievers. A folder takes the lowest that holds it.
-EDITION = 7  # raise it when the compiler's output changes, so that cached folders are compiled again
+# Format 2 adds static shapes and stages, 3 retrievers, and 4 layers with a recurrent state.
+# Export writes the oldest format that supports the model and the options used.
+FORMAT = 4
+EDITION = 8  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -62,12 +65,17 @@ def cache_names(layer: int | str) -> list[tuple[str, str]]:
     return [(f"past_key_values.{layer}.{part}", f"present.{layer}.{part}") for part in ("key", "value")]
 
 
+def state_names(layer: int | str, tensor: str) -> tuple[str, str]:
+    """The decoder's input and output names for one tensor of a layer's recurrent state."""
+    return f"past_key_values.{layer}.{tensor}", f"present.{layer}.{tensor}"
+
+
 def block_type(precision: Precision) -> str:
     """Of a static folder's keys and values."""
     return "float32" if precision == "f32" else "float16"
 
 
-def never(in_f16: bool) -> float:
+def mask_value(in_f16: bool) -> float:
     """What a mask adds to a score that must not count. The usual -10,000 is within a real score's reach."""
     return -6e4 if in_f16 else -1e30
 
@@ -89,6 +97,32 @@ class DecoderShape(BaseModel):
     has_experts: bool = False
     splits: tuple[PositiveInt, ...] = ()  # the first layer on each device after the first
     vector_width: NonNegativeInt = 0  # of a retriever, which gives a vector for each token and no logits
+    layer_specs: tuple[LayerSpec, ...] = ()  # a folder without them has full attention in every layer
+
+    @model_validator(mode="after")
+    def _has_a_spec_for_each_layer(self) -> Self:
+        if self.layer_specs and len(self.layer_specs) != self.layers:
+            raise ValueError("it does not describe each of its layers")
+        return self
+
+    def cached_layers(self, layers: range) -> list[int]:
+        """Those of `layers` that have a KV cache."""
+        specs = self.layer_specs
+        return [layer for layer in layers if not specs or isinstance(specs[layer].state, FullCache)]
+
+    def recurrent_layers(self, layers: range) -> dict[int, RecurrentState]:
+        """Those of `layers` that keep a recurrent state, and what each keeps."""
+        states = {layer: spec.state for layer, spec in enumerate(self.layer_specs) if layer in layers}
+        return {layer: state for layer, state in states.items() if isinstance(state, RecurrentState)}
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.recurrent_layers(range(self.layers)))
+
+    @property
+    def recurrent_values(self) -> int:
+        """The number of values in one sequence's recurrent state, whatever its length."""
+        return sum(state.values for state in self.recurrent_layers(range(self.layers)).values())
 
     @property
     def stages(self) -> list[range]:
@@ -102,8 +136,8 @@ class DecoderShape(BaseModel):
 
     @property
     def token_values(self) -> int:
-        """In the KV cache, for one token."""
-        return self.layers * 2 * self.kv_heads * self.head_size
+        """The number of values that one token adds to the KV cache."""
+        return len(self.cached_layers(range(self.layers))) * 2 * self.kv_heads * self.head_size
 
     @property
     def feature_width(self) -> int:

@@ -40,7 +40,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PlacementOptions:
     """As the user stated them. What is absent is left to the folder or the target."""
 
     places: tuple[Place, ...] = ()
@@ -48,7 +48,7 @@ class Wishes:
     stages: int | None = None
 
     @classmethod
-    def parse(cls, device: Places | None, tower_device: str | None, stages: int | None) -> "Wishes":
+    def parse(cls, device: Places | None, tower_device: str | None, stages: int | None) -> "PlacementOptions":
         listed = device.split(",") if isinstance(device, str) else device
         if listed is not None and not (listed and isinstance(listed, Sequence)):
             listed = [repr(device)]

@@ -8,13 +8,13 @@ from foveal.compiler.recipe import Recipe
 from foveal.errors import ModelError, RequestError
 from foveal.manifest import Manifest
 from foveal.options import Precision, Target
-from foveal.placement import Placement, Wishes, usual
+from foveal.placement import Placement, PlacementOptions, usual
 from foveal.runtime.devices import BACKENDS
 from foveal.runtime.devices.backend import Backend
 
 
 def recipe_for(
-    wishes: Wishes,
+    requested: PlacementOptions,
     target: Target | None,
     precision: Precision | None,
     *,
@@ -22,7 +22,7 @@ def recipe_for(
     text_only: bool = False,
     buckets: Buckets | None = None,
 ) -> Recipe:
-    placement, target = wishes.settled(usual(target or "cpu")), target or wishes.target()
+    placement, target = requested.settled(usual(target or "cpu")), target or requested.target()
     placement.check(target)
     if target != "static" and buckets and (given := buckets.model_fields_set):
         raise RequestError(f"--{min(given).replace('_', '-')} is for fixed shapes. Add --target static.")
@@ -31,19 +31,19 @@ def recipe_for(
     return Recipe(precision, target, placement, fixed, hico, text_only)
 
 
-def placed_folder(folder: Path, manifest: Manifest, wishes: Wishes) -> Placement:
+def placed_folder(folder: Path, manifest: Manifest, requested: PlacementOptions) -> Placement:
     held = manifest.default_placement
-    if wishes.stages not in (None, len(held.stages)):
+    if requested.stages not in (None, len(held.stages)):
         raise ModelError(
-            f"{folder} was compiled with --stages {len(held.stages)}, not {wishes.stages}. "
+            f"{folder} was compiled with --stages {len(held.stages)}, not {requested.stages}. "
             "Give it that many devices, or export its checkpoint again."
         )
-    movable = manifest.buckets and wishes.places  # so the tower goes along with the first stage
-    placement = wishes.settled(replace(held, tower=held.stages[0]) if movable else held)
+    movable = manifest.buckets and requested.places  # so the tower goes along with the first stage
+    placement = requested.settled(replace(held, tower=held.stages[0]) if movable else held)
     if manifest.buckets:
         placement.check(manifest.target)
     elif placement.devices != held.devices:
-        cure = " with --target static" if wishes.target() == "static" else ""
+        cure = " with --target static" if requested.target() == "static" else ""
         raise ModelError(
             f"{folder} was compiled for device {held}, not {placement}. "
             f"Leave the device out, or export its checkpoint again{cure}."

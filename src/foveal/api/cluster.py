@@ -14,7 +14,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from foveal.api.choices import placed_folder, recipe_for
-from foveal.api.loading import load, wishes_in
+from foveal.api.loading import load, placement_options_in
 from foveal.api.model import Model
 from foveal.api.settings import LoadSettings, checked
 from foveal.errors import FovealError, extra
@@ -245,11 +245,11 @@ def gpus_needed(loading: Mapping[str, Any]) -> int:
 
     Ray numbers a process's GPUs from 0, so one that uses cuda:1 needs two.
     """
-    wishes = wishes_in(loading)
+    requested = placement_options_in(loading)
     folder = user_path(loading["model"])
     if is_folder(folder):
-        placement = placed_folder(folder, read_manifest(folder), wishes)
+        placement = placed_folder(folder, read_manifest(folder), requested)
     else:
-        placement = recipe_for(wishes, None, None, hico=None).placement
+        placement = recipe_for(requested, None, None, hico=None).placement
     places = (*placement.stages, placement.tower)
     return max((int(each.unit or 0) + 1 for each in places if each.device == "cuda"), default=0)

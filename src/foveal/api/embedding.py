@@ -45,7 +45,7 @@ class Embedder:
         return self._builder.of_text(text, [self._builder.lay_out(attachment, framing)])
 
     def job(self, prompt: Prompt, *, states: bool = False) -> VectorJob:
-        self._engine.room.fit(len(prompt.token_ids), 0, [span.layout for span in prompt.spans])
+        self._engine.budget.fit(len(prompt.token_ids), 0, [span.layout for span in prompt.spans])
         return VectorJob(prompt, keeps_states=states)
 
     def run(self, prompt: Prompt, *, states: bool = False) -> Embedded:

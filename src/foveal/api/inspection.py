@@ -27,7 +27,7 @@ from foveal.manifest import (
 )
 from foveal.notices import warn
 from foveal.paths import user_path
-from foveal.placement import Wishes
+from foveal.placement import PlacementOptions
 from foveal.prompt.builder import LESS_MEDIA
 from foveal.prompt.inputs import Inputs
 from foveal.prompt.largest import largest_request
@@ -104,7 +104,7 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
     checkpoint = located(loading)
     family = family_of(checkpoint)
     blueprint, tensors = family.read(checkpoint).chosen(hico=loading["hico"]), AssumedTensors()
-    recipe = recipe_for(Wishes(), None, loading["precision"], hico=loading["hico"])
+    recipe = recipe_for(PlacementOptions(), None, loading["precision"], hico=loading["hico"])
     precision, files = recipe.precision, sketch_graphs(blueprint, tensors, recipe)
     tunable = precision in ("int8", "int4") and blueprint.decoder.head_size % TUNED_HEAD_STEP == 0
     facts = {

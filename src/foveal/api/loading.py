@@ -16,7 +16,7 @@ from foveal.errors import ModelError, RequestError
 from foveal.manifest import is_folder, read_whole_folder
 from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MODEL, Precision, Target
 from foveal.paths import is_directory, user_path
-from foveal.placement import Places, Wishes
+from foveal.placement import PlacementOptions, Places
 from foveal.progress import log
 from foveal.runtime.graphs import Graphs
 
@@ -56,10 +56,10 @@ def load(
     start = time.perf_counter()
     choices = {"precision": precision, "threads": threads, "hico": hico}
     choices |= {"max_batch": max_batch, "cache_mb": cache_mb, "prompt_lookup": prompt_lookup}
-    settings, wishes = checked(LoadSettings, choices), Wishes.parse(device, tower_device, stages)
+    settings, requested = checked(LoadSettings, choices), PlacementOptions.parse(device, tower_device, stages)
     folder = prepare(
         model,
-        wishes,
+        requested,
         precision=precision,
         hico=hico,
         base=base,
@@ -71,7 +71,7 @@ def load(
     tokens = usable_context(context, manifest.context)
     if prompt_lookup and manifest.buckets:
         raise RequestError("A static folder decodes one token at a time, so it has no prompt lookup.")
-    backends = started(placed_folder(folder, manifest, wishes), settings.threads)
+    backends = started(placed_folder(folder, manifest, requested), settings.threads)
     if manifest.precision == "f32" and (narrow := [each.name for each in backends if each.in_f16]):
         log.warning("The weights are in f32, but this device (%s) computes in f16.", narrow[0])
     slots = 1 if manifest.retrieval else settings.max_batch  # only answers run side by side
@@ -113,8 +113,8 @@ def full_name(model: str | os.PathLike[str]) -> str:
     return str(path.resolve()) if is_directory(path) else os.fspath(model)
 
 
-def wishes_in(loading: Mapping[str, Any]) -> Wishes:
-    return Wishes.parse(*map(loading.get, ("device", "tower_device", "stages")))
+def placement_options_in(loading: Mapping[str, Any]) -> PlacementOptions:
+    return PlacementOptions.parse(*map(loading.get, ("device", "tower_device", "stages")))
 
 
 def located(loading: Mapping[str, Any]) -> "Checkpoint":
@@ -129,12 +129,14 @@ def prepared(loading: Mapping[str, Any]) -> Path:
     names = ("precision", "hico", "base", "revision", "token")
     choices: dict[str, Any] = {name: loading.get(name) for name in names}
     checked(ExportSettings, {"precision": choices["precision"]})
-    return prepare(loading["model"], wishes_in(loading), **choices, offline=loading.get("offline", False))
+    return prepare(
+        loading["model"], placement_options_in(loading), **choices, offline=loading.get("offline", False)
+    )
 
 
 def prepare(
     model: str | os.PathLike[str],
-    wishes: Wishes,
+    requested: PlacementOptions,
     *,
     precision: Precision | None,
     hico: bool | None,
@@ -148,13 +150,13 @@ def prepare(
     if is_folder(folder):
         manifest = read_whole_folder(folder)
         check_choices(folder, manifest, precision, hico, revision, base)
-        placed_folder(folder, manifest, wishes)
+        placed_folder(folder, manifest, requested)
         return folder
 
     from foveal.checkpoint.source import locate  # a compiled folder needs no hub client
     from foveal.compiler.cache import compiled
 
-    recipe = recipe_for(wishes, None, precision, hico=hico)
+    recipe = recipe_for(requested, None, precision, hico=hico)
     started(recipe.placement, threads=1)  # an absent device is reported before any download
     checkpoint = locate(os.fspath(model), revision=revision, token=token, offline=offline, base=base)
     return compiled(checkpoint, recipe)
@@ -193,8 +195,8 @@ def export(
     checked(ExportSettings, {"precision": precision, "target": target, "hico": hico, "text_only": text_only})
     shapes = {"vision_buckets": vision_buckets, "context_buckets": context_buckets}
     buckets = checked(Buckets, stated({**shapes, "batch_sizes": batch_sizes, "prefill_chunk": prefill_chunk}))
-    wishes = Wishes.parse(device, tower_device, stages)
-    recipe = recipe_for(wishes, target, precision, hico=hico, text_only=text_only, buckets=buckets)
+    requested = PlacementOptions.parse(device, tower_device, stages)
+    recipe = recipe_for(requested, target, precision, hico=hico, text_only=text_only, buckets=buckets)
     if is_folder(user_path(source)):
         raise ModelError(f"{source} is already compiled. Export from its checkpoint, or copy the folder.")
     checkpoint = locate(os.fspath(source), revision=revision, token=token, offline=offline, base=base)

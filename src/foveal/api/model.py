@@ -87,7 +87,7 @@ class Model:
             )
         layout = self._prompts.lay_out(Attachment(opened), settings)
         self._prompts.check_visual(layout.tokens)
-        engine.room.fit(0, 0, [layout])
+        engine.budget.fit(0, 0, [layout])
         return EncodedMedium._made(
             engine.encode(layout), layout.outline, layout.size, manifest.identity, manifest.source
         )
@@ -265,7 +265,7 @@ class Model:
             )
         room = self._prompts.room_after(built)
         layouts = [span.layout for span in built.spans]
-        max_tokens = self._engine.room.fit(len(built.token_ids), min(settings.max_tokens, room), layouts)
+        max_tokens = self._engine.budget.fit(len(built.token_ids), min(settings.max_tokens, room), layouts)
         choose = choose or Sampler(settings, self._prompts.penalised(built))
         if settings.grammar:
             choose = Constrained(

@@ -12,16 +12,16 @@ import numpy as np
 from foveal.engine import forks
 from foveal.engine.compression import CompressedPrefill
 from foveal.engine.interrupts import deferred_interrupt
-from foveal.engine.job import FinishReason, Job, Reading
+from foveal.engine.job import FinishReason, Job, PromptJob
 from foveal.engine.sampling import Logits
 from foveal.engine.scheduler import Scheduler
 from foveal.engine.vectors import VectorJob
 from foveal.engine.vision import Vision, check_finite
 from foveal.errors import FovealError
 from foveal.prompt.inputs import Layout
+from foveal.runtime.budget import MemoryBudget
 from foveal.runtime.devices.backend import Array, on_host
 from foveal.runtime.graphs import Graphs
-from foveal.runtime.room import Room
 from foveal.runtime.threads import ThreadPool
 
 _VISION_SHARE = 4  # the vision cache gets a quarter of the budget, and the prefix cache the rest
@@ -46,9 +46,9 @@ class Engine:
     def _load(self) -> None:
         vision_bytes = self._cache_bytes // _VISION_SHARE
         self.graphs = graphs = self._open_graphs()
-        self.room = Room(graphs)
+        self.budget = MemoryBudget(graphs)
         self.vision = Vision(graphs.see, vision_bytes)
-        self._scheduler = Scheduler[Reading](
+        self._scheduler = Scheduler[PromptJob](
             graphs.memory,
             slots=len(graphs.memory.lengths),
             chunk=graphs.chunk,
@@ -57,8 +57,8 @@ class Engine:
         self._inherited = False
 
     def _start_with_no_jobs(self) -> None:
-        self._arrivals: deque[Reading] = deque()
-        self._jobs: list[Reading] = []
+        self._arrivals: deque[PromptJob] = deque()
+        self._jobs: list[PromptJob] = []
         self._turn = threading.Condition()
         self._stepping = False
         # Of the one prompt that is being read:
@@ -91,7 +91,7 @@ class Engine:
         if set(self.graphs.devices) == {"cpu"}:
             self._beside = self._beside or ThreadPool(1, "foveal-tower")
 
-    def submit(self, job: Reading) -> None:
+    def submit(self, job: PromptJob) -> None:
         self.check_usable()
         self._arrivals.append(job)
 
@@ -160,7 +160,7 @@ class Engine:
                 elif isinstance(job, VectorJob):
                     self._project(job, chunk)
 
-    def _encode(self, job: Reading) -> None:
+    def _encode(self, job: PromptJob) -> None:
         if self._passes is None:
             self._passes = self.vision.passes(job.prompt.spans[job.next_medium].layout, lambda: job.cancelled)
         if self._beside is None:
@@ -210,7 +210,7 @@ class Engine:
             self._compressed = None
             self._choose(job, logits)
 
-    def _embed(self, job: Reading, chunk: range) -> Array:
+    def _embed(self, job: PromptJob, chunk: range) -> Array:
         visual = []
         for medium, features in list(self._features.items()):
             rows = job.prompt.spans[medium].rows
@@ -248,7 +248,7 @@ class Engine:
             self._scheduler.generated(job, job.token_ids[-1])
 
     @contextmanager
-    def _ending_on_error(self, jobs: Sequence[Reading]) -> Iterator[None]:
+    def _ending_on_error(self, jobs: Sequence[PromptJob]) -> Iterator[None]:
         """A failure ends the jobs that it touched, and their callers hear of it. The rest go on."""
         try:
             yield
@@ -262,7 +262,7 @@ class Engine:
                 if job.outcome is None:
                     self._end(job, outcome)
 
-    def _end(self, job: Reading, outcome: FinishReason | FovealError) -> None:
+    def _end(self, job: PromptJob, outcome: FinishReason | FovealError) -> None:
         if job.slot >= 0 and not job.token_ids:  # it was being read
             if self._pass:
                 self._pass.cancel()  # one that has begun runs out, and is dropped

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from foveal.engine.constraints import Constrained
 from foveal.engine.lookup import Lookup
-from foveal.engine.sampling import Chances, Logits
+from foveal.engine.sampling import Logits, Logprobs
 from foveal.engine.scheduler import Work
 from foveal.errors import FovealError
 from foveal.prompt.boxes import Box
@@ -40,7 +40,7 @@ class Answer:
     warnings: tuple[str, ...] = ()  # about the media, such as a damaged frame or a missing font
 
 
-class Reading(Work):
+class PromptJob(Work):
     """A prompt that the engine reads."""
 
     def __init__(self, prompt: Prompt) -> None:
@@ -53,7 +53,7 @@ class Reading(Work):
         self.outcome: FinishReason | FovealError | None = None
 
 
-class Job(Reading):
+class Job(PromptJob):
     def __init__(
         self,
         prompt: Prompt,
@@ -68,7 +68,7 @@ class Job(Reading):
         super().__init__(prompt)
         self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
         self.depth = 0.0  # of a compressed prompt: the share of the decoder's layers that it has passed
-        self.chances: deque[Chances] = deque()  # with `logprobs`, of the tokens that no one has taken yet
+        self.chances: deque[Logprobs] = deque()  # with `logprobs`, of the tokens that no one has taken yet
         self._choose, self._logprobs = choose, logprobs
         self._lookup = Lookup(prompt.token_ids)
         self._detokenizer = detokenizer
@@ -112,7 +112,7 @@ class Job(Reading):
         if not self.token_ids:
             self._first = self._last
         if self._logprobs is not None:
-            self.chances.append(Chances.of(logits, token, self._logprobs))
+            self.chances.append(Logprobs.of(logits, token, self._logprobs))
         self.token_ids.append(token)
         self._lookup.add(token)
         piece = self._detokenizer.push(token)

@@ -26,7 +26,7 @@ class Sampling(BaseModel):
     seed: Annotated[int, Field(ge=0)] | None = None
 
 
-class Chances(NamedTuple):
+class Logprobs(NamedTuple):
     """The model's own log probabilities, before any penalty, temperature or schema."""
 
     token: int
@@ -34,7 +34,7 @@ class Chances(NamedTuple):
     likeliest: list[tuple[int, float]]
 
     @classmethod
-    def of(cls, logits: Logits, token: int, count: int) -> "Chances":
+    def of(cls, logits: Logits, token: int, count: int) -> "Logprobs":
         shifted = logits - logits.max()
         logs = shifted - np.log(np.exp(shifted).sum())
         top = np.argpartition(logs, -count)[-count:] if count else np.empty(0, int)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.engine.job import Reading
+from foveal.engine.job import PromptJob
 from foveal.engine.vision import check_finite
 from foveal.errors import FovealError
 from foveal.prompt.inputs import Prompt
@@ -19,7 +19,7 @@ class Embedded(NamedTuple):
     hidden_states: NDArray[np.float32]  # [layers + 1, tokens, decoder width]
 
 
-class VectorJob(Reading):
+class VectorJob(PromptJob):
     def __init__(self, prompt: Prompt, *, keeps_states: bool) -> None:
         super().__init__(prompt)
         self.keys[0] = object()  # every token must run, so no prefix is shared

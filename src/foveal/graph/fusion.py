@@ -17,7 +17,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from foveal.graph.patterns import CONTRIB, Op, anything, attributes_of, constant_of, made_by
 from foveal.graph.shortcuts import Shortcut
-from foveal.manifest import TUNED_HEAD_STEP, cache_names, never
+from foveal.manifest import TUNED_HEAD_STEP, cache_names, mask_value
 
 DOMAIN = "foveal"
 
@@ -50,7 +50,7 @@ _TOWER_ATTENTIONS = (
         domain=CONTRIB,
         num_heads=_ANY,
         unidirectional=_ZERO,
-        mask_filter_value=lambda value: value <= never(in_f16=True),  # the kernel leaves masked keys out
+        mask_filter_value=lambda value: value <= mask_value(in_f16=True),  # the kernel leaves masked keys out
     ),
 )
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from foveal.graph.builder import FUSED, Graph, Value
-from foveal.manifest import never
+from foveal.manifest import mask_value
 
 _QUERIES_AT_ONCE = 1024  # under a mask the scores are stored, and this bounds them
 
@@ -57,7 +57,7 @@ def _batched_windows(g: Graph, patches: int) -> Windows:
 
     def attend(query: Value, key: Value, value: Value, heads: int, width: int) -> Value:
         windows = [g.op("Gather", g.reshape(x, -1, width), rows) for x in (query, key, value)]
-        form = {"num_heads": heads, "mask_filter_value": never(g.dtype == np.float16)}
+        form = {"num_heads": heads, "mask_filter_value": mask_value(g.dtype == np.float16)}
         attended = g.op("MultiHeadAttention", *windows, None, lengths, domain=FUSED, **form)
         return g.op("Gather", g.reshape(attended, -1, width), places)
 

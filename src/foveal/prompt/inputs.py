@@ -72,6 +72,9 @@ class Prompt:
     spans: Sequence[Span] = ()
     rope_choice: int = 0  # of the decoder's sets of rotary frequencies
     compressed: bool = False  # the decoder drops some of its visual tokens
+    # How many of its tokens the next turn of a chat will start with. A template can end a prompt with text,
+    # such as "<think>", that it leaves out of earlier turns. None means all of them.
+    history_length: int | None = None
 
     def keys(self) -> list[Hashable]:
         """One key a token. Two prompts whose keys start alike have the same KV entries that far."""

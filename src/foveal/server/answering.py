@@ -9,8 +9,8 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from foveal.engine.job import Job, Reading
-from foveal.engine.sampling import Chances
+from foveal.engine.job import Job, PromptJob
+from foveal.engine.sampling import Logprobs
 from foveal.server import protocol
 from foveal.server.capacity import Held
 from foveal.server.errors import as_json, body_of, refusal_of
@@ -34,7 +34,7 @@ class Choice(ABC):
             yield from self.chunks(text, [chances.popleft() for _ in range(len(chances))], ended)
 
     @abstractmethod
-    def chunks(self, text: str, chances: list[Chances], reason: str | None) -> Iterator[dict[str, Any]]: ...
+    def chunks(self, text: str, chances: list[Logprobs], reason: str | None) -> Iterator[dict[str, Any]]: ...
 
     @abstractmethod
     def whole(self, chunks: Sequence[dict[str, Any]]) -> dict[str, Any]: ...
@@ -86,7 +86,7 @@ async def respond(
     return StreamingResponse(events(), headers=headers, media_type="text/event-stream")
 
 
-def warnings_of(jobs: Sequence[Reading]) -> dict[str, list[str]]:
+def warnings_of(jobs: Sequence[PromptJob]) -> dict[str, list[str]]:
     """The field of a response that warns about its media. It is left out if there is nothing to say."""
     warnings = list(dict.fromkeys(each for job in jobs for each in job.warnings))
     return {"warnings": warnings} if warnings else {}

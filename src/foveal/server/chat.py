@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from foveal.engine.constraints import Vocabulary
 from foveal.engine.job import Job
-from foveal.engine.sampling import Chances
+from foveal.engine.sampling import Logprobs
 from foveal.prompt import grammars
 from foveal.prompt.grammars import check_depth
 from foveal.prompt.marks import MARKS, THOUGHT_END
@@ -32,7 +32,7 @@ class _ChatChoice(Choice):
         self._sorter, self._vocabulary, self._parallel = sorter, vocabulary, parallel
         self._calls, self._begun = 0, False
 
-    def chunks(self, text: str, chances: list[Chances], reason: str | None) -> Iterator[dict[str, Any]]:
+    def chunks(self, text: str, chances: list[Logprobs], reason: str | None) -> Iterator[dict[str, Any]]:
         deltas: list[dict[str, Any]] = [] if self._begun else [{"role": "assistant", "content": ""}]
         self._begun = True
         for kind, piece in [*self._sorter.push(text), *(self._sorter.finish() if reason else ())]:
@@ -74,7 +74,7 @@ class _ChatChoice(Choice):
             "finish_reason": chunks[-1]["finish_reason"],
         }
 
-    def _described(self, chances: Chances) -> dict[str, Any]:
+    def _described(self, chances: Logprobs) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
             assert self._vocabulary is not None
             data = self._vocabulary.bytes_of(token)

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from foveal.engine.constraints import Vocabulary
 from foveal.engine.job import Job
-from foveal.engine.sampling import Chances
+from foveal.engine.sampling import Logprobs
 from foveal.server import protocol
 from foveal.server.answering import Choice, respond
 from foveal.server.capacity import Held
@@ -23,7 +23,7 @@ class _TextChoice(Choice):
         super().__init__(job)
         self._echo, self._vocabulary, self._offset = echo, vocabulary, 0
 
-    def chunks(self, text: str, chances: list[Chances], reason: str | None) -> Iterator[dict[str, Any]]:
+    def chunks(self, text: str, chances: list[Logprobs], reason: str | None) -> Iterator[dict[str, Any]]:
         text, self._echo = self._echo + text, ""
         if text or chances or reason:
             yield {
@@ -36,7 +36,7 @@ class _TextChoice(Choice):
         (chunk,) = chunks
         return chunk
 
-    def _described(self, chances: list[Chances]) -> dict[str, Any]:
+    def _described(self, chances: list[Logprobs]) -> dict[str, Any]:
         def spelt(token: int) -> str:
             assert self._vocabulary is not None
             return self._vocabulary.bytes_of(token).decode(errors="backslashreplace")

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from foveal.engine.job import Job, Reading
+from foveal.engine.job import Job, PromptJob
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
@@ -26,7 +26,7 @@ class Metrics:
             "foveal_first_token_seconds", "With the time in the queue.", buckets=_SECONDS, registry=own
         )
 
-    def ended(self, job: Reading) -> None:
+    def ended(self, job: PromptJob) -> None:
         self._prompt.inc(min(job.computed, len(job.prompt.token_ids)))
         self._cached.inc(job.reused)
         self._generated.inc(len(job.token_ids))

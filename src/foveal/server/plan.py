@@ -71,7 +71,7 @@ def _planned(model: Model, settings: Settings, context: int, worker_bytes: int) 
     on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
     layouts = largest_request(model._prompts.seen_inputs, framing, context, manifest.most_patches)
     patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
-    needed, free = engine.room.scarcest(context, layouts, slots, engine.vision.limit, on_host)
+    needed, free = engine.budget.scarcest(context, layouts, slots, engine.vision.limit, on_host)
     return Plan(context, slots, patches, needed, free)
 
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, suppress
 
 from foveal.engine.engine import Engine
-from foveal.engine.job import Reading
+from foveal.engine.job import PromptJob
 from foveal.errors import FovealError
 from foveal.progress import log
 from foveal.runtime.host import release_freed
@@ -23,14 +23,14 @@ class Worker:
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self.failure: Exception | None = None  # of the engine itself, after which nothing can run
         self._engine, self._metrics = engine, metrics
-        self._waiters: dict[Reading, Waiter] = {}
+        self._waiters: dict[PromptJob, Waiter] = {}
         self._lock, self._thread = threading.Lock(), ThreadPool(1, "foveal-engine")
         self._stepping, self._released = False, time.monotonic()
         engine.see_beside_steps()
         metrics.running.set_function(lambda: sum(job.slot >= 0 for job in list(self._waiters)))
         metrics.waiting.set_function(lambda: sum(job.slot < 0 for job in list(self._waiters)))
 
-    async def run(self, jobs: Sequence[Reading], held: ExitStack) -> AsyncIterator[None]:
+    async def run(self, jobs: Sequence[PromptJob], held: ExitStack) -> AsyncIterator[None]:
         """Yields when one of them has news, until all have ended. They are cancelled when `held` closes."""
         news = asyncio.Event()
         with self._lock:

@@ -83,7 +83,7 @@ def _fits(model: Model, case: Case) -> bool:
         return True
     try:
         trace = FovealTrace(model, case)
-        model._engine.room.fit(len(trace.ids), 0, trace.layouts)
+        model._engine.budget.fit(len(trace.ids), 0, trace.layouts)
     except RequestError:
         return False
     return len(trace.ids) + (0 if trace.retrieves else MAX_TOKENS) <= model._manifest.context

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.manifest import never
+from foveal.manifest import mask_value
 from foveal.options import Device, Precision
 from foveal.runtime.host import usable_cores
 
@@ -34,8 +34,8 @@ class Backend(ABC):
         return False
 
     @property
-    def never(self) -> float:
-        return never(self.in_f16)
+    def mask_value(self) -> float:
+        return mask_value(self.in_f16)
 
     def block_type(self, declared: str) -> str:
         """In which it wants the KV memory of a static graph."""

@@ -25,7 +25,7 @@ class StaticStage:
         self._graphs = [(settings, backend.open(folder / name)) for name, settings in used.items()]
         self._chunk = buckets.prefill_chunk
         self._gives_logits = self.layers.stop == shape.layers and not shape.vector_width
-        causal = np.where(np.tri(self._chunk, dtype=bool), np.float32(0), np.float32(backend.never))
+        causal = np.where(np.tri(self._chunk, dtype=bool), np.float32(0), np.float32(backend.mask_value))
         self._own_mask = causal.repeat(shape.heads // shape.kv_heads, axis=0)
 
     def extend(
@@ -71,7 +71,7 @@ class StaticStage:
         feed = {name: _padded(values, settings) for name, values in given.items()}
         feed["block_table"] = memory.table(slots, settings.batch, _context(settings))
         feed["past_mask"] = np.full(
-            (1, settings.batch, 1, _context(settings)), self.backend.never, np.float32
+            (1, settings.batch, 1, _context(settings)), self.backend.mask_value, np.float32
         )
         for row, length in enumerate(lengths):
             feed["past_mask"][0, row, 0, :length] = 0

@@ -26,28 +26,30 @@ class StaticTower:
         size = min(each for each in self._buckets if each >= count)
         settings, session = self._buckets[size]
         if settings.padded:
-            feed = _padded(feed, settings, size, self._backend.never)
+            feed = _padded(feed, settings, size, self._backend.mask_value)
         return self._backend.call(session, feed)[0][: count * settings.tokens // size]
 
 
-def _padded(feed: Mapping[str, Array], settings: GraphSettings, size: int, never: float) -> dict[str, Array]:
+def _padded(
+    feed: Mapping[str, Array], settings: GraphSettings, size: int, mask_value: float
+) -> dict[str, Array]:
     pixels = feed["pixel_values"]
     spare = size - len(pixels)
     positions = np.pad(feed["patch_positions"], ((0, 0), (0, 0), (0, spare)))
     padded = {
         "pixel_values": np.pad(pixels, ((0, spare), (0, 0))),
-        "patch_mask": _mask(np.arange(size) < len(pixels), never)[None, None, None],
+        "patch_mask": _mask(np.arange(size) < len(pixels), mask_value)[None, None, None],
     }
     if settings.rope:
         padded |= angles(settings.rope, positions)
     if settings.window:
-        padded |= _windows(feed["window_places"][0] // settings.window, settings.window, size, never)
+        padded |= _windows(feed["window_places"][0] // settings.window, settings.window, size, mask_value)
     if settings.table_side:
         padded |= _table(positions[:, 0], settings.table_side)
     return padded
 
 
-def _windows(window_of: Array, run: int, size: int, never: float) -> dict[str, Array]:
+def _windows(window_of: Array, run: int, size: int, mask_value: float) -> dict[str, Array]:
     """The patches in their windows' order, cut into runs. The padding is a window of its own, at the end."""
     total = math.ceil(size / run) * run
     order = np.r_[np.argsort(window_of, kind="stable"), len(window_of) : total]
@@ -59,7 +61,7 @@ def _windows(window_of: Array, run: int, size: int, never: float) -> dict[str, A
     return {
         "window_queries": rows.reshape(-1, run),
         "window_keys": rows[within],
-        "window_mask": _mask(together, never)[:, None],
+        "window_mask": _mask(together, mask_value)[:, None],
         "window_places": np.argsort(order)[None, :size].astype(np.int32),
     }
 
@@ -76,5 +78,5 @@ def _table(positions: Array, side: int) -> dict[str, Array]:
     }
 
 
-def _mask(counts: Array, never: float) -> Array:
-    return np.where(counts, np.float32(0), np.float32(never))
+def _mask(counts: Array, mask_value: float) -> Array:
+    return np.where(counts, np.float32(0), np.float32(mask_value))

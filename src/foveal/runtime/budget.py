@@ -15,7 +15,7 @@ _SHORT_ANSWER = 64
 _HOST = ("cpu", 0)
 
 
-class Room:
+class MemoryBudget:
     def __init__(self, graphs: Graphs) -> None:
         self._graphs, self._manifest = graphs, graphs.manifest
         backends = [*(stage.backend for stage in graphs.stages), graphs.tower_backend]
