@@ -10,7 +10,7 @@ import foveal
 from benchmarks.figures import table
 from benchmarks.machine import describe_machine
 from foveal.runtime.host import peak_bytes, release_freed
-from tests.oversized import oversized
+from tests.support.oversized import oversized
 
 
 def main() -> None:

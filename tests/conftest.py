@@ -22,14 +22,14 @@ def foveal_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    from tests.checkpoints import text_checkpoint
+    from tests.support.checkpoints import text_checkpoint
 
     return text_checkpoint(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
 def vlm(tmp_path_factory):
-    from tests.checkpoints import vision_checkpoint
+    from tests.support.checkpoints import vision_checkpoint
 
     return vision_checkpoint(tmp_path_factory.mktemp("vlm"))
 
@@ -52,8 +52,8 @@ def model(folder):
 @pytest.fixture(scope="session")
 def qwen(tmp_path_factory):
     """Gives a family's checkpoint as transformers saves it, or as it was first published."""
-    from tests.qwen_checkpoints import published, qwen_checkpoint
-    from tests.remote_checkpoints import WRITERS
+    from tests.support.qwen_checkpoints import published, qwen_checkpoint
+    from tests.support.remote_checkpoints import WRITERS
 
     @cache
     def checkpoint(kind, first_release=False):
@@ -68,7 +68,7 @@ def qwen(tmp_path_factory):
 @pytest.fixture(scope="session")
 def film(tmp_path_factory):
     """3.7 seconds, which at 2 frames a second is an odd number of them."""
-    from tests.films import write_film
+    from tests.support.films import write_film
 
     return write_film(tmp_path_factory.mktemp("film") / "film.mp4", count=37, size=(150, 100))
 
@@ -76,7 +76,7 @@ def film(tmp_path_factory):
 @pytest.fixture(scope="session")
 def retriever(qwen, vlm, tmp_path_factory):
     """Gives a retriever's checkpoint on a backbone, in colpali-engine's layout or in transformers'."""
-    from tests.retriever_checkpoints import engine_layout, transformers_layout
+    from tests.support.retriever_checkpoints import engine_layout, transformers_layout
 
     @cache
     def checkpoint(kind="qwen2_vl", layout="engine"):

@@ -103,7 +103,7 @@ def recorded():
 
 
 if __name__ == "__main__":
-    from tests.checkpoints import text_checkpoint
+    from tests.support.checkpoints import text_checkpoint
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = foveal.export(text_checkpoint(Path(scratch, "checkpoint")), Path(scratch, "folder"))

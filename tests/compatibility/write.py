@@ -8,9 +8,9 @@ import numpy as np
 
 import foveal
 from foveal.retrieval.store import Store
-from tests.checkpoints import edit_json, noise, vision_checkpoint
-from tests.films import write_film
-from tests.retriever_checkpoints import engine_layout
+from tests.support.checkpoints import edit_json, noise, vision_checkpoint
+from tests.support.films import write_film
+from tests.support.retriever_checkpoints import engine_layout
 
 STORED = Path(__file__).parent / "stored"
 PROMPT, QUERY = "What is in this picture?", "a cat"

@@ -1,0 +1,167 @@
+"""Each real config builds its full-size graphs, and every tensor that transformers has finds its place."""
+
+import json
+import math
+import re
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+import yaml
+
+from foveal.checkpoint.shards import list_tensors
+from foveal.checkpoint.source import locate
+from foveal.checkpoint.tensors import Tensors
+from foveal.compiler.graphs import sketch_graphs
+from foveal.compiler.recipe import Recipe
+from foveal.families.registry import family_of
+from foveal.media.pictures import Picture
+from foveal.prompt.inputs import Framing
+from tests.support.checkpoints import edit_json
+from tests.support.helpers import PUBLISHED, needs_published
+from tests.support.qwen_checkpoints import HYPERCLOVAX, published_name
+from tests.support.remote_checkpoints import VIDEOCHAT_CONFIG, qwen_vl_shapes, videochat_shapes
+
+SEVEN_B = {
+    "hidden_size": 3584,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "intermediate_size": 18944,
+    "vocab_size": 152064,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+}
+THIRTY_TWO_B = {
+    "model_type": "hyperclovax",
+    "hidden_size": 5120,
+    "num_hidden_layers": 72,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "intermediate_size": 24192,
+    "vocab_size": 128256,
+    "use_post_norm": False,
+}
+
+
+def hollow(folder, config, processor):
+    """A checkpoint with the real tensors' names and shapes, in a sparse file that takes no room."""
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    with torch.device("meta"):
+        model = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.from_pretrained(folder))
+    shapes = {
+        published_name(config["model_type"], name): (tensor.mT if ".experts." in name else tensor).shape
+        for name, tensor in model.named_parameters()
+    }
+    return write_hollow(folder, shapes)
+
+
+def write_hollow(folder, shapes):
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        offsets = [end, end := end + 2 * math.prod(shape)]
+        header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return end // 2
+
+
+def assert_accounted_for(folder, parameters, hico=None):
+    checkpoint = locate(folder)
+    blueprint = family_of(checkpoint).read(checkpoint).chosen(hico=hico)
+    tensors = Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter())
+    sizes = sketch_graphs(blueprint, tensors, Recipe("int4"))
+    assert tensors.parameters == parameters
+    assert 0.6 < sum(sizes.values()) / parameters < 1.1
+    return blueprint
+
+
+@needs_published
+@pytest.mark.parametrize("size", ["2B", "4B", "8B", "32B", "30B-A3B", "235B-A22B"])
+def test_qwen3_vl(size, tmp_path):
+    config = json.loads((PUBLISHED / f"Qwen3-VL-{size}-Instruct" / "config.json").read_text())
+    assert_accounted_for(tmp_path, hollow(tmp_path, config, {"patch_size": 16}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "tower"), [("qwen2_vl", {}), ("qwen2_5_vl", {"hidden_size": 1280, "tokens_per_second": 2})]
+)
+def test_qwen2_vl_7b(kind, tower, tmp_path):
+    config = SEVEN_B | {"model_type": kind, "vision_config": tower}
+    assert_accounted_for(tmp_path, hollow(tmp_path, config, {"min_pixels": 3136, "max_pixels": 12845056}))
+
+
+@needs_published
+def test_hyperclovax_32b(tmp_path):
+    files = PUBLISHED / "HyperCLOVAX-SEED-Think-32B"
+    tower = yaml.safe_load((files / "32b_cont_config.yaml").read_text())
+    config = {
+        "model_type": HYPERCLOVAX,
+        "text_config": THIRTY_TWO_B,
+        "vision_config": tower,
+        "tie_word_embeddings": False,
+    }
+    parameters = hollow(tmp_path, config, json.loads((files / "preprocessor_config.json").read_text()))
+    assert parameters == 32_598_348_800 + 715_061_504  # by the published files' headers
+    assert_accounted_for(tmp_path, parameters)
+
+
+@needs_published
+def test_qwen_vl_chat(tmp_path):
+    files = PUBLISHED / "Qwen-VL-Chat"
+    for name in ("config.json", "generation_config.json"):
+        shutil.copyfile(files / name, tmp_path / name)
+    shapes = qwen_vl_shapes(json.loads((files / "config.json").read_text()))
+    index = json.loads((files / "pytorch_model.bin.index.json").read_text())
+    assert shapes.keys() == index["weight_map"].keys()
+    write_hollow(tmp_path, shapes)
+    assert_accounted_for(tmp_path, index["metadata"]["total_size"] // 2)
+
+
+@pytest.mark.parametrize("hico", [False, True])
+def test_videochat_flash_7b(hico, tmp_path):
+    tower = {"mm_hidden_size": 1408, "mm_vision_select_layer": -2}
+    config = VIDEOCHAT_CONFIG | SEVEN_B | tower | {"rope_scaling": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shapes = videochat_shapes(config)
+    assert_accounted_for(tmp_path, write_hollow(tmp_path, shapes), hico)
+
+
+@needs_published
+def test_colqwen2s_adapter(tmp_path):
+    (base := tmp_path / "base").mkdir()
+    sizes = {
+        "hidden_size": 1536,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "intermediate_size": 8960,
+    }
+    config = SEVEN_B | sizes | {"model_type": "qwen2_vl", "vision_config": {"hidden_size": 1536}}
+    config |= {"vocab_size": 151936, "tie_word_embeddings": True}
+    hollow(base, config, {"min_pixels": 3136, "max_pixels": 12845056})
+    shapes = {each.name: each.shape for each in list_tensors([base / "model.safetensors"])}
+    shapes |= {"custom_text_proj.weight": (128, 1536), "custom_text_proj.bias": (128,)}
+    parameters = write_hollow(base, shapes)
+
+    adapter = shutil.copytree(
+        PUBLISHED / "colqwen2-v1.0", tmp_path / "adapter", copy_function=shutil.copyfile
+    )
+    adapter.chmod(0o755)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    pattern, factors = json.loads((adapter / "adapter_config.json").read_text())["target_modules"], {}
+    for name, shape in shapes.items():
+        if name.endswith(".weight") and re.fullmatch(pattern, module := name.removesuffix(".weight")):
+            factors[f"base_model.model.{module}.lora_A.weight"] = (32, shape[1])
+            factors[f"base_model.model.{module}.lora_B.weight"] = (shape[0], 32)
+    assert len(factors) == 394
+    write_hollow(adapter, factors)
+    (adapter / "model.safetensors").rename(adapter / "adapter_model.safetensors")
+    blueprint = assert_accounted_for(adapter, parameters)
+    a4 = Picture((1240, 1754), b"", None)
+    assert blueprint.vision.inputs.lay_out_picture(a4, Framing()).tokens == 736

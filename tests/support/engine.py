@@ -1,0 +1,42 @@
+"""Requests for the engine, and helpers that reach into its private members."""
+
+from tests.support.checkpoints import noise
+
+REQUESTS = [
+    {"prompt": "What is this? " * (1 + 9 * index), "media": [noise(40 + index, 50, index)] * (index % 3)}
+    | {"max_tokens": 30 - 3 * index, "temperature": index % 2, "seed": index}
+    for index in range(7)
+]
+
+
+def forced_together(model, requests):
+    """Each request's logits, when all run at once and every answer is made to repeat token 50."""
+    seen, jobs = [], []
+    for request in requests:
+        seen.append(rows := [])
+        limit = {"max_tokens": request["max_tokens"]}
+        jobs.append(
+            model._job(request["prompt"], request["media"], limit, lambda x, to=rows: to.append(x) or 50)
+        )
+        model._engine.submit(jobs[-1])
+    model._engine.run_until(lambda: all(job.outcome for job in jobs))
+    assert {job.outcome for job in jobs} == {"length"}
+    return seen
+
+
+def count_work(model):
+    """Counts the tower's passes, and records the rows and tokens of each run of the decoder."""
+    engine, work = model._engine, {"passes": 0, "runs": []}
+    see, extend = engine.vision._see, engine.graphs.extend
+
+    def counted_see(feed):
+        work["passes"] += 1
+        return see(feed)
+
+    def counted_extend(slots, embeddings, *others, logits):
+        result = extend(slots, embeddings, *others, logits=logits)
+        work["runs"].append((*embeddings.shape[:2], len(result)))
+        return result
+
+    engine.vision._see, engine.graphs.extend = counted_see, counted_extend
+    return work
