@@ -18,9 +18,9 @@ import foveal
 from foveal import notices
 from foveal.api import cluster as clusters
 from foveal.api import index as indexing
-from tests.retrieval.test_index import stored, write_documents
 from tests.support.checkpoints import noise
 from tests.support.helpers import ROOT, cli
+from tests.support.indexes import stored, write_documents
 from tests.support.json_lines import read, write
 from tests.support.serving import Served, image, text_of
 

@@ -22,33 +22,14 @@ from foveal.media.documents import Document
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import read_medium
 from foveal.retrieval import survey
-from foveal.retrieval.store import Store
 from tests.support.checkpoints import copy, edit_json, noise
 from tests.support.helpers import FOVEAL, assert_refused, cli
+from tests.support.indexes import stored, write_documents
 from tests.support.pdf_files import one_page
 from tests.support.retriever_checkpoints import engine_layout
 
 QUERY = "total revenue"
 HOSTILE = "a' OR '1'='1\" <img src=x onerror=alert(1)> %_ #? {{ 7 * 7 }} 한글"
-
-
-def write_documents(folder):
-    """Seven pages."""
-    (folder / "deep").mkdir(parents=True)
-    noise(90, 120).save(folder / "report.PDF", "PDF", append_images=[noise(120, 90, 1), noise(99, 99, 2)])
-    noise(80, 60, 3).save(folder / "deep" / "fax.tif", append_images=[noise(60, 80, 4)])
-    noise(70, 70, 5).save(folder / "deep" / "scan", "PNG")
-    noise(100, 50, 6).save(folder / "photo.jpg")
-    noise(50, 50, 7).save(folder / ".hidden.png")
-    (folder / "notes.txt").write_text("not a page")
-    return folder
-
-
-def stored(index):
-    """Every row, and every file, in an order that does not depend on how they came."""
-    store = Store(index)
-    rows = store.columns("digest", "number", "codes", "vectors").to_pylist()
-    return sorted(tuple(row.values()) for row in rows), store.files()
 
 
 def time_out():
