@@ -10,7 +10,8 @@ from foveal.manifest import mask_value
 
 _QUERIES_AT_ONCE = 1024  # under a mask the scores are stored, and this bounds them
 
-Windows = Callable[[Value, Value, Value, int, int], Value]  # query, key, value, heads and width
+# Takes the query, the key, the value, the number of heads and the width.
+WindowAttention = Callable[[Value, Value, Value, int, int], Value]
 
 
 def padding_mask(g: Graph) -> Value | None:
@@ -40,12 +41,12 @@ def _standard(g: Graph, heads: int, *inputs: Value) -> Value:
     return g.op("Attention", *inputs, q_num_heads=heads, kv_num_heads=heads)
 
 
-def window_attention(g: Graph, patches: int) -> Windows:
+def window_attention(g: Graph, patches: int) -> WindowAttention:
     """A window has at most that many. The cost grows with the number of windows alone."""
     return _packed_windows(g, patches) if g.static else _batched_windows(g, patches)
 
 
-def _batched_windows(g: Graph, patches: int) -> Windows:
+def _batched_windows(g: Graph, patches: int) -> WindowAttention:
     """Each window is a row of a batch.
 
     `window_rows` lists the patches of each window, and the first `window_lengths` of them count.
@@ -64,7 +65,7 @@ def _batched_windows(g: Graph, patches: int) -> Windows:
     return attend
 
 
-def _packed_windows(g: Graph, patches: int) -> Windows:
+def _packed_windows(g: Graph, patches: int) -> WindowAttention:
     """The windows lie end to end, and are cut into equal runs. So a picture's shape wastes no room.
 
     Every window that a run touches lies within that run and its two neighbours, which give its keys.

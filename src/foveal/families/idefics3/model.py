@@ -6,7 +6,16 @@ from foveal.families.idefics3.config import Settings
 from foveal.graph.builder import Graph
 from foveal.layers.linear import Role, linear
 from foveal.layers.residual import Residual
-from foveal.layers.tower import encoder_block, merge_patches, patch_embedding
+from foveal.layers.tower import merge_patches, patch_embedding
+from foveal.layers.tower_block import BlockLayout, vit_block
+
+_BLOCK = BlockLayout(
+    attention_norm="layer_norm1",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    attention_output="self_attn.out_proj",
+    mlp_norm="layer_norm2",
+    mlp=("mlp.fc1", "mlp.fc2"),
+)
 
 
 def vision(g: Graph, settings: Settings) -> None:
@@ -19,7 +28,7 @@ def vision(g: Graph, settings: Settings) -> None:
     stream = Residual(g, x, tower.width, tower.norm_eps)  # [1, patches², width]
     stream.add(g.parameter(f"{name}.embeddings.position_embedding.weight", patches**2, tower.width))
     for index in range(tower.layers):
-        encoder_block(g, stream, f"{name}.encoder.layers.{index}", tower)
+        vit_block(g, stream, f"{name}.encoder.layers.{index}", tower, _BLOCK)
     x = stream.layer_norm(f"{name}.post_layernorm")
 
     x = merge_patches(g, x, side=patches, factor=factor, width=tower.width)  # [1, tokens, width * factor²]

@@ -9,9 +9,9 @@ from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import activate
 from foveal.layers.linear import Role, linear, product
 from foveal.layers.residual import Residual, layer_norm, rms_norm
-from foveal.layers.rotary import angles, rotate
-from foveal.layers.tower import mlp
-from foveal.layers.tower_attention import full_attention, padding_mask, window_attention
+from foveal.layers.rotary import angles
+from foveal.layers.tower_attention import padding_mask, window_attention
+from foveal.layers.tower_block import BlockLayout, vit_block
 
 
 class Tower:
@@ -20,6 +20,14 @@ class Tower:
     def __init__(self, g: Graph, settings: TowerSettings, name: str) -> None:
         self._g, self._settings, self._name = g, settings, name
         self._blocks = settings.blocks()
+        self._layout = BlockLayout(
+            attention_norm="norm1",
+            qkv=("attn.qkv",),
+            attention_output="attn.proj",
+            mlp_norm="norm2",
+            mlp=tuple(f"mlp.{each}" for each in settings.mlp_names),
+            rms_norms=settings.rms_norms,
+        )
         width, patch = self._blocks.width, settings.patch_size
         kernel = g.tensors.take(
             f"{name}.patch_embed.proj.weight", width, 3, settings.temporal_patch_size, patch, patch
@@ -37,21 +45,15 @@ class Tower:
         )
 
     def block(self, index: int) -> None:
-        g, name, settings, stream = self._g, f"{self._name}.blocks.{index}", self._settings, self.stream
-        width, heads = self._blocks.width, self._blocks.heads
-        norm = stream.rms_norm if settings.rms_norms else stream.layer_norm
-        qkv = linear(
-            g, norm(f"{name}.norm1"), f"{name}.attn.qkv", width, 3 * width, bias=True, role=Role.TOWER
-        )
-        query, key, value = g.split(qkv, width, width, width)
-        query, key = rotate(g, query, key, self.angles, heads, heads)
-        if self._windows and settings.has_windows(index):
-            x = self._windows(query, key, value, heads, width)
-        else:
-            x = full_attention(g, query, key, value, heads, self._padding)
-        stream.add(linear(g, x, f"{name}.attn.proj", width, width, bias=True, role=Role.TOWER_UNEVEN))
-        stream.add(
-            mlp(g, norm(f"{name}.norm2"), [f"{name}.mlp.{each}" for each in settings.mlp_names], self._blocks)
+        vit_block(
+            self._g,
+            self.stream,
+            f"{self._name}.blocks.{index}",
+            self._blocks,
+            self._layout,
+            angles=self.angles,
+            padding=self._padding,
+            windows=self._windows if self._settings.has_windows(index) else None,
         )
 
     def merge(self, merger: str, *, norm_joined: bool = False) -> Value:

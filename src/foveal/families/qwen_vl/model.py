@@ -5,17 +5,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from foveal.architecture import TowerConfig
 from foveal.families.qwen_vl.config import VisualSettings
 from foveal.graph.builder import Graph, Value
 from foveal.layers.linear import Role, linear, product
 from foveal.layers.residual import Residual, layer_norm
-from foveal.layers.tower import mlp, patch_embedding
+from foveal.layers.tower import patch_embedding
 from foveal.layers.tower_attention import full_attention
+from foveal.layers.tower_block import BlockLayout, vit_block
 
 _TOWER = "transformer.visual"
 _TABLE_ROWS = 256
 _RESAMPLER_HEAD = 128
+_BLOCK = BlockLayout(
+    attention_norm="ln_1",
+    qkv=("attn.in_proj",),
+    attention_output="attn.out_proj",
+    mlp_norm="ln_2",
+    mlp=("mlp.c_fc", "mlp.c_proj"),
+    qkv_by_head=True,
+)
 
 
 def vision(g: Graph, settings: VisualSettings) -> None:
@@ -29,24 +37,12 @@ def vision(g: Graph, settings: VisualSettings) -> None:
     x = g.op("Add", x, _stretched(g, table, _TABLE_ROWS, grid))
     stream = Residual(g, layer_norm(g, x, f"{_TOWER}.ln_pre", width, eps), width, eps)
     for index in range(tower.layers):
-        _block(g, stream, f"{_TOWER}.transformer.resblocks.{index}", tower)
+        vit_block(g, stream, f"{_TOWER}.transformer.resblocks.{index}", tower, _BLOCK)
 
     x = layer_norm(g, _resample(g, stream.total(), settings), f"{_TOWER}.ln_post", output, eps)
     stored = g.tensors.take(f"{_TOWER}.proj", output, output)  # [inputs, outputs], unlike a linear layer's
     x = product(g, x, replace(stored, chunks=lambda: iter([stored.whole().T])), None, Role.SENSITIVE)
     g.output("features", g.reshape(x, -1, output), g.dtype, [settings.tokens, output])
-
-
-def _block(g: Graph, stream: Residual, name: str, tower: TowerConfig) -> None:
-    width, size = tower.width, tower.width // tower.heads
-    x = stream.layer_norm(f"{name}.ln_1")
-    x = linear(g, x, f"{name}.attn.in_proj", width, 3 * width, bias=True, role=Role.TOWER)
-    # Each head has its own query, key and value.
-    by_head = g.split(g.reshape(x, 1, -1, tower.heads, 3 * size), size, size, size)
-    query, key, value = (g.reshape(each, 1, -1, width) for each in by_head)
-    x = full_attention(g, query, key, value, tower.heads)
-    stream.add(linear(g, x, f"{name}.attn.out_proj", width, width, bias=True, role=Role.TOWER_UNEVEN))
-    stream.add(mlp(g, stream.layer_norm(f"{name}.ln_2"), [f"{name}.mlp.c_fc", f"{name}.mlp.c_proj"], tower))
 
 
 def _resample(g: Graph, x: Value, settings: VisualSettings) -> Value:

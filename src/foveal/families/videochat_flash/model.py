@@ -8,14 +8,25 @@ from foveal.graph.builder import Graph, Value
 from foveal.graph.integers import Count, length, vector
 from foveal.layers.activations import activate
 from foveal.layers.linear import Role, linear
-from foveal.layers.residual import Residual, rms_norm
-from foveal.layers.tower import add_rows, mlp, patch_embedding
-from foveal.layers.tower_attention import full_attention
+from foveal.layers.residual import Residual
+from foveal.layers.tower import add_rows, patch_embedding
+from foveal.layers.tower_block import BlockLayout, vit_block
 
 _TOWER = "model.vision_tower.vision_tower"
 _PROJECTOR = "model.mm_projector.mlp"
 _PATCHES = (SIDE // PATCH) ** 2  # of a frame
 _END = np.iinfo(np.int64).max
+_BLOCK = BlockLayout(
+    attention_norm="norm1",
+    qkv=("attn.qkv",),
+    attention_output="attn.proj",
+    mlp_norm="norm2",
+    mlp=("mlp.fc1", "mlp.fc2"),
+    rms_norms=True,
+    qkv_bias=False,
+    qk_norms=("attn.q_norm", "attn.k_norm"),
+    layer_scales=("ls1", "ls2"),
+)
 
 
 def vision(g: Graph, tower: TowerConfig, output: int) -> None:
@@ -23,7 +34,7 @@ def vision(g: Graph, tower: TowerConfig, output: int) -> None:
     frames = length(g, pixels, "frames")
     stream = Residual(g, _embed(g, g.cast(pixels, g.dtype), frames, tower.width), tower.width, tower.norm_eps)
     for index in range(tower.layers):
-        _block(g, stream, f"{_TOWER}.blocks.{index}", tower)
+        vit_block(g, stream, f"{_TOWER}.blocks.{index}", tower, _BLOCK)
 
     x = _merge(g, g.reshape(stream.total(), -1, tower.width), frames, tower)
     x = linear(
@@ -52,26 +63,6 @@ def _embed(g: Graph, pixels: Value, frames: Count, width: int) -> Value:
     bounds = (vector(g, each) for each in (start, start + frames * _PATCHES + 1, 1))
     tables = g.op("Concat", for_views, for_clips, axis=1)
     return g.op("Add", x, g.op("Slice", tables, *bounds))
-
-
-def _block(g: Graph, stream: Residual, name: str, tower: TowerConfig) -> None:
-    width, eps = tower.width, tower.norm_eps
-    x = linear(
-        g, stream.rms_norm(f"{name}.norm1"), f"{name}.attn.qkv", width, 3 * width, bias=False, role=Role.TOWER
-    )
-    query, key, value = g.split(x, width, width, width)
-    query = rms_norm(g, query, f"{name}.attn.q_norm", width, eps)  # over all the heads together
-    key = rms_norm(g, key, f"{name}.attn.k_norm", width, eps)
-    x = full_attention(g, query, key, value, tower.heads)
-    x = linear(g, x, f"{name}.attn.proj", width, width, bias=True, role=Role.TOWER_UNEVEN)
-    stream.add(_scaled(g, x, f"{name}.ls1", width))
-    x = mlp(g, stream.rms_norm(f"{name}.norm2"), [f"{name}.mlp.fc1", f"{name}.mlp.fc2"], tower)
-    stream.add(_scaled(g, x, f"{name}.ls2", width))
-
-
-def _scaled(g: Graph, x: Value, name: str, width: int) -> Value:
-    spelling = "gamma" if f"{name}.gamma" in g.tensors else "weight"
-    return g.op("Mul", x, g.parameter(f"{name}.{spelling}", width))
 
 
 def _merge(g: Graph, x: Value, frames: Count, tower: TowerConfig) -> Value:
