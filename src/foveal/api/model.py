@@ -104,7 +104,7 @@ class Model:
         running: dict[int, Job] = {}
         try:
             while True:
-                room = len(engine.graphs.memory.lengths) - len(running)
+                room = engine.max_batch - len(running)
                 for index, request in (arrivals := list(islice(numbered, room))):
                     try:
                         running[index] = self._batch_job(request, options)

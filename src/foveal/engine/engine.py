@@ -12,7 +12,8 @@ import numpy as np
 from foveal.engine import forks
 from foveal.engine.compression import CompressedPrefill
 from foveal.engine.interrupts import deferred_interrupt
-from foveal.engine.job import FinishReason, Job, PromptJob
+from foveal.engine.job import Job
+from foveal.engine.prompt_job import FinishReason, PromptJob
 from foveal.engine.sampling import Logits
 from foveal.engine.scheduler import Scheduler
 from foveal.engine.vectors import VectorJob
@@ -37,7 +38,6 @@ class Engine:
     ) -> None:
         """By default, prompt lookup is on wherever it is exact."""
         self._open_graphs, self._cache_bytes = open_graphs, cache_bytes
-        self._beside: ThreadPool | None = None
         self._load()
         self._prompt_lookup = self.graphs.rounds_alike if prompt_lookup is None else prompt_lookup
         self._start_with_no_jobs()
@@ -47,6 +47,8 @@ class Engine:
         vision_bytes = self._cache_bytes // _VISION_SHARE
         self.graphs = graphs = self._open_graphs()
         self.budget = MemoryBudget(graphs)
+        self.max_batch = len(graphs.memory.lengths)
+        self._beside = ThreadPool(1, "foveal-tower") if set(graphs.devices) == {"cpu"} else None
         self.vision = Vision(graphs.see, vision_bytes)
         self._scheduler = Scheduler[PromptJob](
             graphs.memory,
@@ -82,14 +84,6 @@ class Engine:
                 f"This model was loaded on {min(others)} before the process forked, so it cannot run here. "
                 'Start processes with the "spawn" method, and load the model in each.'
             )
-
-    def see_beside_steps(self) -> None:
-        """From now on the tower has a thread of its own, so that a long pass holds no answer up.
-
-        That is for the CPU alone. Elsewhere passes are short, and a device is not shared between threads.
-        """
-        if set(self.graphs.devices) == {"cpu"}:
-            self._beside = self._beside or ThreadPool(1, "foveal-tower")
 
     def submit(self, job: PromptJob) -> None:
         self.check_usable()

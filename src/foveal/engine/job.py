@@ -5,18 +5,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from foveal.engine.constraints import Constrained
 from foveal.engine.lookup import Lookup
+from foveal.engine.prompt_job import FinishReason, PromptJob
 from foveal.engine.sampling import Logits, Logprobs
-from foveal.engine.scheduler import Work
 from foveal.errors import FovealError
 from foveal.prompt.boxes import Box
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Prompt
-
-FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -40,19 +38,6 @@ class Answer:
     warnings: tuple[str, ...] = ()  # about the media, such as a damaged frame or a missing font
 
 
-class PromptJob(Work):
-    """A prompt that the engine reads."""
-
-    def __init__(self, prompt: Prompt) -> None:
-        super().__init__(prompt.keys(), [range(span.rows[0], span.rows[-1] + 1) for span in prompt.spans])
-        self.prompt = prompt
-        self.token_ids: list[int] = []  # of the answer
-        self.warnings = [each for span in prompt.spans for each in span.layout.warnings]
-        self.passes = 0  # of the vision graph, so far
-        self.cancelled = False  # anyone may set this; the engine sees it at its next step
-        self.outcome: FinishReason | FovealError | None = None
-
-
 class Job(PromptJob):
     def __init__(
         self,
@@ -67,7 +52,6 @@ class Job(PromptJob):
     ) -> None:
         super().__init__(prompt)
         self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
-        self.depth = 0.0  # of a compressed prompt: the share of the decoder's layers that it has passed
         self.chances: deque[Logprobs] = deque()  # with `logprobs`, of the tokens that no one has taken yet
         self._choose, self._logprobs = choose, logprobs
         self._lookup = Lookup(prompt.token_ids)
@@ -76,13 +60,6 @@ class Job(PromptJob):
         self._max_tokens = max_tokens
         self._pieces: list[str] = []
         self._started = self._first = self._last = started
-        # Positions go on from the largest so far, which with several axes is not the prompt's length.
-        self._next_position = int(prompt.positions.max()) + 1
-
-    @property
-    def position(self) -> int:
-        """Of the newest generated token."""
-        return self._next_position + len(self.token_ids) - 1
 
     @property
     def first_token_s(self) -> float:
@@ -91,15 +68,6 @@ class Job(PromptJob):
     @property
     def decode_s(self) -> float:
         return self._last - self._first
-
-    @property
-    def progress(self) -> float:
-        """The share of the prompt that is read, counting a visual token's tower pass as ten tokens."""
-        layouts = [span.layout for span in self.prompt.spans]
-        visual, passes = sum(each.tokens for each in layouts), sum(each.passes for each in layouts)
-        seen = 10 * visual * self.passes / max(passes, 1)
-        read = self.depth * len(self.prompt.token_ids) if self.prompt.compressed else self.computed
-        return min(1.0, (seen + read) / (10 * visual + len(self.prompt.token_ids)))
 
     def guess(self, most: int) -> list[int]:
         """Tokens that may follow the newest, and that the answer has room for."""

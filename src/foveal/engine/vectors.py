@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.engine.job import PromptJob
+from foveal.engine.prompt_job import PromptJob
 from foveal.engine.vision import check_finite
 from foveal.errors import FovealError
 from foveal.prompt.inputs import Prompt

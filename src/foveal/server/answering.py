@@ -9,7 +9,8 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from foveal.engine.job import Job, PromptJob
+from foveal.engine.job import Job
+from foveal.engine.prompt_job import PromptJob
 from foveal.engine.sampling import Logprobs
 from foveal.server import protocol
 from foveal.server.capacity import Held

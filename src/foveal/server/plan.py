@@ -66,7 +66,7 @@ def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
 
 def _planned(model: Model, settings: Settings, context: int, worker_bytes: int) -> Plan:
     engine, manifest = model._engine, model._manifest
-    framing, slots = Framing(max_pixels=settings.max_pixels), len(engine.graphs.memory.lengths)
+    framing, slots = Framing(max_pixels=settings.max_pixels), engine.max_batch
     on_host = _BODY_COPIES * BODIES_HELD * settings.max_body_bytes + worker_bytes
     on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
     layouts = largest_request(model._prompts.seen_inputs, framing, context, manifest.most_patches)

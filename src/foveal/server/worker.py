@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, suppress
 
 from foveal.engine.engine import Engine
-from foveal.engine.job import PromptJob
+from foveal.engine.prompt_job import PromptJob
 from foveal.errors import FovealError
 from foveal.progress import log
 from foveal.runtime.host import release_freed
@@ -26,9 +26,8 @@ class Worker:
         self._waiters: dict[PromptJob, Waiter] = {}
         self._lock, self._thread = threading.Lock(), ThreadPool(1, "foveal-engine")
         self._stepping, self._released = False, time.monotonic()
-        engine.see_beside_steps()
-        metrics.running.set_function(lambda: sum(job.slot >= 0 for job in list(self._waiters)))
-        metrics.waiting.set_function(lambda: sum(job.slot < 0 for job in list(self._waiters)))
+        metrics.running.set_function(lambda: sum(job.is_running for job in list(self._waiters)))
+        metrics.waiting.set_function(lambda: sum(not job.is_running for job in list(self._waiters)))
 
     async def run(self, jobs: Sequence[PromptJob], held: ExitStack) -> AsyncIterator[None]:
         """Yields when one of them has news, until all have ended. They are cancelled when `held` closes."""
