@@ -40,7 +40,7 @@ def test_a_tiny_picture_is_not_raised_to_the_least_area(kind, qwen):
 
 def test_nor_is_it_shrunk(qwen):
     model = foveal.load(qwen("qwen2_vl"), precision="f32")
-    unit = model._prompts.sight.inputs.unit
+    unit = model._prompts.vision.inputs.unit
     assert model.encode(noise(unit + 1, unit + 1), detail="auto").embeddings.shape[0] == 4
 
 

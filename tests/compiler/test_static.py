@@ -83,7 +83,7 @@ def test_static_equals_dynamic(kind, checkpoints, static, film):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_each_side_of_a_vision_boundary_takes_the_smallest_bucket(kind, checkpoints, static, monkeypatch):
     models = [foveal.load(static(kind)), foveal.load(checkpoints(kind), precision="f32")]
-    unit, ran = models[0]._prompts.sight.inputs.unit, watched(monkeypatch)
+    unit, ran = models[0]._prompts.vision.inputs.unit, watched(monkeypatch)
     for across, down in [*GRIDS, (18, 15)]:  # the last has its queries in two pieces
         assert_equal(models, "Why?", [noise(across * unit, down * unit)], steps=1, max_pixels=10**6)
     buckets = [

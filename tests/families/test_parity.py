@@ -133,7 +133,7 @@ def test_a_tile_that_patches_do_not_fill(tmp_path):
 
 @pytest.fixture(scope="module")
 def tiling(folder):
-    return foveal.load(folder)._prompts.sight.inputs
+    return foveal.load(folder)._prompts.vision.inputs
 
 
 @given(width=st.integers(1, 300), height=st.integers(1, 300), edge=st.sampled_from([20, 70, 96, 128]))

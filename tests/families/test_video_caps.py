@@ -89,4 +89,4 @@ def test_a_folder_that_does_not_say_whether_a_limit_was_stated(checkpoint, tmp_p
     del stored["video"]["limit_is_stated"]
     for changed, expected in (({}, CAPPED), ({"max_pixels": 4_000_000}, UNCAPPED)):
         edit_json(manifest, inputs=stored | {"video": stored["video"] | changed}, edition=6)
-        assert tokens(foveal.load(manifest.parent)._prompts.sight.inputs) == expected
+        assert tokens(foveal.load(manifest.parent)._prompts.vision.inputs) == expected

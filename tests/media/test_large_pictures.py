@@ -34,7 +34,7 @@ def grey_jpeg(width, height):
 @pytest.mark.parametrize("kind", ["idefics3", "qwen_vl", "videochat_flash", "qwen2_vl"])
 def test_a_jpeg_is_reduced_outside_full_detail(kind, folder, qwen, decoded_sizes):
     with foveal.load(folder if kind == "idefics3" else qwen(kind), precision="f32") as model:
-        sight = model._prompts.sight
+        vision = model._prompts.vision
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     data = saved(PHOTO, "JPEG", exif=exif, quality=95)
@@ -42,7 +42,7 @@ def test_a_jpeg_is_reduced_outside_full_detail(kind, folder, qwen, decoded_sizes
 
     def seen(medium, detail):
         decoded_sizes.clear()
-        layout = sight.lay_out(medium, Framing(detail=detail, max_pixels=500**2))
+        layout = vision.lay_out(medium, Framing(detail=detail, max_pixels=500**2))
         assert layout.size == (1503, 2001)  # which boxes are scaled to
         return np.concatenate([each["pixel_values"].ravel() for each in layout.feeds()])
 
@@ -55,7 +55,7 @@ def test_a_jpeg_is_reduced_outside_full_detail(kind, folder, qwen, decoded_sizes
 
 
 def test_reduced_features_are_not_cached_for_full_detail(folder, model):
-    data, tile = saved(PHOTO, "JPEG"), model._prompts.sight.inputs.tile
+    data, tile = saved(PHOTO, "JPEG"), model._prompts.vision.inputs.tile
     reduced = model.logits("What?", [data], detail="auto", max_pixels=4 * tile**2)
     with foveal.load(folder) as fresh:
         expected = fresh.logits("What?", [data], max_pixels=4 * tile**2)

@@ -143,13 +143,13 @@ def test_a_name_plays_no_part(vlm, model, film, tmp_path, monkeypatch):
 def test_the_smallest_and_the_thinnest(kind, vlm, qwen, tmp_path):
     model = foveal.load(vlm if kind == "idefics3" else qwen(kind), precision="f32")
     media = [noise(*size) for size in ((1, 1), (27, 257), (2, 400))]
-    if model._prompts.sight.inputs.takes_video:
+    if model._prompts.vision.inputs.takes_video:
         media += [write_film(tmp_path / name, 1) for name in ("one frame.mp4", "one frame.ts")]
     for medium in media:
         assert len(model.encode(medium).embeddings) > 0
         assert np.isfinite(model.logits("What?", [medium])).all()
     for size in ((4000, 10), (1, 60_000)):
-        if hasattr(model._prompts.sight.inputs, "merge"):  # Qwen's processors refuse them too
+        if hasattr(model._prompts.vision.inputs, "merge"):  # Qwen's processors refuse them too
             with pytest.raises(foveal.MediaError, match="200 to 1"):
                 model.logits("What?", [noise(*size)])
         else:

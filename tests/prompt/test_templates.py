@@ -13,7 +13,7 @@ import foveal
 from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import Attachment, Turn, read_medium, read_turns
-from foveal.prompt.template import ChatTemplate
+from foveal.prompt.template import ChatTemplate, TemplateOptions
 from foveal.prompt.tokenizer import Tokenizer
 from tests.support.checkpoints import CONTROLS, copy, make_tokenizer, noise
 from tests.support.helpers import PUBLISHED, needs_published, prompt_ids
@@ -36,7 +36,9 @@ def conversation(*pairs):
 
 def built_text(builder, source, turns, tools=None):
     template = ChatTemplate(source, {"bos_token": ""})
-    prompt = replace(builder, template=template, context=10_000).build(turns, Framing(), tools=tools)
+    prompt = replace(builder, template=template, context=10_000).build(
+        turns, Framing(), TemplateOptions(tools=tools)
+    )
     return builder.tokenizer.decode(prompt.token_ids, controls=True)
 
 

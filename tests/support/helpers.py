@@ -8,6 +8,7 @@ import pytest
 
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import read_turns
+from foveal.prompt.template import TemplateOptions
 
 ROOT = Path(__file__).parents[2]
 MEDIA = ROOT.parent / "shared" / "media"
@@ -21,7 +22,9 @@ needs_published = pytest.mark.skipif(
 
 
 def built(model, messages, thinking=None, **framing):
-    return model._prompts.build(read_turns(messages, []), Framing(**framing), thinking)
+    return model._prompts.build(
+        read_turns(messages, []), Framing(**framing), TemplateOptions(thinking=thinking)
+    )
 
 
 def prompt_ids(model, messages, detail="full", **options):

@@ -12,7 +12,7 @@ from foveal.media.opening import Opened
 from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.inputs import Framing, Prompt
 from foveal.prompt.messages import Attachment, checked_text, read_medium, read_pages
-from foveal.prompt.sight import required
+from foveal.prompt.vision_inputs import required
 
 
 class Embedder:
@@ -20,7 +20,7 @@ class Embedder:
 
     def __init__(self, engine: Engine, builder: PromptBuilder, prompts: RetrievalPrompts) -> None:
         self._engine, self._builder, self.prompts = engine, builder, prompts
-        self.inputs = required(builder.sight).inputs
+        self.inputs = required(builder.vision).inputs
 
     def with_prompts(self, prompts: RetrievalPrompts) -> "Embedder":
         return Embedder(self._engine, self._builder, prompts)

@@ -32,7 +32,7 @@ from foveal.prompt.builder import LESS_MEDIA
 from foveal.prompt.inputs import Inputs
 from foveal.prompt.largest import largest_request
 from foveal.prompt.messages import Viewing, read_shown
-from foveal.prompt.sight import Sight, required
+from foveal.prompt.vision_inputs import VisionInputs, required
 from foveal.runtime import footprint, kernels
 from foveal.runtime.devices import BACKENDS
 from foveal.runtime.host import available_bytes
@@ -49,12 +49,14 @@ def describe(
     )
     decoder = DecoderShape.model_validate(facts["decoder"])
     inputs = None if facts["text_only"] else inputs
-    sight = (
-        Sight(inputs, decoder.feature_width, facts["source"], facts.get("fingerprint")) if inputs else None
+    vision = (
+        VisionInputs(inputs, decoder.feature_width, facts["source"], facts.get("fingerprint"))
+        if inputs
+        else None
     )
     context = usable_context(loading["context"], facts.get("context", decoder.context))
     if media:
-        facts["media"] = [_of_medium(path, sight, framing, context) for path in media]
+        facts["media"] = [_of_medium(path, vision, framing, context) for path in media]
 
     tower = facts["tower"] and TowerShape.model_validate(facts["tower"])
     layouts = largest_request(inputs, framing, context, facts.get("most_patches", math.inf))
@@ -124,9 +126,9 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
     return facts, blueprint.vision.inputs if blueprint.vision else None, files
 
 
-def _of_medium(path: str, sight: Sight | None, viewing: Viewing, context: int) -> Facts:
+def _of_medium(path: str, vision: VisionInputs | None, viewing: Viewing, context: int) -> Facts:
     """The grid of a document is its first page's."""
-    layouts = [required(sight).lay_out(each, viewing) for each in read_shown(path, viewing)]
+    layouts = [required(vision).lay_out(each, viewing) for each in read_shown(path, viewing)]
     tokens = sum(each.tokens for each in layouts)
     if tokens > context:  # the count is still the answer that the user came for
         warn(

@@ -28,9 +28,9 @@ from foveal.progress import log
 from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.inputs import Prompt
 from foveal.prompt.messages import Attachment, Messages, read_medium, read_shown, read_turns
-from foveal.prompt.sight import Sight
-from foveal.prompt.template import ChatTemplate
+from foveal.prompt.template import ChatTemplate, TemplateOptions
 from foveal.prompt.tokenizer import Tokenizer
+from foveal.prompt.vision_inputs import VisionInputs
 
 Page = Medium | Sequence[Medium]  # a list is a video's frames
 
@@ -243,7 +243,9 @@ class Model:
         self._check_generates()
         started = time.perf_counter()
         settings = checked(RequestSettings, self._manifest.sampling | stated(options))
-        built = self._prompts.build(read_turns(prompt, media, settings), settings, settings.thinking)
+        built = self._prompts.build(
+            read_turns(prompt, media, settings), settings, TemplateOptions(thinking=settings.thinking)
+        )
         return self._job_of(built, settings, started, choose)
 
     def _job_of(
@@ -269,7 +271,7 @@ class Model:
         choose = choose or Sampler(settings, self._prompts.penalised(built))
         if settings.grammar:
             choose = Constrained(
-                choose, settings.grammar, self._vocabulary, self._prompts.opens_thought(built)
+                choose, settings.grammar, self._vocabulary, self._prompts.opens_reasoning(built)
             )
         detokenizer = self._prompts.detokenizer(
             built,
@@ -304,9 +306,11 @@ def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBui
         backend = tokenizers.Tokenizer.from_file(str(folder / files.TOKENIZER))
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"{folder / files.TOKENIZER} is damaged: {error}. Export it again.") from error
-    decoder, sight, source, template = manifest.decoder, None, None, None
+    decoder, vision, source, template = manifest.decoder, None, None, None
     if inputs is not None:
-        sight = Sight(inputs, decoder.feature_width, manifest.source, manifest.identity, manifest.sees)
+        vision = VisionInputs(
+            inputs, decoder.feature_width, manifest.source, manifest.identity, manifest.sees
+        )
     if files.CHAT_TEMPLATE in manifest.files:
         try:
             source = (folder / files.CHAT_TEMPLATE).read_text("utf-8")
@@ -314,12 +318,12 @@ def _prompt_builder(folder: Path, manifest: Manifest, context: int) -> PromptBui
             raise ModelError(
                 f"{folder / files.CHAT_TEMPLATE} is damaged: {error}. Export it again."
             ) from error
-    placeholders, slots = (sight.placeholders, sight.inputs.slots()) if sight else ((), ())
+    placeholders, slots = (vision.placeholders, vision.inputs.slots()) if vision else ((), ())
     framing = " ".join([source or "", *manifest.special_tokens.values()])
     tokenizer = Tokenizer(backend, placeholders, slots, framing)
     if source is not None:
         template = ChatTemplate(source, manifest.special_tokens | {"token_break": tokenizer.token_break})
     bucketed = context == manifest.context < decoder.context
     return PromptBuilder(
-        tokenizer, template, sight, context, decoder.rope_steps, bool(decoder.drops), bucketed
+        tokenizer, template, vision, context, decoder.rope_steps, bool(decoder.drops), bucketed
     )

@@ -35,8 +35,8 @@ def answer_once(
     opened: list[Any] = [each for path in media for each in read_shown(path, viewing)]
     picture = draw and picture_to_draw_on(draw, media, opened)
     with load(**{**loading, "max_batch": min(1, loading["max_batch"])}) as model:
-        sight = model._prompts.sight
-        if draw and not (sight and sight.inputs.box_space(Outline((1, 1, 1)))):
+        vision = model._prompts.vision
+        if draw and not (vision and vision.inputs.box_space(Outline((1, 1, 1)))):
             raise FovealError(
                 "Foveal knows no format of boxes for this model. Leave --draw out, or choose a Qwen."
             )

@@ -1,10 +1,9 @@
-"""Turns to a prompt: the template, then each medium's layout, then the tokenizer."""
+"""Builds a prompt from a conversation: the chat template, then each medium's layout, then the tokenizer."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,9 +15,9 @@ from foveal.prompt.inputs import Framing, Inputs, Layout, Positions, Prompt, Spa
 from foveal.prompt.marks import MARKS, THOUGHT_START
 from foveal.prompt.messages import Attachment, Turn, checked_text
 from foveal.prompt.rendering import Renderer, media_slots
-from foveal.prompt.sight import Sight, required
-from foveal.prompt.template import ChatTemplate
+from foveal.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
 from foveal.prompt.tokenizer import Tokenizer
+from foveal.prompt.vision_inputs import VisionInputs, required
 
 # Far more than any text that fits, and little enough to tokenise in a moment.
 _MAX_CHARACTERS_PER_TOKEN = 64
@@ -29,7 +28,7 @@ LESS_MEDIA = "Send fewer media, or use --detail low, --max-pixels, --pages, --fp
 class PromptBuilder:
     tokenizer: Tokenizer
     template: ChatTemplate | None  # None for a base model, which continues plain text
-    sight: Sight | None  # None for a text-only model
+    vision: VisionInputs | None  # None for a text-only model
     context: int
     rope_steps: Sequence[int] = ()
     compresses: bool = False
@@ -37,29 +36,33 @@ class PromptBuilder:
 
     @property
     def seen_inputs(self) -> Inputs | None:
-        """None unless there is a tower."""
-        return self.sight.inputs if self.sight and self.sight.sees else None
+        """The family's preprocessing, or None if the model has no vision encoder."""
+        return self.vision.inputs if self.vision and self.vision.sees else None
 
     def build(
-        self, turns: Sequence[Turn], framing: Framing, thinking: bool | None = None, tools: Any = None
+        self, turns: Sequence[Turn], framing: Framing, options: TemplateOptions = DEFAULT_OPTIONS
     ) -> Prompt:
         self.check_characters(
             sum(len(each) for turn in turns for each in turn.parts if isinstance(each, str))
         )
-        text, turns = Renderer(self.tokenizer, self.template, self.sight, thinking, tools).render(turns)
+        renderer = Renderer(self.tokenizer, self.template, self.vision, options)
+        text, turns = renderer.render(turns)
         self.check_characters(len(self.tokenizer.unmarked(text)))  # tools, and very many turns, count too
         layouts = [self.lay_out(each, framing) for turn in turns for each in turn.attachments]
-        return self.of_text(text, layouts)
+        prompt, ending = self.of_text(text, layouts), renderer.ending_left_out_later(turns)
+        if ending and prompt.token_ids[-len(ending) :] == ending:
+            return replace(prompt, history_length=len(prompt.token_ids) - len(ending))
+        return prompt
 
     def of_text(self, text: str, layouts: Sequence[Layout]) -> Prompt:
         """`text` has a slot for each medium, and what a user typed in it is protected."""
-        if self.sight is None:
+        if self.vision is None:
             return self._prompt(self._encode(text, visual=0))
 
         self.check_visual(visual := sum(layout.tokens for layout in layouts))
-        ids = self._encode(self._fill(text, self.sight, layouts), visual)
+        ids = self._encode(self._fill(text, self.vision, layouts), visual)
         rows = np.flatnonzero(
-            np.isin(ids, [self.tokenizer.token_id(each) for each in self.sight.placeholders])
+            np.isin(ids, [self.tokenizer.token_id(each) for each in self.vision.placeholders])
         )
         ends = np.cumsum([layout.tokens for layout in layouts])
         spans = [Span(each, rows[end - each.tokens : end]) for each, end in zip(layouts, ends, strict=True)]
@@ -71,8 +74,8 @@ class PromptBuilder:
         return self._prompt(ids, spans)
 
     def raw(self, prompt: str | list[int]) -> Prompt:
-        """With no template, so its control tokens count. It has no media, so a placeholder does not."""
-        places = self.sight.placeholders if self.sight else set()
+        """A prompt without the chat template. Its control tokens count, but media placeholders stay text."""
+        places = self.vision.placeholders if self.vision else set()
         if isinstance(prompt, str):
             self.check_characters(len(prompt))
             prompt = self.tokenizer.encode(self.tokenizer.as_text(checked_text(prompt), places), framed=True)
@@ -89,21 +92,21 @@ class PromptBuilder:
         )
 
     def positions(self, count: int, spans: Sequence[Span] = ()) -> Positions:
-        return self.sight.inputs.positions(count, spans) if self.sight else running_positions(count)
+        return self.vision.inputs.positions(count, spans) if self.vision else running_positions(count)
 
     def room_after(self, prompt: Prompt) -> int:
         return self.context - len(prompt.token_ids) + 1  # the last token is never fed back
 
     def lay_out(self, attachment: Attachment, framing: Framing) -> Layout:
         own = {"detail": attachment.detail} if attachment.detail else {}
-        return required(self.sight).lay_out(attachment.medium, framing.model_copy(update=own))
+        return required(self.vision).lay_out(attachment.medium, framing.model_copy(update=own))
 
     def check_visual(self, tokens: int) -> None:
-        """Known before the prompt is written out, which for a long video would take a while."""
+        """Refuse too many visual tokens before the prompt is written out, which is slow for a long video."""
         if tokens > self.context:
             raise ContextError(
                 f"The prompt takes over {tokens:,} tokens, {tokens:,} of them for pictures and video, "
-                f"and the model's context holds {self.context:,}. {self._cure(LESS_MEDIA)}"
+                f"and the model's context holds {self.context:,}. {self._advice(LESS_MEDIA)}"
             )
 
     def detokenizer(
@@ -123,7 +126,7 @@ class PromptBuilder:
         hidden = {id_: token for id_, token in special.items() if token not in kept}
         decode = partial(self.tokenizer.decode_without, hidden)
         ending = prompt.token_ids[-4:]  # four hold any character
-        continues = raw or self.template is None or (self.sight and not self.sight.inputs.trims_answer)
+        continues = raw or self.template is None or (self.vision and not self.vision.inputs.trims_answer)
         return Detokenizer(
             decode,
             stop,
@@ -135,23 +138,23 @@ class PromptBuilder:
             trim=not continues and not decode(ending)[-1:].isspace(),
         )
 
-    def opens_thought(self, prompt: Prompt) -> bool:
-        """The template has begun the model's reasoning for it."""
+    def opens_reasoning(self, prompt: Prompt) -> bool:
+        """Whether the prompt ends with the tag that starts the model's reasoning."""
         ending = self.tokenizer.decode(prompt.token_ids[-12:], controls=True)
         return self.template is not None and ending.rstrip().endswith(THOUGHT_START)
 
     def penalised(self, prompt: Prompt) -> Sequence[int]:
-        return prompt.token_ids if self.sight is None or self.sight.inputs.penalises_prompt else ()
+        return prompt.token_ids if self.vision is None or self.vision.inputs.penalises_prompt else ()
 
     def boxes(self, prompt: Prompt, answer: Sequence[int]) -> tuple[Box, ...]:
         """No format says which picture a box is in. As the authors do, this takes the last."""
         pictures = [
             (at, span.layout) for at, span in enumerate(prompt.spans) if span.layout.outline.kind == "image"
         ]
-        if not pictures or self.sight is None:
+        if not pictures or self.vision is None:
             return ()
         medium, layout = pictures[-1]
-        if (space := self.sight.inputs.box_space(layout.outline)) is None:
+        if (space := self.vision.inputs.box_space(layout.outline)) is None:
             return ()
         boxes = Canvas(medium, layout.size or space, space).boxes(
             self.tokenizer.decode(answer, controls=True)
@@ -163,10 +166,10 @@ class PromptBuilder:
             return ()
         return boxes
 
-    def _fill(self, text: str, sight: Sight, layouts: Sequence[Layout]) -> str:
-        pieces = self.tokenizer.split(text, sight.inputs.slots())  # text and slots, by turns
-        places = media_slots(text, self.tokenizer, sight)
-        wanted = [sight.inputs.placeholder(layout.outline.kind) for layout in layouts]
+    def _fill(self, text: str, vision: VisionInputs, layouts: Sequence[Layout]) -> str:
+        pieces = self.tokenizer.split(text, vision.inputs.slots())  # text and slots, by turns
+        places = media_slots(text, self.tokenizer, vision)
+        wanted = [vision.inputs.placeholder(layout.outline.kind) for layout in layouts]
         if len(places) != len(wanted) or not all(map(str.__contains__, places, wanted)):
             raise RequestError(
                 f"The model's chat template made room for {len(places)} of {len(layouts)} media, "
@@ -176,7 +179,7 @@ class PromptBuilder:
         for index in range(1, len(pieces), 2):
             if done < len(layouts):
                 slot = pieces[index]
-                pieces[index] = sight.inputs.fill(slot, layouts[done].outline)
+                pieces[index] = vision.inputs.fill(slot, layouts[done].outline)
                 done += wanted[done] in slot
         return "".join(pieces)
 
@@ -190,7 +193,7 @@ class PromptBuilder:
             share = f", {visual:,} of them for pictures and video" if visual else ""
             raise ContextError(
                 f"The prompt takes {len(ids):,} tokens{share}, and the model's context holds "
-                f"{self.context:,}. {self._cure(LESS_MEDIA if visual else 'Shorten it')}"
+                f"{self.context:,}. {self._advice(LESS_MEDIA if visual else 'Shorten it')}"
             )
         return ids
 
@@ -198,10 +201,10 @@ class PromptBuilder:
         if count > self.context * _MAX_CHARACTERS_PER_TOKEN:
             raise ContextError(
                 f"The prompt has {count:,} characters, far more than the model's context of "
-                f"{self.context:,} tokens holds. {self._cure('Shorten it')}"
+                f"{self.context:,} tokens holds. {self._advice('Shorten it')}"
             )
 
-    def _cure(self, less: str) -> str:
+    def _advice(self, less: str) -> str:
         return (
             f"{less}. Or export with --target static and larger --context-buckets."
             if self.bucketed

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterable
 
-# The marks that models put around their reasoning and their calls of tools.
+# The tags that models put around their reasoning and their tool calls.
 THOUGHT_START, THOUGHT_END = "<think>", "</think>"
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 MARKS = (
     *(THOUGHT_START, THOUGHT_END, CALL_START, CALL_END),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )
+# Templates put these around what a tool returned.
+RESULT_MARKS = ("<tool_response>", "</tool_response>")
 
 # Spelt as in XML, unlike <|im_end|> or [INST]. A tag may lack its end, as <loc_ does before a number.
 _TAG = re.compile(r"</?[A-Za-z][^|<>]*>?")

@@ -1,16 +1,20 @@
-"""Turns to a prompt's text, through the chat template, with nothing lost on the way."""
+"""Renders a conversation with the chat template, and checks that the template loses nothing of it."""
 
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from foveal.errors import RequestError
 from foveal.prompt.dropped import dropped_text
 from foveal.prompt.messages import Turn, checked_text, with_one_system_turn
-from foveal.prompt.sight import Sight, required
-from foveal.prompt.template import ChatTemplate
+from foveal.prompt.template import ChatTemplate, TemplateOptions
 from foveal.prompt.tokenizer import Tokenizer
+from foveal.prompt.vision_inputs import VisionInputs, required
+
+# Marks where a message that is to be continued ends. Its space shows whether the template trims messages.
+_END_OF_PREFILL = f"{10**30 + secrets.randbelow(10**30)} "
 
 
 @dataclass(frozen=True)
@@ -19,14 +23,15 @@ class Renderer:
 
     tokenizer: Tokenizer
     template: ChatTemplate | None
-    sight: Sight | None
-    thinking: bool | None
-    tools: Any
+    vision: VisionInputs | None
+    options: TemplateOptions
 
     def render(self, turns: Sequence[Turn]) -> tuple[str, Sequence[Turn]]:
         """Return the text, and the turns as they are in it."""
         if any(turn.attachments for turn in turns):
-            required(self.sight)
+            required(self.vision)
+        if self.options.continue_final_message:
+            _check_can_continue(turns[-1])
         try:
             return self._checked_text(turns), turns
         except RequestError:
@@ -35,6 +40,22 @@ class Renderer:
         # Many templates take a system message only at the start, and drop or refuse a later one.
         merged = with_one_system_turn(turns)
         return self._checked_text(merged), merged
+
+    def ending_left_out_later(self, turns: Sequence[Turn]) -> list[int]:
+        """The tokens at the prompt's end that the next turn's prompt will not have, such as "<think>".
+
+        They do not depend on the earlier turns, so a short conversation stands in for the real one.
+        """
+        prefill = [turns[-1].without_media()] if self.options.continue_final_message else []
+        question, answer = Turn("user", ("Question",)), prefill or [Turn("assistant", ("Answer",))]
+        now = replace(self, options=replace(self.options, tools=None))
+        later = replace(now, options=replace(now.options, continue_final_message=False))
+        try:
+            ids = self.tokenizer.encode(now._text([question, *prefill]))
+            later_ids = self.tokenizer.encode(later._text([question, *answer, question]))
+        except RequestError:  # the model has no template, or one that takes a single turn
+            return []
+        return next((ids[at:] for at, id_ in enumerate(ids) if [id_] != later_ids[at : at + 1]), [])
 
     def _checked_text(self, turns: Sequence[Turn]) -> str:
         self._check_media_roles(turns)
@@ -50,12 +71,12 @@ class Renderer:
     def _check_media_roles(self, turns: Sequence[Turn]) -> None:
         """Most templates take media only from the user, and drop others or fail on them."""
         for role in sorted({turn.role for turn in turns if turn.attachments} - {"user"}):
-            sight = required(self.sight)
+            vision = required(self.vision)
             count = sum(len(turn.attachments) for turn in turns if turn.role == role)
             without = [turn.without_media() if turn.role == role else turn for turn in turns]
-            others = len(media_slots(self._text(without), self.tokenizer, sight))
+            others = len(media_slots(self._text(without), self.tokenizer, vision))
             with suppress(RequestError):
-                if len(media_slots(self._text(turns), self.tokenizer, sight)) == others + count:
+                if len(media_slots(self._text(turns), self.tokenizer, vision)) == others + count:
                     continue
             raise RequestError(
                 f"The model's chat template has no place for a picture or a video in {role} messages. "
@@ -63,45 +84,82 @@ class Renderer:
             )
 
     def _text(self, turns: Sequence[Turn]) -> str:
+        protect = self.tokenizer.protect
         messages = [
-            {"role": turn.role, "content": self._content(turn), **self._protected(turn.fields)}
+            {"role": turn.role, "content": self._content(turn), **self._protected(turn.fields, protect)}
             for turn in turns
         ]
-        if self.template is not None:
-            text = self.template.render(messages, self.thinking, self._protected(self.tools))
-            return self.tokenizer.with_marks_restored(text)
-        if [turn.role for turn in turns] != ["user"] or self.sight is not None or self.thinking is not None:
-            raise RequestError(
-                "This model has no chat template, so it can only continue one plain text. "
-                "Choose its instruction-tuned version."
-            )
-        return str(messages[0]["content"])
+        if self.template is None:
+            if [turn.role for turn in turns] != ["user"] or self.vision is not None:
+                raise RequestError(
+                    "This model has no chat template, so it can only continue one plain text. "
+                    "Choose its instruction-tuned version."
+                )
+            return str(messages[0]["content"])
+        if self.options.continue_final_message:
+            _mark_end(messages[-1])
+        tools = self._protected(self.options.tools, self.tokenizer.protect_data)
+        text = self.template.render(messages, replace(self.options, tools=tools))
+        text = self.tokenizer.with_marks_restored(text)
+        return _cut_at_end(text) if self.options.continue_final_message else text
 
-    def _protected(self, value: Any) -> Any:
-        """Of a value as JSON holds them."""
+    def _protected(self, value: Any, protect: Callable[[str], str]) -> Any:
+        """Protect every string in a JSON value."""
         if isinstance(value, Mapping):
-            return {self._protected(key): self._protected(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._protected(each) for each in value]
-        return self.tokenizer.protect(checked_text(value)) if isinstance(value, str) else value
+            return {
+                self._protected(key, protect): self._protected(each, protect) for key, each in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self._protected(each, protect) for each in value]
+        return protect(checked_text(value)) if isinstance(value, str) else value
 
     def _content(self, turn: Turn) -> str | list[dict[str, Any]]:
         """Templates of text models take a string, and those of vision models a list of parts."""
-        protect = self.tokenizer.protect
+        protect = self.tokenizer.protect_data if turn.role == "tool" else self.tokenizer.protect
         # Templates take a tool's text as a string, and test whether any content comes before a call.
         only_calls = "tool_calls" in turn.fields and turn.parts == ("",)
         plain = only_calls or (turn.role == "tool" and not turn.attachments)
-        if self.sight is None or plain or turn.role in self.sight.inputs.string_roles:
+        if self.vision is None or plain or turn.role in self.vision.inputs.string_roles:
             return protect("\n".join(part for part in turn.parts if isinstance(part, str)))
         return [
             {"type": "text", "text": protect(part)}
             if isinstance(part, str)
-            else self.sight.inputs.part(part.kind)
+            else self.vision.inputs.part(part.kind)
             for part in turn.parts
         ]
 
 
-def media_slots(text: str, tokenizer: Tokenizer, sight: Sight) -> list[str]:
+def _check_can_continue(turn: Turn) -> None:
+    if turn.role != "assistant":
+        raise RequestError(
+            f"continue_final_message continues an assistant message, but the last message is a {turn.role} "
+            "message. Add an assistant message that holds the start of the answer."
+        )
+    if "tool_calls" in turn.fields or not isinstance(turn.parts[-1], str):
+        raise RequestError(
+            "continue_final_message continues text, but the last message ends with a tool call, an image or "
+            "a video. Leave that option out."
+        )
+
+
+def _mark_end(message: dict[str, Any]) -> None:
+    if isinstance(message["content"], str):
+        message["content"] += _END_OF_PREFILL
+    else:
+        message["content"][-1]["text"] += _END_OF_PREFILL
+
+
+def _cut_at_end(text: str) -> str:
+    """Drop what the template wrote after the last message's text, as transformers does."""
+    before, found, after = text.rpartition(_END_OF_PREFILL.strip())
+    if not found:
+        raise RequestError(
+            "The model's chat template leaves the end of the last message out, so it cannot be continued."
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def media_slots(text: str, tokenizer: Tokenizer, vision: VisionInputs) -> list[str]:
     """The slots that the template wrote for media, one for each."""
-    slots = tokenizer.split(text, sight.inputs.slots())[1::2]
-    return [slot for slot in slots if any(each in slot for each in sight.placeholders)]
+    slots = tokenizer.split(text, vision.inputs.slots())[1::2]
+    return [slot for slot in slots if any(each in slot for each in vision.placeholders)]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -15,6 +16,20 @@ from foveal.errors import ModelError, RequestError
 
 # The variables by which templates turn thinking on, and the value that does so.
 THINKING = {"enable_thinking": True, "thinking": True, "skip_reasoning": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateOptions:
+    """What a request tells the chat template besides its messages. None leaves a choice to the template."""
+
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
+    preserve_thinking: bool | None = None  # whether earlier answers keep their reasoning
+    tools: Sequence[Mapping[str, Any]] | None = None
+    continue_final_message: bool = False  # the answer continues the last message, and starts no new turn
+
+
+DEFAULT_OPTIONS = TemplateOptions()
 
 
 class _Generation(jinja2.ext.Extension):
@@ -52,16 +67,26 @@ class ChatTemplate:
             raise ModelError(f"The chat template is broken on line {error.lineno}: {error}") from error
 
     def render(
-        self, messages: Sequence[Mapping[str, Any]], thinking: bool | None = None, tools: Any = None
+        self, messages: Sequence[Mapping[str, Any]], options: TemplateOptions = DEFAULT_OPTIONS
     ) -> str:
-        if thinking is not None and not self.switches:
+        variables: dict[str, object] = {
+            "reasoning_effort": options.reasoning_effort,
+            "preserve_thinking": options.preserve_thinking,
+        }
+        if options.thinking is not None:
+            variables |= {name: options.thinking == THINKING[name] for name in self.switches}
+        if options.thinking is not None and not self.switches:
             raise RequestError(
                 "This model's chat template has no switch for thinking. Leave that option out."
             )
-        switches = {name: thinking == THINKING[name] for name in self.switches if thinking is not None}
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=tools, documents=None, **switches
+                messages=messages,
+                add_generation_prompt=not options.continue_final_message,
+                tools=options.tools,
+                documents=None,
+                # Templates test whether a variable is defined, so one without a value is left out.
+                **{name: value for name, value in variables.items() if value is not None},
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RequestError(f"The model's chat template refuses these messages: {error}") from error

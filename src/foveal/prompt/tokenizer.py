@@ -14,7 +14,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from foveal.errors import ModelError
-from foveal.prompt.marks import content_tags
+from foveal.prompt.marks import MARKS, RESULT_MARKS, content_tags
 
 
 class Tokenizer:
@@ -57,12 +57,16 @@ class Tokenizer:
         # The next part of a message could finish a token that this one starts, also after a trim.
         self._typed = re.compile(rf"(?={first})(?={_any_of(reserved)}|{started}\s*\Z)")
         self._unmarked = re.compile(rf"(?={first})(?<!{self._mark}){_any_of(self._aliases)}")
+        ordinary = {
+            token.content for token in backend.get_added_tokens_decoder().values() if not token.special
+        }
+        self._ordinary_tag = re.compile(rf"(?={_any_of(ordinary & {*MARKS, *RESULT_MARKS})})<")
 
     def token_id(self, token: str) -> int:
         return int(self._backend.token_to_id(token))
 
     def plain(self) -> str:
-        """As JSON, without the aliases."""
+        """The tokenizer as JSON, without the aliases."""
         described = json.loads(self._backend.to_str())
         described["added_tokens"] = [
             each for each in described["added_tokens"] if each["id"] not in self._real_ids
@@ -70,18 +74,27 @@ class Tokenizer:
         return json.dumps(described)
 
     def as_text(self, text: str, tokens: Iterable[str]) -> str:
-        """As `protect`, but for these tokens alone."""
+        """Like `protect`, but only these tokens are kept as text."""
         return re.sub(f"(?={_any_of(tokens)})", self._mark, text)
 
     def protect(self, text: str) -> str:
         return self._typed.sub(self._mark, text)
 
+    def protect_data(self, text: str) -> str:
+        """Protect a tool's result or description, which may come from anywhere.
+
+        Here tags such as </tool_response> stay text too, even where they are not special tokens.
+        """
+        return self._ordinary_tag.sub(f"<{self.token_break}", self.protect(text))
+
     def with_marks_restored(self, text: str) -> str:
         """A template that writes text as ASCII JSON, or as Python does, escapes the marks in it too."""
-        return text.replace(json.dumps(self._mark)[1:-1], self._mark)
+        for mark in (self._mark, self.token_break):
+            text = text.replace(json.dumps(mark)[1:-1], mark)
+        return text
 
     def unmarked(self, text: str) -> str:
-        return text.replace(self._mark, "")
+        return text.replace(self._mark, "").replace(self.token_break, "")
 
     def split(self, text: str, slots: Iterable[str]) -> list[str]:
         """Cut `text` at each unmarked slot. The slots stay, at the odd indices."""

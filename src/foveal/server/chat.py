@@ -15,7 +15,7 @@ from foveal.prompt import grammars
 from foveal.prompt.grammars import check_depth
 from foveal.prompt.marks import MARKS, THOUGHT_END
 from foveal.prompt.messages import Turn
-from foveal.prompt.template import THINKING
+from foveal.prompt.template import THINKING, TemplateOptions
 from foveal.server import protocol
 from foveal.server.answering import Choice, respond
 from foveal.server.capacity import Held
@@ -131,9 +131,11 @@ def _choices(service: Service, request: protocol.Chat, turns: list[Turn], starte
 
     offered = [each.model_dump(exclude_none=True) for each in tools] or None
     wish, switched = _thinking(request), template is not None and bool(template.switches)
-    prompt = prompts.build(turns, service.framing(request), wish if switched else None, offered)
+    prompt = prompts.build(
+        turns, service.framing(request), TemplateOptions(thinking=wish if switched else None, tools=offered)
+    )
     logprobs = request.top_logprobs if request.logprobs else None
-    thinking = prompts.opens_thought(prompt)
+    thinking = prompts.opens_reasoning(prompt)
     if not switched and wish not in (None, thinking):
         raise Refusal(
             f"The model's chat template has no switch for thinking, "

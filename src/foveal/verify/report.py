@@ -58,8 +58,8 @@ def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
     name, trace = _reference(_checkpoint(loading, reference, manifest), manifest)
     log.info("Comparing with %s", name)
     with load(folder, threads=loading["threads"], **placing) as model:
-        sight = model._prompts.sight
-        takes_video, one_medium = bool(sight and sight.inputs.takes_video), bool(manifest.decoder.drops)
+        vision = model._prompts.vision
+        takes_video, one_medium = bool(vision and vision.inputs.takes_video), bool(manifest.decoder.drops)
         chosen = cases(
             sees=manifest.sees,
             takes_video=takes_video,

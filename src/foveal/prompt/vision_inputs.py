@@ -1,4 +1,4 @@
-"""How one model takes each kind of medium."""
+"""Lays out images, videos and encoded media for one model."""
 
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ from foveal.prompt.inputs import Framing, Inputs, Layout
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionInputs:
     inputs: Inputs
     feature_width: int
     source: str
@@ -60,7 +60,7 @@ class Sight:
         )
 
 
-def required(sight: Sight | None) -> Sight:
-    if sight is None or not sight.sees:
+def required(vision: VisionInputs | None) -> VisionInputs:
+    if vision is None or not vision.sees:
         raise RequestError("This model reads only text. Leave the media out, or choose another.")
-    return sight
+    return vision
