@@ -72,8 +72,13 @@ class Graph:
         return value
 
     def output(self, name: str, value: Value, dtype: DTypeLike, shape: Shape) -> None:
-        value.name, value.dtype, value.shape = name, _onnx_type(dtype), self._shape(shape)
+        value.name = name
+        self.annotate(value, dtype, shape)
         self._graph.outputs.append(value)
+
+    def annotate(self, value: Value, dtype: DTypeLike, shape: Shape) -> None:
+        """State a type and a shape that ONNX Runtime could not infer."""
+        value.dtype, value.shape = _onnx_type(dtype), self._shape(shape)
 
     def op(self, kind: str, *inputs: Value | None, domain: str = "", **attributes: Any) -> Value:
         return self.ops(kind, *inputs, count=1, domain=domain, **attributes)[0]

@@ -1,4 +1,4 @@
-"""A tower's attention: over a whole picture, or inside its windows."""
+"""A vision encoder's attention: over a whole image, or inside each of its windows."""
 
 import math
 from collections.abc import Callable
@@ -8,14 +8,14 @@ import numpy as np
 from foveal.graph.builder import FUSED, Graph, Value
 from foveal.manifest import mask_value
 
-_QUERIES_AT_ONCE = 1024  # under a mask the scores are stored, and this bounds them
+_QUERIES_AT_ONCE = 1024  # masked attention stores its scores, so this limits their memory
 
 # Takes the query, the key, the value, the number of heads and the width.
 WindowAttention = Callable[[Value, Value, Value, int, int], Value]
 
 
 def padding_mask(g: Graph) -> Value | None:
-    """For a tower that takes any number of patches, and so with fixed shapes a padded one."""
+    """The mask that hides the patches which pad an image to a fixed shape. None if shapes are dynamic."""
     if not g.static:
         return None
     g.settings["padded"] = True
@@ -42,15 +42,15 @@ def _standard(g: Graph, heads: int, *inputs: Value) -> Value:
 
 
 def window_attention(g: Graph, patches: int) -> WindowAttention:
-    """A window has at most that many. The cost grows with the number of windows alone."""
+    """Attention inside windows of at most `patches` patches. Its cost is linear in the number of windows."""
     return _packed_windows(g, patches) if g.static else _batched_windows(g, patches)
 
 
 def _batched_windows(g: Graph, patches: int) -> WindowAttention:
     """Each window is a row of a batch.
 
-    `window_rows` lists the patches of each window, and the first `window_lengths` of them count.
-    `window_places` says where each patch lies in that list.
+    `window_rows` lists each window's patches with padding, and `window_lengths` says how many are real.
+    `window_places` gives each patch's index in the flattened `window_rows`.
     """
     rows = g.input("window_rows", np.int64, ["windows", patches])
     lengths = g.input("window_lengths", np.int32, ["windows"])
@@ -66,9 +66,10 @@ def _batched_windows(g: Graph, patches: int) -> WindowAttention:
 
 
 def _packed_windows(g: Graph, patches: int) -> WindowAttention:
-    """The windows lie end to end, and are cut into equal runs. So a picture's shape wastes no room.
+    """For fixed shapes, the windows are packed end to end and cut into runs of equal length.
 
-    Every window that a run touches lies within that run and its two neighbours, which give its keys.
+    Any window that overlaps a run lies within that run and its two neighbours, so those three supply the
+    run's keys. The padding therefore does not depend on the image's aspect ratio.
     """
     g.settings["window"] = patches
     runs = math.ceil(g.size("patches") / patches)

@@ -70,8 +70,8 @@ def _query_key_value(
     outputs = {f"{name}.{each}": 3 * width // len(layout.qkv) for each in layout.qkv}
     x = stacked_linear(g, x, outputs, width, bias=layout.qkv_bias, role=Role.TOWER)
     if layout.qkv_by_head:
-        by_head = g.split(g.reshape(x, 1, -1, config.heads, 3 * head_size), head_size, head_size, head_size)
-        query, key, value = (g.reshape(each, 1, -1, width) for each in by_head)
+        by_head = g.split(g.reshape(x, 0, 0, config.heads, 3 * head_size), head_size, head_size, head_size)
+        query, key, value = (g.reshape(each, 0, 0, width) for each in by_head)
     else:
         query, key, value = g.split(x, width, width, width)
     if layout.qk_norms:

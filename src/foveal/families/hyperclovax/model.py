@@ -1,4 +1,4 @@
-"""The vision graph: the whole tower, then the projector."""
+"""The vision encoder: Qwen2.5-VL's, followed by a linear projector."""
 
 from foveal.families.hyperclovax.config import Settings
 from foveal.families.qwen_tower.model import output_features, whole_tower

@@ -1,4 +1,4 @@
-"""The vision graph: a learned position table before the blocks, and DeepStack's mergers among them."""
+"""The vision encoder: learned position embeddings, then blocks with DeepStack's mergers between them."""
 
 import math
 

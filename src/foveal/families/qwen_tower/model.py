@@ -1,4 +1,4 @@
-"""The vision graph: the patches of a picture, or of one group of frames, to visual tokens."""
+"""Qwen's vision encoder turns the patches of an image, or of one group of frames, into visual tokens."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from foveal.layers.tower_block import BlockLayout, vit_block
 
 
 class Tower:
-    """Starts with the patches embedded. A family runs the blocks, and merges what it wants of them."""
+    """The constructor embeds the patches. A family then calls `block` and `merge` in the order it needs."""
 
     def __init__(self, g: Graph, settings: TowerSettings, name: str) -> None:
         self._g, self._settings, self._name = g, settings, name
@@ -77,6 +77,6 @@ def whole_tower(g: Graph, settings: TowerSettings, name: str) -> Value:
 
 
 def output_features(g: Graph, features: Sequence[Value], width: int) -> None:
-    """Each visual token's embedding, with any additions for the decoder's layers beside it."""
+    """Output a row for each visual token: its embedding, followed by any DeepStack features."""
     total = width * len(features)
     g.output("features", g.reshape(g.op("Concat", *features, axis=2), -1, total), g.dtype, ["tokens", total])

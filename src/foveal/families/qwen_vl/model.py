@@ -1,4 +1,4 @@
-"""The vision graph: a ViT, then one layer of attention from learned queries."""
+"""The vision encoder: a ViT, then a resampler, which is one layer of attention from learned queries."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ from foveal.families.qwen_vl.config import VisualSettings
 from foveal.graph.builder import Graph, Value
 from foveal.layers.linear import Role, linear, product
 from foveal.layers.residual import Residual, layer_norm
-from foveal.layers.tower import patch_embedding
+from foveal.layers.tower import output_tile_features, patch_embedding, repeat_for_tiles, tile_pixels
 from foveal.layers.tower_attention import full_attention
 from foveal.layers.tower_block import BlockLayout, vit_block
 
@@ -31,10 +31,10 @@ def vision(g: Graph, settings: VisualSettings) -> None:
     side, patch = settings.image_size, settings.patch_size
     width, eps, grid = tower.width, tower.norm_eps, side // patch
 
-    x = g.cast(g.input("pixel_values", np.float32, [1, 3, side, side]), g.dtype)
+    x = tile_pixels(g, side)
     x = patch_embedding(g, x, f"{_TOWER}.conv1", side=side, patch=patch, width=width, bias=False)
     table = g.floats(g.tensors.take(f"{_TOWER}.positional_embedding", _TABLE_ROWS, width), np.float32)
-    x = g.op("Add", x, _stretched(g, table, _TABLE_ROWS, grid))
+    x = g.op("Add", x, _interpolate_positions(g, table, _TABLE_ROWS, grid))
     stream = Residual(g, layer_norm(g, x, f"{_TOWER}.ln_pre", width, eps), width, eps)
     for index in range(tower.layers):
         vit_block(g, stream, f"{_TOWER}.transformer.resblocks.{index}", tower, _BLOCK)
@@ -42,11 +42,11 @@ def vision(g: Graph, settings: VisualSettings) -> None:
     x = layer_norm(g, _resample(g, stream.total(), settings), f"{_TOWER}.ln_post", output, eps)
     stored = g.tensors.take(f"{_TOWER}.proj", output, output)  # [inputs, outputs], unlike a linear layer's
     x = product(g, x, replace(stored, chunks=lambda: iter([stored.whole().T])), None, Role.SENSITIVE)
-    g.output("features", g.reshape(x, -1, output), g.dtype, [settings.tokens, output])
+    output_tile_features(g, x, settings.tokens, output)
 
 
 def _resample(g: Graph, x: Value, settings: VisualSettings) -> Value:
-    """[1, patches, tower width] to [1, tokens, output width]."""
+    """The resampler: [tiles, patches, encoder width] to [tiles, tokens, output width]."""
     name, width, tokens = f"{_TOWER}.attn_pool", settings.output_dim, settings.tokens
     eps, grid = settings.tower().norm_eps, settings.image_size // settings.patch_size
     if settings.width != width:
@@ -60,19 +60,19 @@ def _resample(g: Graph, x: Value, settings: VisualSettings) -> Value:
     bias = g.tensors.take(f"{name}.attn.in_proj_bias", 3 * width)
     sources = (
         g.op("Add", queries, g.cast(table, g.dtype)),
-        g.op("Add", x, _stretched(g, table, tokens, grid)),
+        g.op("Add", x, _interpolate_positions(g, table, tokens, grid)),
         x,
     )
     query, key, value = (
         product(g, source, weight.rows(at, at + width), bias.rows(at, at + width), Role.SENSITIVE)
         for source, at in zip(sources, range(0, 3 * width, width), strict=True)
     )
-    x = full_attention(g, query, key, value, width // _RESAMPLER_HEAD)
+    x = full_attention(g, repeat_for_tiles(g, query, x), key, value, width // _RESAMPLER_HEAD)
     return linear(g, x, f"{name}.attn.out_proj", width, width, bias=True, role=Role.SENSITIVE)
 
 
-def _stretched(g: Graph, table: Value, rows: int, grid: int) -> Value:
-    """A square table of positions [rows, width], resized as torch's bicubic does to [1, grid², width]."""
+def _interpolate_positions(g: Graph, table: Value, rows: int, grid: int) -> Value:
+    """Resize position embeddings from a square of [rows, width] to [1, grid², width], as torch's bicubic."""
     side = math.isqrt(rows)
     planes = g.reshape(g.op("Transpose", table), 1, -1, side, side)
     sizes = g.constant([grid, grid], np.int64)

@@ -1,4 +1,4 @@
-"""The vision graph: one clip of four frames, or one view of a picture, to 64 visual tokens."""
+"""The vision encoder turns a clip of four frames, or one view of an image, into 64 visual tokens."""
 
 import numpy as np
 
@@ -51,9 +51,9 @@ def vision(g: Graph, tower: TowerConfig, output: int) -> None:
 
 
 def _embed(g: Graph, pixels: Value, frames: Count, width: int) -> Value:
-    """[1, 1 + frames * patches, width], with the class token first."""
+    """The class token and the patches, with position embeddings: [1, 1 + frames * patches, width]."""
     x = patch_embedding(
-        g, pixels, f"{_TOWER}.patch_embed.proj", side=SIDE, patch=PATCH, width=width, timed=True
+        g, pixels, f"{_TOWER}.patch_embed.proj", side=SIDE, patch=PATCH, width=width, clip=True
     )
     x = g.op("Concat", g.parameter(f"{_TOWER}.cls_token", 1, 1, width), x, axis=1)
 
@@ -83,9 +83,10 @@ def _merge(g: Graph, x: Value, frames: Count, tower: TowerConfig) -> Value:
 def _halve(
     g: Graph, x: Value, sizes: Value, active: Count, left: Count, tower: TowerConfig
 ) -> tuple[Value, Value]:
-    """Each even token joins the odd one that is most like it, in a mean weighted by their sizes so far.
+    """One round of merging, after which `left` tokens remain.
 
-    If `active` is 0, every token stays, and the even ones bring no weight. `left` tokens remain.
+    Each even token merges into the most similar odd token. The mean is weighted by `sizes`, the number of
+    patches that each token already stands for. If `active` is 0, the round leaves every token as it is.
     """
     metric = g.op("ReduceMean", g.reshape(x, 0, tower.heads, -1), vector(g, 1), keepdims=0)
     metric = g.op("Div", metric, g.op("ReduceL2", metric, vector(g, 1)))
