@@ -1,5 +1,6 @@
-// The few parts of ONNX Runtime's C interface that the kernels use. Its wheels ship no headers.
-// The interface is a table of functions that only ever grows, so each is named here by its place in it.
+// The few parts of ONNX Runtime's C API that the kernels use. Its wheels do not include onnxruntime_c_api.h.
+// The API is a table of functions (OrtApi) that only ever grows, so this file names each function by its index.
+// tests/runtime/test_ort_header.py checks these indices and the layout of Operator against the installed library.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +18,7 @@ inline void require(bool holds, const char* otherwise) {
 
 namespace ort {
 
-constexpr uint32_t VERSION = 24;  // the first with the last of these functions
+constexpr uint32_t VERSION = 24;  // the first version of the API that has all these functions
 
 enum Function {
   CreateStatus = 0,
@@ -93,7 +94,7 @@ struct Tensor {
   }
 };
 
-// A node, while its kernel is made.
+// A node's attributes and constant inputs. It is valid only in the kernel's constructor.
 struct Node {
   const void* info;
 
@@ -118,7 +119,7 @@ struct Node {
   }
 };
 
-// One run of a node.
+// The inputs, outputs and thread pool of one run of a node.
 struct Run {
   void* context;
 
@@ -138,7 +139,7 @@ struct Run {
     return static_cast<T*>(data);
   }
 
-  // task(0) to task(count - 1), on the session's threads.
+  // Calls task(0) to task(count - 1) on the session's threads.
   template <class Task>
   void parallel_for(Size count, Task task) const {
     std::atomic<bool> failed = false;
@@ -160,7 +161,7 @@ struct Port {
   bool optional = false;
 };
 
-// OrtCustomOp for a kernel that has NAME, INPUTS, OUTPUTS, a constructor from a Node, and run().
+// The layout of OrtCustomOp, filled in for a kernel class that has NAME, INPUTS, OUTPUTS, a constructor from a Node, and run().
 template <class Kernel>
 struct Operator {
   using Self = const void*;
