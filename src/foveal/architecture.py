@@ -7,10 +7,16 @@ from typing import Literal
 
 Activation = Literal["silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu"]
 
+# The two tensors of a Gated DeltaNet layer's state, by the names that onnxruntime-genai gives them.
+CONV_STATE, MATRIX_STATE = "conv_state", "recurrent_state"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """Channel pair i of a head turns by `frequencies[i]` times the position on axis `axes[i]`."""
+    """Channel pair i of a head rotates by `frequencies[i]` times the position on axis `axes[i]`.
+
+    If there are fewer pairs than half the head size, the head's last channels do not rotate.
+    """
 
     frequencies: tuple[float, ...]
     axes: tuple[int, ...]
@@ -23,6 +29,11 @@ class Rope:
     def axis_count(self) -> int:
         return max(self.axes) + 1
 
+    @property
+    def channels(self) -> int:
+        """The number of channels of each head that rotate."""
+        return 2 * len(self.frequencies)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
@@ -30,6 +41,41 @@ class Experts:
     chosen: int  # by each token
     width: int  # inside one expert
     layers: frozenset[int]  # the other layers have one plain MLP
+    shared_width: int = 0  # inside a further expert that every token runs; 0 if there is none
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    """The sizes of Gated DeltaNet, a recurrent mixer that keeps a matrix for each value head."""
+
+    layers: frozenset[int]  # the other layers have attention
+    key_heads: int  # there are as many query heads
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution over tokens that comes before the recurrence
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """The width of the convolution: a token's queries, keys and values."""
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def conv_state_shape(self) -> tuple[int, ...]:
+        """The convolution's inputs at the last few tokens."""
+        return self.channels, self.taps - 1
+
+    @property
+    def matrix_state_shape(self) -> tuple[int, ...]:
+        return self.value_heads, self.key_size, self.value_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +113,9 @@ class DecoderConfig:
     output_bias: bool
     mlp_bias: bool
     head_norms: bool = False  # on each head's query and key, before the rotation
+    gain_offset: float = 0.0  # added to the stored gain of the layers', the heads' and the final norm
+    attention_gate: bool = False  # each head's query is followed by a gate on that head's output
+    delta_net: DeltaNet | None = None
     post_norms: bool | None = False  # on each sublayer's output; None: if they are stored
     multipliers: Multipliers = Multipliers()
     experts: Experts | None = None
@@ -99,6 +148,7 @@ class DecoderNames:
     # Inside a layer:
     attention_norm: str = "input_layernorm"
     attention: str = "self_attn"
+    delta_net: str = "linear_attn"
     mlp_norm: str = "post_attention_layernorm"
     # Inside its attention and its MLP:
     fused_qkv: str | None = None  # one tensor in place of q_proj, k_proj and v_proj

@@ -5,11 +5,11 @@ import torch
 import transformers as hf
 
 import foveal
-from foveal.families import qwen2_vl
+from foveal.families import qwen2_vl, qwen3_vl
 from foveal.families.hyperclovax import config as hyperclovax
 from foveal.families.idefics3.config import ProcessorSettings, Settings, VisionSettings
-from foveal.families.qwen3_vl import config as qwen3_vl
 from foveal.families.qwen_tower import config as qwen_tower
+from foveal.families.qwen_tower import qwen3_config
 from foveal.families.qwen_tower.qwen_config import Qwen2VlTextSettings
 from foveal.families.text_settings import LlamaSettings, Qwen2Settings
 from tests.support.checkpoints import copy, edit_json, edit_tensors, text_checkpoint
@@ -142,7 +142,7 @@ def test_processor_defaults_are_those_of_transformers(theirs):
     [
         (qwen_tower.ImageSettings, hf.Qwen2VLImageProcessorPil),
         (qwen_tower.VideoSettings, hf.Qwen2VLVideoProcessor),
-        (qwen3_vl.WholeVideoSettings, hf.Qwen3VLVideoProcessor),
+        (qwen3_config.WholeVideoSettings, hf.Qwen3VLVideoProcessor),
     ],
 )
 def test_qwens_processor_defaults_are_those_of_transformers(ours, theirs):

@@ -10,9 +10,9 @@ import pytest
 
 import foveal
 from foveal.families.qwen2_5_vl import TimedInputs
-from foveal.families.qwen3_vl.inputs import StampedInputs
 from foveal.families.qwen_tower.config import WindowedTowerSettings
 from foveal.families.qwen_tower.inputs import ThreeAxisInputs
+from foveal.families.qwen_tower.stamped_inputs import StampedInputs
 from tests.support.checkpoints import copy, edit_json, edit_tensors, noise
 from tests.support.films import write_film
 from tests.support.helpers import PUBLISHED, assert_same_model, built, needs_published, prompt_ids
@@ -106,7 +106,7 @@ def test_variants_in_both_layouts(name, film, tmp_path):
 
 
 def without_deepstack(monkeypatch):
-    from foveal.families.qwen3_vl import model
+    from foveal.families.qwen_tower import qwen3_model as model
 
     def zeroed(g, features, width, output=model.output_features):
         output(g, [features[0], *(g.times(each, 0) for each in features[1:])], width)

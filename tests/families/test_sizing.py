@@ -12,10 +12,10 @@ from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
 from foveal.families.idefics3.inputs import _frames
-from foveal.families.qwen3_vl.config import WholeVideoSettings
-from foveal.families.qwen3_vl.inputs import StampedInputs
 from foveal.families.qwen_tower.config import ImageSettings, VideoSettings
 from foveal.families.qwen_tower.inputs import ThreeAxisInputs
+from foveal.families.qwen_tower.qwen3_config import WholeVideoSettings
+from foveal.families.qwen_tower.stamped_inputs import StampedInputs
 from foveal.media.opening import open_medium
 from foveal.media.pictures import Picture
 from foveal.prompt.inputs import Framing

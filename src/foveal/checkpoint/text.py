@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from foveal.checkpoint.source import Checkpoint
 from foveal.checkpoint.vocabularies import from_merges
@@ -100,14 +100,22 @@ def read_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     return {name: token for name, token in tokens.items() if isinstance(token, str)}
 
 
-def read_tokenizer(checkpoint: Checkpoint) -> Any:
+def read_tokenizer(checkpoint: Checkpoint, split_rule: str | None = None) -> Any:
+    """A family's own `split_rule` replaces the stored one, as its tokenizer class does in transformers."""
     settings = checkpoint.json("tokenizer_config.json")
     tokenizer = _stored_tokenizer(checkpoint, str(settings.get("tokenizer_class")))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     declared = checkpoint.parse(_Declared, settings, "tokenizer_config.json")
     _add_declared_tokens(tokenizer, declared, read_special_tokens(checkpoint).values())
-    _follow_tokenizer_class(tokenizer, settings)
+    if split_rule is None:
+        _follow_tokenizer_class(tokenizer, settings)
+    else:
+        prefix_space = bool(settings.get("add_prefix_space"))
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
+        split = pre_tokenizers.Split(Regex(split_rule), "isolated")
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     return tokenizer
 
 
@@ -117,7 +125,7 @@ def _stored_tokenizer(checkpoint: Checkpoint, class_name: str) -> Any:
             return Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"{checkpoint.file('tokenizer.json')} is damaged: {error}.") from error
-    if class_name.startswith("Qwen2Tokenizer"):  # its slow form saves only these two
+    if class_name.startswith(("Qwen2Tokenizer", "Qwen3_5Tokenizer")):  # a slow tokenizer saves only these two
         vocabulary, merges = checkpoint.file("vocab.json"), checkpoint.file("merges.txt")
         if vocabulary and merges:
             return from_merges(vocabulary, merges)

@@ -37,7 +37,8 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
     template = blueprint.text.template or text.read_chat_template(checkpoint)
     if template is None and not blueprint.retrieval:
         log.warning("%s has no chat template, so it will continue a prompt as plain text.", checkpoint.name)
-    tokenizer = blueprint.text.tokenizer() if blueprint.text.tokenizer else text.read_tokenizer(checkpoint)
+    own_tokenizer, split_rule = blueprint.text.tokenizer, blueprint.text.split_rule
+    tokenizer = own_tokenizer() if own_tokenizer else text.read_tokenizer(checkpoint, split_rule)
     own_stops = (required_id(tokenizer, token) for token in blueprint.text.stops)
     stops = tuple(dict.fromkeys([*generation.stop_token_ids, *own_stops]))
     if genai:
@@ -61,7 +62,7 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
         files = sorted(draft.iterdir())
         hashed = {path.name: hash_file(path) for path in files}
         manifest.Manifest(
-            format=3 if blueprint.retrieval else 1 if recipe.plain and not recipe.buckets else 2,
+            format=_oldest_format(blueprint, recipe),
             edition=manifest.EDITION,
             source=checkpoint.name,
             revision=checkpoint.revision,
@@ -91,11 +92,25 @@ def _blueprint(family: Family, checkpoint: Checkpoint, recipe: Recipe) -> Bluepr
             "HiCo keeps a share of each prompt's visual tokens, so its shapes are not fixed. "
             "Add --no-hico, or choose another target."
         )
+    if recipe.buckets and blueprint.shape.is_recurrent:
+        raise ModelError(
+            f"{checkpoint.name} has recurrent layers, which Foveal cannot compile with fixed shapes. "
+            "So it cannot use the static target, OpenVINO or QNN. Run it on the CPU or on CUDA."
+        )
     if blueprint.retrieval and recipe.target == "genai":
         raise ModelError("onnxruntime-genai generates text, and this is a retriever. Choose another target.")
     if blueprint.retrieval and recipe.buckets and "batch_sizes" in recipe.buckets.model_fields_set:
         raise ModelError("A retriever has no decode steps. Leave --batch-sizes out.")
     return blueprint.in_stages(len(recipe.placement.stages))
+
+
+def _oldest_format(blueprint: Blueprint, recipe: Recipe) -> int:
+    """The oldest folder format that supports the model and the options used."""
+    if blueprint.shape.is_recurrent:
+        return 4
+    if blueprint.retrieval:
+        return 3
+    return 1 if recipe.plain and not recipe.buckets else 2
 
 
 def _buckets(asked: Buckets, blueprint: Blueprint) -> Buckets:

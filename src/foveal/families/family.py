@@ -4,8 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from foveal.architecture import DecoderConfig, DecoderNames, Drop, Naming, TowerConfig
+from foveal.architecture import (
+    CONV_STATE,
+    MATRIX_STATE,
+    DecoderConfig,
+    DecoderNames,
+    Drop,
+    Naming,
+    TowerConfig,
+)
 from foveal.errors import ModelError
+from foveal.layer_specs import FullCache, LayerSpec, RecurrentState, StateTensor
 from foveal.manifest import DecoderShape, RetrievalPrompts, TowerShape
 from foveal.options import Target
 from foveal.prompt.inputs import Inputs
@@ -37,11 +46,12 @@ class ReferenceForm:
 
 @dataclass(frozen=True)
 class TextForm:
-    """What a checkpoint leaves to its remote code, in place of the usual files."""
+    """What a checkpoint leaves to its model's code, in place of the usual files."""
 
     template: str | None = None
     stops: tuple[str, ...] = ()  # tokens that end an answer, besides those of the generation config
     tokenizer: Callable[[], Any] | None = None
+    split_rule: str | None = None  # the regular expression that cuts text before byte-level BPE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +110,9 @@ class Blueprint:
     @property
     def shape(self) -> DecoderShape:
         shape = DecoderShape.model_validate(self.decoder, from_attributes=True)
-        return shape.model_copy(update={"splits": self.splits, "vector_width": self.vector_width})
+        specs = tuple(_layer_spec(self.decoder, layer) for layer in range(shape.layers))
+        own = {"splits": self.splits, "vector_width": self.vector_width, "layer_specs": specs}
+        return shape.model_copy(update=own)
 
     def manifest_fields(self) -> dict[str, Any]:
         """What the manifest holds of this."""
@@ -112,6 +124,16 @@ class Blueprint:
             "text_only": self.text_only,
             "retrieval": self.retrieval and self.retrieval.model_dump(),
         }
+
+
+def _layer_spec(config: DecoderConfig, layer: int) -> LayerSpec:
+    if (sizes := config.delta_net) is None or layer not in sizes.layers:
+        return LayerSpec(mixer="attention", rotary_channels=config.rope.channels, state=FullCache())
+    tensors = (
+        StateTensor(name=CONV_STATE, shape=sizes.conv_state_shape),
+        StateTensor(name=MATRIX_STATE, shape=sizes.matrix_state_shape, always_f32=True),
+    )
+    return LayerSpec(mixer="gated_delta_net", rotary_channels=0, state=RecurrentState(tensors=tensors))
 
 
 @dataclass(frozen=True)

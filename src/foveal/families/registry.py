@@ -14,6 +14,7 @@ from foveal.families import (
     qwen2,
     qwen2_5_vl,
     qwen2_vl,
+    qwen3_5,
     qwen3_vl,
     qwen_vl,
     retrievers,
@@ -27,8 +28,22 @@ from foveal.prompt.inputs import Inputs
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
 
-_MODULES = (hyperclovax, idefics3, llama, qwen2, qwen2_vl, qwen2_5_vl, qwen3_vl, qwen_vl, videochat_flash)
-FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _MODULES}
+FAMILIES: dict[str, Family] = {
+    family.name: family
+    for family in (
+        hyperclovax.FAMILY,
+        idefics3.FAMILY,
+        llama.FAMILY,
+        qwen2.FAMILY,
+        qwen2_vl.FAMILY,
+        qwen2_5_vl.FAMILY,
+        qwen3_vl.FAMILY,
+        qwen3_5.FAMILY,
+        qwen3_5.TEXT_FAMILY,
+        qwen_vl.FAMILY,
+        videochat_flash.FAMILY,
+    )
+}
 
 
 def family_of(checkpoint: "Checkpoint") -> Family:

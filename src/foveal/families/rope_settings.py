@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import Rope
 from foveal.manifest import Count
@@ -51,7 +51,7 @@ class RopeSettings(BaseModel):
     rope_theta: PositiveFloat
     rope_type: Literal["default", "linear", "llama3", "yarn"]
     original_max_position_embeddings: PositiveInt
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = None
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 1.0
@@ -60,6 +60,7 @@ class RopeSettings(BaseModel):
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
     mrope_section: tuple[Count, Count, Count] | None = None
+    mrope_interleaved: bool | None = None
     mscale: None = None
     mscale_all_dim: None = None
 
@@ -70,8 +71,8 @@ class RopeSettings(BaseModel):
                 raise ValueError(f"rope of type {self.rope_type} needs {name}")
         return self
 
-    def rope(self, head_size: int) -> Rope:
-        plain = plain_frequencies(self.rope_theta, head_size)
+    def rope(self, channels: int) -> Rope:
+        plain = plain_frequencies(self.rope_theta, channels)
         slowed = self._slowed(plain)
         frequencies = plain * (1 - slowed) + plain / np.float32(self.factor) * slowed
         return Rope(

@@ -25,6 +25,7 @@ Section = Annotated[
 
 class TextSettings(BaseModel, ABC):
     default_theta: ClassVar[float]
+    default_rotary_share: ClassVar[float | None] = None  # None if the family always rotates whole heads
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -54,11 +55,24 @@ class TextSettings(BaseModel, ABC):
                 f"{self.num_attention_heads} heads of size {self.head_size} share {self.kv_heads} key heads; "
                 "the size must be a multiple of 8 up to 1,024, and the key heads must divide the heads"
             )
+        share = self.rope_parameters.partial_rotary_factor
+        if self.default_rotary_share is None and share not in (None, 1):
+            raise ValueError(f"partial_rotary_factor is {share}, but this architecture rotates whole heads")
+        if self.rotary_channels not in range(2, self.head_size + 1, 2):
+            raise ValueError(
+                f"partial_rotary_factor rotates {self.rotary_channels} channels of each head, "
+                "but that must be a positive even number"
+            )
         return self
 
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_channels(self) -> int:
+        share = self.rope_parameters.partial_rotary_factor or self.default_rotary_share or 1
+        return int(self.head_size * share)
 
     @property
     def kv_heads(self) -> int:
@@ -79,7 +93,7 @@ class TextSettings(BaseModel, ABC):
             context=self.max_position_embeddings,
             activation=self.hidden_act,
             norm_eps=self.rms_norm_eps,
-            rope=self.rope_parameters.rope(self.head_size),
+            rope=self.rope_parameters.rope(self.rotary_channels),
             tied_head=self.tie_word_embeddings,
             qkv_bias=qkv_bias,
             output_bias=output_bias,

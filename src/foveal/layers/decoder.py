@@ -2,21 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache
 
 import numpy as np
 
 from foveal.architecture import DecoderConfig, DecoderNames
 from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph.builder import Graph, Value
-from foveal.layers.attention import CachedAttention
-from foveal.layers.block_attention import BlockAttention
 from foveal.layers.embedding import text_embedding
-from foveal.layers.experts import experts
-from foveal.layers.linear import Role, linear, normed_product, product, stacked
+from foveal.layers.experts import mixture
+from foveal.layers.linear import Role, linear, product
+from foveal.layers.mixers.attention import Attention
+from foveal.layers.mixers.gated_delta_net import gated_delta_net
 from foveal.layers.mlp import gated_mlp
 from foveal.layers.residual import Residual, rms_norm
-from foveal.layers.rotary import Angles, angles, rotate
 from foveal.progress import log
 
 Head = Callable[[Graph, Residual, DecoderConfig, DecoderNames], Value | None]  # may give the normed stream
@@ -38,22 +37,24 @@ def decoder(
     """
     shape: list[int | str] = ["batch", "tokens", config.width]
     x = text_embedding(g, config, names) if from_ids else g.input("inputs_embeds", g.dtype, shape)
-    stream = Residual(g, x, config.width, config.norm_eps)
-    turns = angles(g, "position_ids", ["batch", "tokens"], config.rope)
+    stream = Residual(g, x, config.width, config.norm_eps, config.gain_offset)
     layers = range(config.layers) if layers is None else layers
-    attend = BlockAttention(g, config, layers) if g.static else CachedAttention(g, config)
+    # A graph with only recurrent layers takes no positions and no lengths.
+    attention = cache(lambda: Attention(g, config, names, layers))
     states = []
     for index in layers:
         name = names.layer(index)
-        attended = _attention(g, stream, name, config, names, turns, partial(attend, index))
-        states.append(stream.total())  # the layer's input, which its norm has just added up
-        stream.add(_finished(g, attended, f"{name}.post_norm1", config))
-        if config.experts and index in config.experts.layers:
-            normed = stream.rms_norm(f"{name}.{names.mlp_norm}")
-            mixed = experts(g, normed, f"{name}.mlp", config.width, config.experts)
+        if config.delta_net and index in config.delta_net.layers:
+            mixed = gated_delta_net(g, stream, index, config, names, config.delta_net)
         else:
-            mixed = gated_mlp(g, stream, index, config, names)
-        stream.add(_finished(g, mixed, f"{name}.post_norm2", config))
+            mixed = attention()(stream, index)
+        states.append(stream.total())  # the layer's input, which its norm has just added up
+        stream.add(_finished(g, mixed, f"{name}.post_norm1", config))
+        if config.experts and index in config.experts.layers:
+            x = mixture(g, stream, index, config, names, config.experts)
+        else:
+            x = gated_mlp(g, stream, index, config, names)
+        stream.add(_finished(g, x, f"{name}.post_norm2", config))
         if index < config.additions:
             stream.add(g.input(f"addition.{index}", g.dtype, shape))
     ending = head(g, stream, config, names)
@@ -90,42 +91,6 @@ def _output_states(g: Graph, states: Sequence[Value], width: int) -> None:
         states = [g.op("Gather", each, rows, axis=1) for each in states]
     shape: list[int | str] = ["batch", "tokens" if g.static else "state_rows", len(states) * width]
     g.output("states", g.cast(g.op("Concat", *states, axis=2), np.float32), np.float32, shape)
-
-
-def _attention(
-    g: Graph,
-    stream: Residual,
-    layer: str,
-    config: DecoderConfig,
-    names: DecoderNames,
-    turns: Angles,
-    attend: Callable[..., Value],
-) -> Value:
-    name = f"{layer}.{names.attention}"
-    g.tensors.skip(f"{name}.rotary_emb.inv_freq")  # early Llama checkpoints saved this derived buffer
-    wide, narrow = config.heads * config.head_size, config.kv_heads * config.head_size
-    outputs = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-    if names.fused_qkv:
-        outputs = {f"{name}.{names.fused_qkv}": wide + 2 * narrow}
-    weights = stacked(g, outputs, config.width, bias=config.qkv_bias)
-    qkv = normed_product(g, stream, f"{layer}.{names.attention_norm}", *weights, Role.SENSITIVE)
-    query, key, value = g.split(qkv, wide, narrow, narrow)
-    if config.head_norms:
-        query = _head_norm(g, query, f"{name}.q_norm", config.heads, config)
-        key = _head_norm(g, key, f"{name}.k_norm", config.kv_heads, config)
-    x = attend(*rotate(g, query, key, turns, config.heads, config.kv_heads), value)
-    return linear(
-        g, x, f"{name}.{names.output}", wide, config.width, bias=config.output_bias, role=Role.DECODER
-    )
-
-
-def _head_norm(g: Graph, x: Value, name: str, heads: int, config: DecoderConfig) -> Value:
-    size = config.head_size
-    if g.static:  # QNN gets this norm wrong for narrow heads on an axis of their own
-        x = rms_norm(g, g.reshape(x, 1, -1, size), name, size, config.norm_eps)
-        return g.reshape(x, g.size("batch"), -1, heads * size)
-    x = rms_norm(g, g.reshape(x, 0, 0, heads, size), name, size, config.norm_eps)
-    return g.reshape(x, 0, 0, heads * size)
 
 
 def _finished(g: Graph, x: Value, post_norm: str, config: DecoderConfig) -> Value:

@@ -1,22 +1,45 @@
 """A mixture of experts. A token runs the experts that its router picks, or with fixed shapes all of them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from foveal.architecture import Experts
-from foveal.checkpoint.weight import Floats, Weight
+from foveal.architecture import DecoderConfig, DecoderNames, Experts
+from foveal.checkpoint.weight import Floats, Weight, stack
 from foveal.errors import ModelError
 from foveal.graph.builder import FUSED, Graph, Value
 from foveal.layers.activations import gate
-from foveal.layers.linear import BLOCK, ROTATION, Role, linear, product, store_blocks, store_floats, turn
+from foveal.layers.linear import (
+    BLOCK,
+    ROTATION,
+    Role,
+    hadamard_rotate,
+    linear,
+    product,
+    store_blocks,
+    store_floats,
+)
+from foveal.layers.mlp import shared_expert
+from foveal.layers.residual import Residual
 
 _SIZE_STEPS = {"cpu": 16, "cuda": 64}  # the quantised kernels take only multiples of these
 _ROWS_AT_ONCE = 64
 
 
-def experts(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value:
+def mixture(
+    g: Graph, stream: Residual, index: int, config: DecoderConfig, names: DecoderNames, sizes: Experts
+) -> Value:
+    layer = names.layer(index)
+    x = stream.rms_norm(f"{layer}.{names.mlp_norm}")
+    routed = _routed(g, x, f"{layer}.mlp", config.width, sizes)
+    if not sizes.shared_width:
+        return routed
+    shared = shared_expert(g, x, f"{layer}.mlp.shared_expert", sizes.shared_width, config, names)
+    return g.op("Add", routed, shared)
+
+
+def _routed(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value:
     """SiLU-gated MLPs, mixed by the softmax of the chosen experts' scores."""
     scores = linear(g, x, f"{name}.gate", width, config.count, bias=False, role=Role.EXACT)
     scores = g.reshape(scores, -1, config.count)
@@ -45,7 +68,7 @@ def experts(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value
             f"Experts of {width} by {config.width} cannot be quantised for {g.form}: both sizes must be "
             f"multiples of {_SIZE_STEPS[g.form]}. Use f16."
         )
-    x, gate_up = turn(g, x, gate_up, ROTATION)
+    x, gate_up = hadamard_rotate(g, x, gate_up, ROTATION)
     packed = [store_blocks(g, each, bits, block, flat=True) for each in (gate_up, down)]
     form |= {"expert_weight_bits": bits, "block_size": block, "accuracy_level": 4, "weights_prepacked": 0}
     return g.op("QMoE", x, scores, *packed[0], None, *packed[1], domain=FUSED, **form)
@@ -72,8 +95,16 @@ def _masked(g: Graph, x: Value, scores: Value, gate_up: Weight, down: Weight, co
 
 
 def _weights(g: Graph, name: str, width: int, config: Experts) -> list[Weight]:
-    """Both as [experts, outputs, inputs]. Published files hold them transposed, and newer saves do not."""
+    """Both as [experts, outputs, inputs].
+
+    A checkpoint holds each expert apart, or all of them stacked, or stacked and transposed.
+    """
     count, inner = config.count, config.width
+    if f"{name}.0.gate_proj.weight" in g.tensors:
+        return [
+            _gathered(g, name, ("gate_proj", "up_proj"), count, inner, width),
+            _gathered(g, name, ("down_proj",), count, width, inner),
+        ]
     shapes = {f"{name}.gate_up_proj": (count, 2 * inner, width), f"{name}.down_proj": (count, width, inner)}
     # One of the two can be square, and then the other tells.
     if all(g.tensors.shape(tensor) == shape for tensor, shape in shapes.items()):
@@ -82,3 +113,13 @@ def _weights(g: Graph, name: str, width: int, config: Experts) -> list[Weight]:
         g.tensors.take(tensor, count, inputs, outputs).map(np.matrix_transpose, (count, outputs, inputs))
         for tensor, (_, outputs, inputs) in shapes.items()
     ]
+
+
+def _gathered(g: Graph, name: str, parts: Sequence[str], count: int, outputs: int, inputs: int) -> Weight:
+    """The experts' separate tensors as one, [experts, parts * outputs, inputs]. A chunk is one expert."""
+    experts = [
+        stack([g.tensors.take(f"{name}.{index}.{part}.weight", outputs, inputs) for part in parts])
+        for index in range(count)
+    ]
+    shape = (count, *experts[0].shape)
+    return Weight(f"{name}.*.{'+'.join(parts)}", shape, lambda: (each.whole()[None] for each in experts))

@@ -1,7 +1,7 @@
 """The one linear layer, in every precision."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from functools import cache
 
@@ -57,15 +57,23 @@ def stacked(g: Graph, outputs: dict[str, int], inputs: int, *, bias: bool) -> tu
 def normed_product(
     g: Graph, stream: Residual, norm: str, weight: Weight, bias: Weight | None, role: Role
 ) -> Value:
-    """A decoder's RMS norm, then a product.
+    """A decoder's RMS norm, then a product."""
+    x, rescale = balanced_norm(g, stream, norm, weight)
+    return product(g, x, rescale(weight), bias, role)
+
+
+def balanced_norm(
+    g: Graph, stream: Residual, norm: str, weight: Weight
+) -> tuple[Value, Callable[[Weight], Weight]]:
+    """A decoder's RMS norm, and the change that every weight needs before it multiplies the result.
 
     Small columns of weights tend to meet large activations. Before they are quantised, the norm's
-    gain takes over part of each column's size, which evens out both at no cost to a run.
+    gain takes over part of the size of each column of `weight`, which evens out both at no cost to a run.
     """
     if not g.quantised:
-        return product(g, stream.rms_norm(norm), weight, bias, role)
+        return stream.rms_norm(norm), lambda each: each
     balance = cache(lambda: quantize.column_balance(weight.chunks()))
-    return product(g, stream.rms_norm(norm, balance), weight.map(lambda rows: rows / balance()), bias, role)
+    return stream.rms_norm(norm, balance), lambda each: each.map(lambda rows: rows / balance())
 
 
 def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role) -> Value:
@@ -75,15 +83,15 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
         return _add(g, g.op("FusedMatMul", x, store_floats(g, weight), domain=FUSED, transB=1), offset)
     by_rows = role in (Role.TOWER, Role.TOWER_UNEVEN) and g.form == "cpu"
     largest, form = _TOWER_ROTATION if by_rows else ROTATION, {"inputs": weight.shape[-1]}
-    turned, weight = turn(g, x, weight, largest)
+    rotated, weight = hadamard_rotate(g, x, weight, largest)
     form["rotation"] = math.gcd(weight.shape[-1], largest)
     if by_rows:
         kind, stored = "RowProduct", _store_columns(g, weight)
-        y = _integer_product(g, turned, weight, stored, offset, per_row=role is Role.TOWER_UNEVEN)
+        y = _integer_product(g, rotated, weight, stored, offset, per_row=role is Role.TOWER_UNEVEN)
     else:
         form["bits"] = bits = 4 if g.precision == "int4" and role is Role.DECODER else 8
         kind, stored = "BlockProduct", store_blocks(g, weight, bits, BLOCK[bits])
-        y = _block_product(g, turned, weight, stored, offset, bits)
+        y = _block_product(g, rotated, weight, stored, offset, bits)
     g.offer(Shortcut(y, kind, (x, *stored, offset), form))
     return y
 
@@ -98,8 +106,8 @@ def store_floats(g: Graph, weight: Weight) -> Value:
     return g.floats(weight)
 
 
-def turn(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, Weight]:
-    """Turn the input and the weights alike, which leaves their product as it was.
+def hadamard_rotate(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, Weight]:
+    """Rotate the input and the weights alike, which leaves their product as it was.
 
     A few channels are far larger than the rest, and would take up the whole range of any scale that
     they share. The rotation spreads them over their neighbours.
@@ -119,8 +127,8 @@ def turn(g: Graph, x: Value, weight: Weight, largest: int) -> tuple[Value, Weigh
     x = swapped(
         g.op("MatMul", swapped(g.reshape(x, 0, 0, inputs // size, size)), g.constant(rotation, g.dtype))
     )
-    turned = weight.map(lambda rows: (rows.reshape(-1, size) @ rotation).reshape(rows.shape))
-    return g.reshape(x, 0, 0, inputs), turned
+    rotated = weight.map(lambda rows: (rows.reshape(-1, size) @ rotation).reshape(rows.shape))
+    return g.reshape(x, 0, 0, inputs), rotated
 
 
 def store_blocks(g: Graph, weight: Weight, bits: int, block: int, *, flat: bool = False) -> Stored:

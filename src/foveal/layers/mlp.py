@@ -9,22 +9,46 @@ from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph import quantize
 from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import gate
-from foveal.layers.linear import Role, normed_product, product, stacked
+from foveal.layers.linear import Role, linear, normed_product, product, stacked
 from foveal.layers.residual import Residual
 
-_LAST_LAYERS = 12  # one in this many, at the end, where no later layer mends an error
+# The last twelfth of the layers keeps 8 bits, because no later layer corrects an error there.
+_LAST_LAYERS = 12
+
+_Affine = tuple[Weight, Weight | None]  # a weight and its bias
 
 
 def gated_mlp(g: Graph, stream: Residual, index: int, config: DecoderConfig, names: DecoderNames) -> Value:
-    layer, inner = names.layer(index), config.mlp_width
-    *first, last = (f"{layer}.mlp.{each}" for each in names.mlp)
+    layer, role = names.layer(index), _role(index, config)
+    first, last = _weights(g, f"{layer}.mlp", config.mlp_width, config, names)
+    x = normed_product(g, stream, f"{layer}.{names.mlp_norm}", *first, role)
+    return product(g, gate(g, x, config.mlp_width, config.activation), *last, role)
+
+
+def shared_expert(
+    g: Graph, normed: Value, name: str, inner: int, config: DecoderConfig, names: DecoderNames
+) -> Value:
+    """The MLP that every token of a mixture runs, scaled by one gate for each token."""
+    first, last = _weights(g, name, inner, config, names)
+    x = gate(g, product(g, normed, *first, Role.SENSITIVE), inner, config.activation)
+    share = linear(g, normed, f"{name}_gate", config.width, 1, bias=False, role=Role.EXACT)
+    return g.op("Mul", product(g, x, *last, Role.SENSITIVE), g.op("Sigmoid", share))
+
+
+def _role(index: int, config: DecoderConfig) -> Role:
+    return Role.SENSITIVE if index >= config.layers - config.layers // _LAST_LAYERS else Role.DECODER
+
+
+def _weights(
+    g: Graph, name: str, inner: int, config: DecoderConfig, names: DecoderNames
+) -> tuple[_Affine, _Affine]:
+    """The gate and up projections as one, and then the down projection."""
+    *first, last = (f"{name}.{each}" for each in names.mlp)
     both, both_bias = stacked(g, dict.fromkeys(first, inner), config.width, bias=config.mlp_bias)
     down, down_bias = stacked(g, {last: config.width}, inner, bias=config.mlp_bias)
     if g.quantised:
         both, both_bias, down = _balanced(both, both_bias, down)
-    role = Role.SENSITIVE if index >= config.layers - config.layers // _LAST_LAYERS else Role.DECODER
-    x = normed_product(g, stream, f"{layer}.{names.mlp_norm}", both, both_bias, role)
-    return product(g, gate(g, x, inner, config.activation), down, down_bias, role)
+    return (both, both_bias), (down, down_bias)
 
 
 def _balanced(both: Weight, bias: Weight | None, down: Weight) -> tuple[Weight, Weight | None, Weight]:

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 
-from foveal.checkpoint.weight import Floats
+from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph.builder import FUSED, Graph, Value
 
 
 class Residual:
     """Holds back each addition, so that it can fuse with the norm that follows."""
 
-    def __init__(self, g: Graph, x: Value, width: int, eps: float) -> None:
+    def __init__(self, g: Graph, x: Value, width: int, eps: float, gain_offset: float = 0.0) -> None:
         self._g = g
         self._x = x
         self._pending: Value | None = None
         self.width = width
         self._eps = eps
+        self._gain_offset = gain_offset
 
     def add(self, delta: Value) -> None:
         self._x, self._pending = self.total(), delta
@@ -25,8 +26,9 @@ class Residual:
         return self._x
 
     def rms_norm(self, name: str, times: Callable[[], Floats | float] = lambda: 1) -> Value:
+        """The normed stream. The gain is multiplied by `times()`, which is called only when it is written."""
         g = self._g
-        weight = g.floats(g.tensors.take(f"{name}.weight", self.width).map(lambda gain: gain * times()))
+        weight = g.floats(_gain(g, name, self.width, self._gain_offset).map(lambda gain: gain * times()))
         if self._pending is None or g.static:
             return g.op("RMSNormalization", self.total(), weight, epsilon=self._eps)
         inputs = (self._x, self._pending, weight)
@@ -47,5 +49,11 @@ def layer_norm(g: Graph, x: Value, name: str, width: int, eps: float) -> Value:
     return g.op("LayerNormalization", x, *weights, epsilon=eps)
 
 
-def rms_norm(g: Graph, x: Value, name: str, width: int, eps: float) -> Value:
-    return g.op("RMSNormalization", x, g.parameter(f"{name}.weight", width), epsilon=eps)
+def rms_norm(g: Graph, x: Value, name: str, width: int, eps: float, gain_offset: float = 0.0) -> Value:
+    return g.op("RMSNormalization", x, g.floats(_gain(g, name, width, gain_offset)), epsilon=eps)
+
+
+def _gain(g: Graph, norm: str, width: int, offset: float) -> Weight:
+    """The offset is added in f32, since a narrower sum would lose most of a small weight."""
+    stored = g.tensors.take(f"{norm}.weight", width)
+    return stored.map(lambda gain: gain + offset) if offset else stored

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,8 @@ def angles(g: Graph, name: str, rows: Shape, rope: Rope) -> Angles:
     positions = g.input(name, np.int64, [rope.axis_count, *rows])
     by_token = g.op("Transpose", g.cast(positions, np.float32), perm=[1, 2, 0])
     by_pair = g.op("Gather", by_token, g.constant(rope.axes, np.int64), axis=2)
-    turns = g.op("Mul", by_pair, _frequencies(g, rope))
-    plain = [g.op(kind, turns) for kind in ("Cos", "Sin")]
+    radians = g.op("Mul", by_pair, _frequencies(g, rope))
+    plain = [g.op(kind, radians) for kind in ("Cos", "Sin")]
 
     def scaled(factor: Value) -> tuple[Value, ...]:
         return tuple(g.cast(g.op("Mul", each, factor), g.dtype) for each in plain)
@@ -64,17 +65,24 @@ def _frequencies(g: Graph, rope: Rope) -> Value:
     return g.op("Gather", table, g.input("rope_choices", np.int64, ["batch", 1]))  # [batch, 1, pairs]
 
 
-def rotate(g: Graph, query: Value, key: Value, by: Angles, heads: int, kv_heads: int) -> tuple[Value, Value]:
-    """Both are [batch, tokens, heads * head size]. Channel i pairs with channel i + head size / 2."""
+def rotate(
+    g: Graph, query: Value, key: Value, by: Angles, heads: int, kv_heads: int, channels: int | None = None
+) -> tuple[Value, Value]:
+    """Both are [batch, tokens, heads * head size]. Channel i pairs with channel i + head size / 2.
+
+    With `channels`, only that many of each head rotate, and channel i pairs with channel i + channels / 2.
+    """
     if g.static:
-        return _turned(g, query, *by.queries, heads=heads), _turned(g, key, *by.keys, heads=kv_heads)
+        assert channels is None, "fixed shapes rotate whole heads"
+        return _rotated(g, query, *by.queries, heads=heads), _rotated(g, key, *by.keys, heads=kv_heads)
+    part: dict[str, Any] = {"rotary_embedding_dim": channels} if channels else {}
     return (
-        g.op("RotaryEmbedding", query, *by.queries, num_heads=heads),
-        g.op("RotaryEmbedding", key, *by.keys, num_heads=kv_heads),
+        g.op("RotaryEmbedding", query, *by.queries, num_heads=heads, **part),
+        g.op("RotaryEmbedding", key, *by.keys, num_heads=kv_heads, **part),
     )
 
 
-def _turned(g: Graph, x: Value, cos: Value, sin: Value, *, heads: int) -> Value:
+def _rotated(g: Graph, x: Value, cos: Value, sin: Value, *, heads: int) -> Value:
     """From plain operators, because OpenVINO gets RotaryEmbedding wrong once it has saved and loaded it."""
     x = g.reshape(x, 0, 0, heads, -1)
     first, second = g.ops("Split", x, count=2, axis=3, num_outputs=2)

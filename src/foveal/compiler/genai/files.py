@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal import manifest
+from foveal.architecture import CONV_STATE, MATRIX_STATE
 from foveal.checkpoint.source import Checkpoint
 from foveal.checkpoint.tensors import AssumedTensors
 from foveal.compiler.genai import graphs
@@ -87,8 +88,9 @@ class Genai:
             shutil.copyfile(named, folder / named.name)
 
     def _builders(self, folder: Path, tokenizer: Any) -> dict[str, Callable[[Graph], None]]:
-        config, width = self.blueprint.decoder, self.blueprint.shape.feature_width
-        decoder = partial(graphs.decoder, folder=folder, config=config, from_ids=self.vision is None)
+        config, shape = self.blueprint.decoder, self.blueprint.shape
+        width, from_ids = shape.feature_width, self.vision is None
+        decoder = partial(graphs.decoder, folder=folder, config=config, shape=shape, from_ids=from_ids)
         if self.vision is None:
             return {manifest.DECODER: decoder}
         visual_ids = [required_id(tokenizer, token) for token in self.vision.visual_tokens]
@@ -108,7 +110,10 @@ class Genai:
         shape = self.blueprint.shape
         if not stops:
             raise ModelError("onnxruntime-genai needs an eos_token_id. Add one to generation_config.json.")
-        past, present = zip(*manifest.cache_names("%d"), strict=True)
+        states = dict(zip(("key", "value"), manifest.cache_names("%d"), strict=True))
+        if shape.is_recurrent:
+            states["conv"] = manifest.state_names("%d", CONV_STATE)
+            states["recurrent"] = manifest.state_names("%d", MATRIX_STATE)
         first = "inputs_embeds" if self.vision else "input_ids"
         model = {
             "type": self.type,
@@ -126,9 +131,9 @@ class Genai:
                 "num_key_value_heads": shape.kv_heads,
                 "num_hidden_layers": shape.layers,
                 "inputs": _same(first, "attention_mask", "position_ids")
-                | {"past_key_names": past[0], "past_value_names": past[1]},
+                | {f"past_{role}_names": past for role, (past, _) in states.items()},
                 "outputs": _same("logits")
-                | {"present_key_names": present[0], "present_value_names": present[1]},
+                | {f"present_{role}_names": present for role, (_, present) in states.items()},
             },
         }
         if self.vision is None:

@@ -8,9 +8,10 @@ import numpy as np
 from foveal import manifest
 from foveal.architecture import DecoderConfig
 from foveal.families.genai import GenaiVision
-from foveal.graph.builder import Graph, Value
+from foveal.graph.builder import Graph, Shape, Value
 from foveal.graph.integers import Integers, sizes
 from foveal.graph.nesting import inline, scan
+from foveal.manifest import DecoderShape
 
 _ALL = np.iinfo(np.int64).max
 
@@ -52,7 +53,7 @@ def embedding(g: Graph, folder: Path, visual_ids: Sequence[int], width: int, voc
     )
 
 
-def decoder(g: Graph, folder: Path, config: DecoderConfig, *, from_ids: bool) -> None:
+def decoder(g: Graph, folder: Path, config: DecoderConfig, shape: DecoderShape, *, from_ids: bool) -> None:
     """Prompts of a batch are padded on the right, and only each one's last token gets logits."""
     step: list[int | str] = ["batch_size", "sequence_length"]
     if from_ids:
@@ -65,6 +66,10 @@ def decoder(g: Graph, folder: Path, config: DecoderConfig, *, from_ids: bool) ->
     batch, tokens = sizes(g, first)[0], sizes(g, first)[1]
     lengths = Integers(g, g.op("ReduceSum", mask, g.constant([1], np.int64), keepdims=0))
     new_lengths = lengths.op("Min", tokens)
+    if shape.is_recurrent:  # padding would enter the state, so this look-up fails if there is any
+        no_padding = g.op("Gather", g.constant([0], np.int64), (tokens - new_lengths).value)
+        g.explain(no_padding, "The prompts of a batch need the same length, because this model is recurrent")
+        new_lengths += Integers(g, no_padding)
     feeds |= {
         "position_ids": _positions(g, config.rope.axis_count, given_axes=not from_ids),
         "new_lengths": g.cast(new_lengths.value, np.int32),
@@ -73,16 +78,27 @@ def decoder(g: Graph, folder: Path, config: DecoderConfig, *, from_ids: bool) ->
         "wanted": (batch.range() * tokens + new_lengths - 1).value,
     }
 
-    def cache(length: str) -> list[int | str]:
-        return ["batch_size", config.kv_heads, length, config.head_size]
-
-    caches = dict(pair for layer in range(config.layers) for pair in manifest.cache_names(layer))
-    feeds |= {past: g.input(past, g.dtype, cache("past_sequence_length")) for past in caches}
+    pasts = _state_shapes(shape, "past_sequence_length")
+    feeds |= {past: g.input(past, g.dtype, axes) for (past, _), axes in pasts.items()}
     outputs = inline(g, folder / manifest.DECODER, feeds)
     logits = g.reshape(outputs["logits"], -1, 1, config.vocabulary)
     g.output("logits", logits, np.float32, ["batch_size", 1, config.vocabulary])
-    for present in caches.values():
-        g.output(present, outputs[present], g.dtype, cache("present_sequence_length"))
+    for (_, present), axes in _state_shapes(shape, "present_sequence_length").items():
+        g.output(present, outputs[present], g.dtype, axes)
+
+
+def _state_shapes(shape: DecoderShape, length: str) -> dict[tuple[str, str], Shape]:
+    """The shape of each KV cache and recurrent state, by the names of its input and its output."""
+    layers = range(shape.layers)
+    shapes: dict[tuple[str, str], Shape] = {
+        names: ["batch_size", shape.kv_heads, length, shape.head_size]
+        for layer in shape.cached_layers(layers)
+        for names in manifest.cache_names(layer)
+    }
+    for layer, state in shape.recurrent_layers(layers).items():
+        for tensor in state.tensors:
+            shapes[manifest.state_names(layer, tensor.name)] = ["batch_size", *tensor.shape]
+    return shapes
 
 
 def _positions(g: Graph, axes: int, *, given_axes: bool) -> Value:

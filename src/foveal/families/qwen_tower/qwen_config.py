@@ -40,15 +40,13 @@ class ThreeAxisSettings(TextSettings):
         return self.rope_parameters.mrope_section or self.default_sections
 
     def axes(self) -> tuple[int, ...]:
-        """In three chunks."""
+        """The axis of each rotary pair: first those of time, then of the row, then of the column."""
         return tuple(axis for axis, pairs in enumerate(self.sections) for _ in range(pairs))
 
     @model_validator(mode="after")
     def _sections_fill_a_head(self) -> "ThreeAxisSettings":
-        if len(self.axes()) != self.head_size // 2:
-            raise ValueError(
-                f"mrope_section is {list(self.sections)}, and must add up to {self.head_size // 2}"
-            )
+        if len(self.axes()) != (pairs := self.rotary_channels // 2):
+            raise ValueError(f"mrope_section is {list(self.sections)}, and must add up to {pairs}")
         return self
 
 

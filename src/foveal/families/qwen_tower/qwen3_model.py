@@ -2,8 +2,8 @@
 
 import math
 
-from foveal.families.qwen3_vl.config import VisionSettings
 from foveal.families.qwen_tower.model import Tower, output_features
+from foveal.families.qwen_tower.qwen3_config import VisionSettings
 from foveal.families.qwen_tower.qwen_config import TOWER
 from foveal.graph.builder import Graph, Value
 from foveal.layers.tower import stretched_table

@@ -1,0 +1,1 @@
+"""The sublayers that mix tokens with each other: attention, and Gated DeltaNet."""
