@@ -1,5 +1,7 @@
+import gc
 import os
 from functools import cache
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -13,6 +15,25 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no process is left with one at the end."""
     items.sort(key=lambda item: item.path.stem not in ("test_package", "test_ray", "test_real_weights"))
+
+
+def pytest_collection_finish():
+    """The garbage collector would otherwise walk all of torch and transformers again and again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_core(request):
+    """Models default to one thread, because a second only spins while another test process has its core.
+
+    The tests of the engine and the runtime keep the machine's own default, and so does every new process.
+    """
+    if request.path.parent.name in ("engine", "runtime"):
+        yield
+    else:
+        with mock.patch("psutil.cpu_count", return_value=1):
+            yield
 
 
 @pytest.fixture(scope="session", autouse=True)

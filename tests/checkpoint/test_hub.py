@@ -3,16 +3,18 @@
 import hashlib
 import json
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+from huggingface_hub import constants
 
 import foveal
 import foveal.checkpoint.hub
 from tests.support.adapters import train
 from tests.support.checkpoints import text_checkpoint
-from tests.support.helpers import assert_refused, cli
+from tests.support.helpers import assert_refused, cli, cli_process
 from tests.support.remote_checkpoints import QWEN_VL, write_adapter
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -81,7 +83,7 @@ def oid(data):
 
 
 @pytest.fixture
-def hub(tmp_path):
+def hub(tmp_path, monkeypatch):
     checkpoint = text_checkpoint(tmp_path / "checkpoint", shard="100KB")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
@@ -100,8 +102,17 @@ def hub(tmp_path):
             "HF_TOKEN": "",
             "FOVEAL_HOME": str(tmp_path / "home"),
         }
-        server.cli = lambda *arguments: cli(*arguments, env=env)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        # huggingface_hub reads its variables on import, which in this process has already happened.
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_CACHE": env["HF_HUB_CACHE"],
+            "HF_TOKEN_PATH": str(tmp_path / "hf" / "token"),
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        server.cli, server.cli_process = partial(cli, env=env), partial(cli_process, env=env)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
 
@@ -155,7 +166,8 @@ def test_a_failed_download_through_xet_is_one_error_and_can_be_tried_again(hub):
     for name, reply in (("tokenizer.json", (403,)), (shard, (500,))):
         hub.in_xet, hub.storage_reply = {name}, reply
         hub.served.clear()
-        assert_refused(result := hub.cli(*ask), "download of owner/open failed", "HF_HUB_DISABLE_XET=1")
+        result = hub.cli_process(*ask)  # hf_xet's native code reads its variables once, and can print
+        assert_refused(result, "download of owner/open failed", "HF_HUB_DISABLE_XET=1")
         assert "storage" in hub.served and len(result.stderr.splitlines()) <= 2
     hub.in_xet = set()
     assert hub.cli(*ask).returncode == 0

@@ -10,7 +10,7 @@ import foveal
 from foveal.cli import chat
 from tests.support.checkpoints import noise
 from tests.support.engine import count_work
-from tests.support.helpers import FOVEAL, assert_refused, cli
+from tests.support.helpers import FOVEAL, assert_refused, cli, cli_process
 from tests.support.oracle import user_turn
 
 
@@ -21,7 +21,7 @@ def picture(tmp_path):
 
 
 def test_run_streams_the_answer_to_standard_output(folder, model, picture):
-    result = cli("run", "-", picture, picture, "-m", folder, "--max-tokens", 9, input="Hello")
+    result = cli_process("run", "-", picture, picture, "-m", folder, "--max-tokens", 9, input="Hello")
     assert result.stdout == model.generate("Hello", [picture] * 2, max_tokens=9).text + "\n"
     assert "cut at 9 tokens" in result.stderr
 
@@ -47,7 +47,7 @@ def test_mistakes_get_one_message(folder, picture, tmp_path):
     assert_refused(cli("run", "Hello", "--top-p", 7, "-m", folder), "top_p is 7")
     assert_refused(cli("run", "Hello", "-m", "~nobody-here/" + "m" * 300), "neither a directory")
     latin = {"input": "café", "encoding": "latin-1", "env": {"PYTHONIOENCODING": "utf-8:strict"}}
-    assert_refused(cli("run", "-", "-m", folder, **latin), "Send UTF-8")
+    assert_refused(cli_process("run", "-", "-m", folder, **latin), "Send UTF-8")
     assert_refused(cli("run"), "Give either a PROMPT")
 
 
@@ -80,7 +80,7 @@ def test_chat_keeps_its_history_and_does_no_work_twice(folder, model, picture, m
 
 
 def imported_by(*arguments):
-    result = cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    result = cli_process(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert result.returncode == 0
     return {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
 

@@ -17,7 +17,7 @@ from foveal.compiler.staging import staged
 from foveal.graph.builder import Graph
 from foveal.graph.data import Pending, Place, writing_all
 from tests.support.checkpoints import copy, edit_json
-from tests.support.helpers import assert_refused, cli
+from tests.support.helpers import assert_refused, cli_process
 
 KILLED_EXPORT = """
 import os, signal, sys, foveal
@@ -60,7 +60,7 @@ def test_processes_that_export_or_compile_at_once(llama, tmp_path):
     commands += [("run", "Hello", "-m", llama, "--max-tokens", 4)] * 2
     with ThreadPoolExecutor(4) as pool:
         results = list(
-            pool.map(lambda each: cli(*each, env={"FOVEAL_HOME": str(tmp_path / "home")}), commands)
+            pool.map(lambda each: cli_process(*each, env={"FOVEAL_HOME": str(tmp_path / "home")}), commands)
         )
     assert [result.returncode for result in results] == [0] * 4, [result.stderr for result in results]
     assert sum("Compiling" in result.stderr for result in results[2:]) == 1
@@ -84,7 +84,7 @@ def test_a_write_that_the_system_refuses(llama, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
-    assert_refused(cli("export", llama, "-o", tmp_path / "out", preexec_fn=limit), "Cannot write")
+    assert_refused(cli_process("export", llama, "-o", tmp_path / "out", preexec_fn=limit), "Cannot write")
     assert names(tmp_path) == []
 
 

@@ -19,7 +19,7 @@ from foveal import notices
 from foveal.api import cluster as clusters
 from foveal.api import index as indexing
 from tests.support.checkpoints import noise
-from tests.support.helpers import ROOT, cli
+from tests.support.helpers import ROOT, cli_process
 from tests.support.indexes import stored, write_documents
 from tests.support.json_lines import read, write
 from tests.support.serving import Served, image, text_of
@@ -138,7 +138,7 @@ def test_a_batch_gives_the_same_answers(where, folder, model, request, tmp_path)
         noise(40 + at, 50, at).save(tmp_path / f"{at}.png")
     write(tmp_path / "in.jsonl", lines)
     flags = ("-m", os.path.relpath(folder, tmp_path), "--max-tokens", 6, "--temperature", 0)
-    result = cli("run", "--batch", "in.jsonl", *flags, "--ray", address, cwd=tmp_path)
+    result = cli_process("run", "--batch", "in.jsonl", *flags, "--ray", address, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "Warning" not in result.stderr
     *answers, failed = sorted(map(json.loads, result.stdout.splitlines()), key=lambda each: each["id"])
@@ -232,7 +232,9 @@ def test_loopback_holds_in_a_program_that_has_imported_ray(monkeypatch):
 @pytest.mark.proof
 def test_a_local_cluster_fills_an_index(retriever, tmp_path):
     documents = write_documents(tmp_path / "documents")
-    result = cli("index", tmp_path / "index", documents, "-m", retriever(), "--ray", "local", "--json")
+    result = cli_process(
+        "index", tmp_path / "index", documents, "-m", retriever(), "--ray", "local", "--json"
+    )
     assert json.loads(result.stdout)["added"] == 7
     assert "Warning" not in result.stderr
 

@@ -17,7 +17,7 @@ from foveal.media.videos import Video
 from foveal.prompt.messages import Viewing, read_shown
 from tests.support.checkpoints import noise
 from tests.support.films import scene, write_film
-from tests.support.helpers import MEDIA, assert_refused, built, cli, needs_media
+from tests.support.helpers import MEDIA, assert_refused, built, cli, cli_process, needs_media
 from tests.support.oracle import user_turn
 from tests.support.oversized import png
 from tests.support.picture_files import pixels, saved
@@ -235,7 +235,7 @@ def test_every_real_file_is_answered_or_needs_its_password(folder, tmp_path):
     lines = [{"id": path.name, "prompt": "What?", "media": [str(path)]} for path in paths]
     lines += [lines[paths.index(MEDIA / "documents/password.pdf")] | {"id": 0, "password": "openpassword"}]
     (batch := tmp_path / "all.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    result = cli("run", "--batch", batch, "-m", folder, "--max-tokens", 1, "--detail", "low")
+    result = cli_process("run", "--batch", batch, "-m", folder, "--max-tokens", 1, "--detail", "low")
     answers = {each["id"]: each for each in map(json.loads, result.stdout.splitlines())}
     assert len(answers) == len(paths) + 1 > 30
     assert [name for name, each in answers.items() if "error" in each] == ["password.pdf"]

@@ -23,7 +23,7 @@ from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import read_medium
 from foveal.retrieval import survey
 from tests.support.checkpoints import copy, edit_json, noise
-from tests.support.helpers import FOVEAL, assert_refused, cli
+from tests.support.helpers import FOVEAL, assert_refused, cli, cli_process
 from tests.support.indexes import stored, write_documents
 from tests.support.pdf_files import one_page
 from tests.support.retriever_checkpoints import engine_layout
@@ -301,7 +301,7 @@ def test_two_commands_at_once_then_a_search(index, compiled, folder, documents, 
     assert sum(json.loads(each.communicate()[0])["added"] for each in commands) == 7
     assert stored(both) == stored(tmp_path / "index")
 
-    result = cli("search", both, QUERY, "-k", 3, "--json", "--html", tmp_path / "out.html")
+    result = cli_process("search", both, QUERY, "-k", 3, "--json", "--html", tmp_path / "out.html")
     assert (result.returncode, result.stderr) == (0, "")
     assert json.loads(result.stdout) == [vars(hit) for hit in index.search(QUERY, 3)]
     assert (tmp_path / "out.html").read_text() == index.html(QUERY, index.search(QUERY, 3))

@@ -20,7 +20,7 @@ from foveal.media.workers import limits
 from foveal.runtime.devices.cpu import InMainMemory
 from tests.support.checkpoints import noise
 from tests.support.engine import count_work
-from tests.support.helpers import assert_refused, cli
+from tests.support.helpers import assert_refused, cli_process
 from tests.support.serving import image, pdf, saved, serving, text_of, until, user, video
 
 LONG = {"max_tokens": 1500, "extra_body": {"ignore_eos": True}}
@@ -279,6 +279,6 @@ def test_the_context_is_planned_to_fit_the_memory(folder, monkeypatch, caplog):
 
 def test_a_port_in_use_is_reported_before_the_model_is_loaded(served):
     assert_refused(
-        cli("serve", "-m", "absent/model", "--offline", "--port", served.url.rsplit(":", 1)[1]),
+        cli_process("serve", "-m", "absent/model", "--offline", "--port", served.url.rsplit(":", 1)[1]),
         "Cannot listen",
     )

@@ -1,11 +1,18 @@
+import io
+import logging
 import os
+import signal
 import subprocess
 import sys
+from contextlib import chdir, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from foveal.cli import entry
+from foveal.cli.exits import INTERRUPTED
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import read_turns
 from foveal.prompt.template import TemplateOptions
@@ -49,7 +56,46 @@ def assert_follows(model, reference, messages, tokens=8):
     assert logits.argmax(axis=1).tolist() == answer.token_ids
 
 
-def cli(*arguments, env=None, **options):
+def cli(*arguments, env=None, input="", cwd=None, check=False):
+    """Runs the `foveal` command in this process, and returns what `subprocess.run` would."""
+    words, code = ["foveal", *map(str, arguments)], 0
+    stdin, stdout, stderr = (
+        io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", "backslashreplace", write_through=True)
+        for text in (input, "", "")
+    )
+    with (
+        _process_settings_restored(),
+        mock.patch.multiple(sys, argv=words, stdin=stdin, stdout=stdout, stderr=stderr),
+        mock.patch.dict(os.environ, env or {}),
+        chdir(cwd or Path.cwd()),
+    ):
+        try:
+            entry.main()
+        except SystemExit as stop:
+            code = stop.code or 0
+    if code == INTERRUPTED:  # Ctrl-C was meant for the whole test run
+        raise KeyboardInterrupt
+    printed = (each.buffer.getvalue().decode() for each in (stdout, stderr))
+    result = subprocess.CompletedProcess(words, code, *printed)
+    assert not (check and code), result.stderr
+    return result
+
+
+@contextmanager
+def _process_settings_restored():
+    """The command sets up logging and the handling of Ctrl-C for its whole process."""
+    log = logging.getLogger("foveal")
+    level, on_interrupt = log.level, signal.getsignal(signal.SIGINT)
+    with mock.patch.object(log, "handlers", []), mock.patch("sys.unraisablehook", sys.unraisablehook):
+        try:
+            yield
+        finally:
+            log.setLevel(level)
+            signal.signal(signal.SIGINT, on_interrupt)
+
+
+def cli_process(*arguments, env=None, **options):
+    """Runs the command in a new Python. That takes seconds, so use it only where the process matters."""
     command = [*FOVEAL, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), **options)
 
