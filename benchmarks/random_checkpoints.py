@@ -97,6 +97,19 @@ RECIPES = {
         _THIRD,
         layers=12,
     ),
+    "Qwen3.5-0.8B": Recipe(
+        "qwen3_5",
+        _decoder(24, 1024, 3584, 8, 2, head_dim=256, vocab_size=248_320, tie_word_embeddings=True)
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+        {
+            "depth": 12,
+            "hidden_size": 768,
+            "intermediate_size": 3072,
+            "num_heads": 12,
+            "out_hidden_size": 1024,
+        },
+        _THIRD,
+    ),
     "HyperCLOVAX-32B": Recipe(
         "hyperclovax_vision_v2",
         _decoder(72, 5120, 24_192, 40, 8, vocab_size=128_256, use_post_norm=False),
@@ -147,28 +160,26 @@ def write_checkpoint(
 
 
 def write_for_peers(folder: Path, name: str) -> Path:
-    """Qwen2-VL, with all that the peers' converters look for. llama.cpp's takes only a tokenizer it knows."""
+    """A model of `FOR_PEERS`, with all that the peers' converters look for.
+
+    llama.cpp's takes only a tokenizer that it knows.
+    """
     from transformers import AutoTokenizer
 
     recipe = RECIPES[name]
-    write_checkpoint(folder, recipe, spell=_as_first_published)
+    write_checkpoint(folder, recipe, spell=_as_first_published if recipe.model_type == "qwen2_vl" else str)
     (folder / "qwen.tiktoken").unlink()
     tokenizer = AutoTokenizer.from_pretrained(_KNOWN_TOKENIZER)
     marks = dict(zip(_MARKS, (*recipe.pads, "<|vision_start|>", "<|vision_end|>"), strict=True))
     tokenizer.add_tokens(list(marks.values()), special_tokens=True)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     ends = {"bos_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
-    text = {"rope_theta": 1e6, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
-    text |= {"rms_norm_eps": 1e-6, "hidden_act": "silu", "torch_dtype": "bfloat16", **ends}
-    patches = {"patch_size": 14, "temporal_patch_size": 2}
-    tower = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16, "spatial_merge_size": 2}
+    config, processor = FOR_PEERS[name](recipe, {"rms_norm_eps": 1e-6, "hidden_act": "silu", **ends})
+    config |= {"model_type": recipe.model_type, "torch_dtype": "bfloat16"}
     files = {
-        "config.json": {"model_type": recipe.model_type, "architectures": ["Qwen2VLForConditionalGeneration"]}
-        | (recipe.text | text | {"vision_config": tower | patches | recipe.tower})
-        | {key: tokenizer.convert_tokens_to_ids(mark) for key, mark in marks.items()},
-        "preprocessor_config.json": (recipe.processor | patches | {"merge_size": 2})
-        | {"image_mean": [0.5] * 3, "image_std": [0.25] * 3, "processor_class": "Qwen2VLProcessor"}
-        | {"image_processor_type": "Qwen2VLImageProcessor"},
+        "config.json": config | {key: tokenizer.convert_tokens_to_ids(mark) for key, mark in marks.items()},
+        "preprocessor_config.json": processor
+        | {"temporal_patch_size": 2, "merge_size": 2, "image_processor_type": "Qwen2VLImageProcessor"},
         "tokenizer_config.json": {"tokenizer_class": "Qwen2TokenizerFast", "eos_token": tokenizer.eos_token},
         "generation_config.json": ends,
     }
@@ -176,6 +187,35 @@ def write_for_peers(folder: Path, name: str) -> Path:
         (folder / file).write_text(json.dumps(settings))
     (folder / "chat_template.jinja").write_text(_PLAIN_OR_PARTS)
     return folder
+
+
+def _qwen2_vl_in_full(recipe: Recipe, text: Settings) -> tuple[Settings, Settings]:
+    """The model's config and the processor's, with the settings for which a peer has no default."""
+    rope = {"rope_theta": 1e6, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+    tower = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16, "spatial_merge_size": 2}
+    tower |= {"patch_size": 14, "temporal_patch_size": 2} | recipe.tower
+    config = {"architectures": ["Qwen2VLForConditionalGeneration"], "vision_config": tower}
+    colours = {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    processor = recipe.processor | colours | {"patch_size": 14, "processor_class": "Qwen2VLProcessor"}
+    return config | recipe.text | text | rope, processor
+
+
+def _qwen3_5_in_full(recipe: Recipe, text: Settings) -> tuple[Settings, Settings]:
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    recurrent = {"linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    text = recipe.text | text | recurrent | {"full_attention_interval": 4, "rope_parameters": rope}
+    tower = {"patch_size": 16, "temporal_patch_size": 2, "spatial_merge_size": 2, "in_channels": 3}
+    config = {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "text_config": text,
+        "vision_config": recipe.tower | tower | {"num_position_embeddings": 2304},
+        "tie_word_embeddings": True,
+    }
+    return config, recipe.processor | {"processor_class": "Qwen3VLProcessor"}
+
+
+FOR_PEERS = {"Qwen2-VL-2B": _qwen2_vl_in_full, "Qwen3.5-0.8B": _qwen3_5_in_full}
 
 
 def _as_first_published(tensor: str) -> str:

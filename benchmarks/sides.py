@@ -68,6 +68,10 @@ def _llama_cpp(setup: Setup) -> Side:
     python = home / "bin" / "python"
     convert = [python, home / "source" / "convert_hf_to_gguf.py", setup.checkpoint, "--outtype", "q8_0"]
     model = [*convert, "--outfile", f"{setup.folder}/model.gguf"]
+    if _model_type(setup).startswith(
+        "qwen3_5"
+    ):  # neither side uses its draft head, and a random one has none
+        model.append("--no-mtp")
     tower = [*convert, "--outfile", f"{setup.folder}/mmproj-model.gguf", "--mmproj"]
     return Side("llama.cpp, q8_0", python, replace(setup, runner="llama_cpp"), [model, tower])
 
@@ -76,9 +80,12 @@ def _openvino(setup: Setup) -> Side:
     programs = peers.openvino() / "bin"
     export = [programs / "optimum-cli", "export", "openvino", "--model", setup.checkpoint, setup.folder]
     export += ["--task", "image-text-to-text", "--weight-format", "int8"]
-    model_type = json.loads(Path(setup.checkpoint, "config.json").read_bytes())["model_type"]
-    runner = "optimum_intel" if model_type in _GENAI_REFUSES else "openvino_genai"
+    runner = "optimum_intel" if _model_type(setup) in _GENAI_REFUSES else "openvino_genai"
     return Side("OpenVINO, int8", programs / "python", replace(setup, runner=runner), [export])
+
+
+def _model_type(setup: Setup) -> str:
+    return json.loads(Path(setup.checkpoint, "config.json").read_bytes())["model_type"]
 
 
 def _transformers(setup: Setup) -> Side:

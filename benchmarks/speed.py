@@ -20,14 +20,13 @@ from benchmarks.chart import draw_chart
 from benchmarks.contestant import DESCRIBE
 from benchmarks.figures import Figures, tables
 from benchmarks.machine import describe_machine
-from benchmarks.random_checkpoints import write_for_peers
+from benchmarks.random_checkpoints import FOR_PEERS, write_for_peers
 from benchmarks.runners import Setup
 from benchmarks.sides import Side
 from foveal.options import DEFAULT_MODEL
 from foveal.runtime.host import usable_cores
 
 SIGN = Path(__file__).parent.parent / "examples" / "sign.png"
-RANDOM = "Qwen2-VL-2B"
 PROMPTS = (
     DESCRIBE,
     "Write a short story about this picture.",
@@ -37,8 +36,8 @@ PROMPTS = (
 
 def checkpoint_of(model: str, scratch: Path) -> Path:
     """A copy with no links, which every converter can read."""
-    if model == RANDOM:
-        return write_for_peers(scratch / "checkpoint", RANDOM)
+    if model in FOR_PEERS:
+        return write_for_peers(scratch / "checkpoint", model)
     source = model if Path(model).is_dir() else snapshot_download(model, ignore_patterns=["*/*", "*.md"])
     return Path(shutil.copytree(source, scratch / "checkpoint"))
 
@@ -85,7 +84,9 @@ def agreements(field: Sequence[Side], pictures: Sequence[str], tokens: int) -> M
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help=f"or {RANDOM}, for random weights of its size")
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help=f"or {' or '.join(FOR_PEERS)}, for random weights of that size"
+    )
     parser.add_argument("--picture", default=str(SIGN))
     parser.add_argument("--agree-on", nargs="*", default=[str(SIGN)], help="pictures for the agreement")
     parser.add_argument("--peers", nargs="*", choices=sides.PEERS)
@@ -114,7 +115,7 @@ def main() -> None:
         if np.ptp([*work.values()], axis=0).max() > 1:  # llama.cpp gives SmolVLM one more line break
             sys.exit(f"The sides did different work (prompt tokens, answer tokens): {work}")
         pictures = [plain(each, scratch) for each in given.agree_on]
-        measurable = pictures and given.model != RANDOM  # random weights have no clear top token
+        measurable = pictures and given.model not in FOR_PEERS  # random weights have no clear top token
         agreement = agreements([*ours, *peers], pictures, given.tokens) if measurable else {}
 
     machine = f"{describe_machine(given.device)}; {given.threads} threads"
