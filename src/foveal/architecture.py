@@ -120,7 +120,6 @@ class DecoderConfig:
     multipliers: Multipliers = Multipliers()
     experts: Experts | None = None
     additions: int = 0  # further visual features, of which number k is added after layer k (DeepStack)
-    drops: tuple[Drop, ...] = ()
 
     @property
     def attention_scale(self) -> float:

@@ -74,7 +74,7 @@ def write_hollow(folder, shapes):
 
 def assert_accounted_for(folder, parameters, hico=None):
     checkpoint = locate(folder)
-    blueprint = family_of(checkpoint).read(checkpoint).chosen(hico=hico)
+    blueprint = Recipe("int4", hico=hico).applied_to(family_of(checkpoint).read(checkpoint))
     tensors = Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter())
     sizes = sketch_graphs(blueprint, tensors, Recipe("int4"))
     assert tensors.parameters == parameters

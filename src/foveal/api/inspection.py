@@ -105,8 +105,8 @@ def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, di
 
     checkpoint = located(loading)
     family = family_of(checkpoint)
-    blueprint, tensors = family.read(checkpoint).chosen(hico=loading["hico"]), AssumedTensors()
     recipe = recipe_for(PlacementOptions(), None, loading["precision"], hico=loading["hico"])
+    blueprint, tensors = recipe.applied_to(family.read(checkpoint)), AssumedTensors()
     precision, files = recipe.precision, sketch_graphs(blueprint, tensors, recipe)
     tunable = precision in ("int8", "int4") and blueprint.decoder.head_size % TUNED_HEAD_STEP == 0
     facts = {

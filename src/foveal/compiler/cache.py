@@ -18,10 +18,7 @@ from foveal.progress import log
 def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
     recipe = recipe.general()
     name = re.sub(r"[^\w.-]", "--", checkpoint.name, flags=re.ASCII)[-100:]
-    variant, hico = "", recipe.hico
-    if hico is not None:
-        blueprint = family_of(checkpoint).read(checkpoint)
-        variant = "" if blueprint.chosen(hico=hico).decoder == blueprint.decoder else f"hico-{hico}-"
+    variant = recipe.prefill_label(lambda: family_of(checkpoint).read(checkpoint))
     if checkpoint.base and checkpoint.base_is_chosen:  # so that one base's folder does not replace another's
         variant += f"base{origin_of(checkpoint.base.root)}-"
     series = (

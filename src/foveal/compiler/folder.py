@@ -86,12 +86,7 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
 
 
 def _blueprint(family: Family, checkpoint: Checkpoint, recipe: Recipe) -> Blueprint:
-    blueprint = family.read(checkpoint).chosen(hico=recipe.hico, text_only=recipe.text_only)
-    if recipe.buckets and blueprint.decoder.drops:
-        raise ModelError(
-            "HiCo keeps a share of each prompt's visual tokens, so its shapes are not fixed. "
-            "Add --no-hico, or choose another target."
-        )
+    blueprint = recipe.applied_to(family.read(checkpoint))
     if recipe.buckets and blueprint.shape.is_recurrent:
         raise ModelError(
             f"{checkpoint.name} has recurrent layers, which Foveal cannot compile with fixed shapes. "

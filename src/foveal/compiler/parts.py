@@ -10,7 +10,6 @@ from foveal.families.family import Blueprint
 from foveal.graph.builder import Graph
 from foveal.layers.decoder import decoder, logits_head, no_head, vectors_head
 from foveal.layers.embedding import embedding
-from foveal.layers.ranking import ranking
 from foveal.options import Form
 
 
@@ -35,7 +34,5 @@ def parts(blueprint: Blueprint, recipe: Recipe) -> Iterator[Part]:
         from_ids = blueprint.text_only and index == 0
         build = partial(whole, head=head, layers=layers, from_ids=from_ids)
         yield Part(manifest.stage_file(index), forms[shape.place_of(layers.start)], build, index)
-    for drop in config.drops:
-        if drop.by_attention:
-            build = partial(ranking, config=config, names=names, layer=drop.layer)
-            yield Part(manifest.ranking_file(drop), forms[shape.place_of(drop.layer)], build)
+    for extra in blueprint.prefill.graphs(config, names) if blueprint.prefill else ():
+        yield Part(extra.file, forms[shape.place_of(extra.layer)], extra.build)

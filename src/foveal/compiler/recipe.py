@@ -1,11 +1,19 @@
-"""What a user chose of a folder."""
+"""The options with which a folder is compiled."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from foveal.buckets import Buckets
+from foveal.errors import ModelError
+from foveal.families.family import Blueprint
+from foveal.manifest import Manifest
 from foveal.options import Form, Precision, Target
 from foveal.placement import ON_CPU, Place, Placement, usual
+
+
+def has_prefill_strategy(manifest: Manifest) -> bool:
+    return bool(manifest.decoder.drops)
 
 
 @dataclass(frozen=True)
@@ -14,8 +22,34 @@ class Recipe:
     target: Target = "cpu"
     placement: Placement = ON_CPU  # where it runs unless the user says otherwise
     buckets: Buckets | None = None  # for the static target
-    hico: bool | None = None
+    hico: bool | None = None  # turns the family's prefill strategy on or off; None follows the checkpoint
     text_only: bool = False
+
+    @classmethod
+    def exact(cls, manifest: Manifest) -> "Recipe":
+        """For the same model as a folder's, in f32 on the CPU."""
+        return cls("f32", hico=has_prefill_strategy(manifest))
+
+    def applied_to(self, blueprint: Blueprint) -> Blueprint:
+        """The model with the user's choices. Whatever it cannot do is refused."""
+        if self.text_only:
+            blueprint = blueprint.decoder_alone()
+        if self.hico and self.text_only:
+            raise ModelError("A text-only model has no visual tokens to compress. Leave --hico out.")
+        if self.hico and not blueprint.optional_prefill:
+            raise ModelError("HiCo compresses the visual tokens of VideoChat-Flash alone. Leave --hico out.")
+        if self.hico is not None:
+            blueprint = replace(blueprint, prefill=blueprint.optional_prefill if self.hico else None)
+        if blueprint.prefill:
+            blueprint.prefill.check(blueprint.decoder, "static" if self.buckets else self.target)
+        return blueprint
+
+    def prefill_label(self, read: Callable[[], Blueprint]) -> str:
+        """A part of a cached folder's name. It is empty if the checkpoint would choose the same strategy."""
+        if self.hico is None:
+            return ""
+        blueprint = read()
+        return "" if self.applied_to(blueprint).prefill == blueprint.prefill else f"hico-{self.hico}-"
 
     @property
     def forms(self) -> list[Form]:

@@ -9,11 +9,11 @@ from foveal.architecture import (
     MATRIX_STATE,
     DecoderConfig,
     DecoderNames,
-    Drop,
     Naming,
     TowerConfig,
 )
 from foveal.errors import ModelError
+from foveal.families.prefill import PrefillStrategy
 from foveal.layer_specs import FullCache, LayerSpec, RecurrentState, StateTensor
 from foveal.manifest import DecoderShape, RetrievalPrompts, TowerShape
 from foveal.options import Target
@@ -75,7 +75,8 @@ class Blueprint:
     naming: Naming = field(default_factory=Naming)
     reference: ReferenceForm | None = field(default_factory=ReferenceForm)  # None: transformers lacks it
     text: TextForm = TextForm()
-    hico: tuple[Drop, ...] = ()  # the drops that a user can turn on
+    prefill: PrefillStrategy | None = None  # the one in use
+    optional_prefill: PrefillStrategy | None = None  # the one that a user can turn on
     text_only: bool = False
     splits: tuple[int, ...] = ()
     vector_width: int = 0  # of a retriever, whose `names.head` is its projection
@@ -88,31 +89,18 @@ class Blueprint:
             raise ModelError(f"This decoder has {layers} layers, too few for {count} stages. Lower --stages.")
         return replace(self, splits=tuple(-(-layers * index // count) for index in range(1, count)))
 
-    def chosen(self, *, hico: bool | None, text_only: bool = False) -> "Blueprint":
-        """With the user's choices. A `hico` of None leaves that to the checkpoint."""
-        decoder = self.decoder
-        if text_only and self.retrieval:
+    def decoder_alone(self) -> "Blueprint":
+        """The text-only form, which takes token ids."""
+        if self.retrieval:
             raise ModelError("A retriever is for pages, so it has no text-only form. Leave --text-only out.")
-        if hico and text_only:
-            raise ModelError("A text-only model has no visual tokens to compress. Leave --hico out.")
-        if hico and not self.hico:
-            raise ModelError("HiCo compresses the visual tokens of VideoChat-Flash alone. Leave --hico out.")
-        if text_only:
-            return replace(self, decoder=replace(decoder, drops=(), additions=0), text_only=True)
-        drops = decoder.drops if hico is None else self.hico if hico else ()
-        if drops and drops[-1].layer >= decoder.layers:
-            raise ModelError(
-                f"HiCo drops tokens before layer {drops[-1].layer}, but the decoder has {decoder.layers}. "
-                "In config.json, set mm_llm_compress and an llm_compress_layer_list that fits."
-            )
-        return replace(self, decoder=replace(decoder, drops=drops))
+        return replace(self, decoder=replace(self.decoder, additions=0), prefill=None, text_only=True)
 
     @property
     def shape(self) -> DecoderShape:
         shape = DecoderShape.model_validate(self.decoder, from_attributes=True)
         specs = tuple(_layer_spec(self.decoder, layer) for layer in range(shape.layers))
         own = {"splits": self.splits, "vector_width": self.vector_width, "layer_specs": specs}
-        return shape.model_copy(update=own)
+        return shape.model_copy(update=own | (self.prefill.declaration() if self.prefill else {}))
 
     def manifest_fields(self) -> dict[str, Any]:
         """What the manifest holds of this."""

@@ -10,7 +10,7 @@ from foveal.api.loading import load, located, prepared
 from foveal.api.model import Model
 from foveal.checkpoint.source import Checkpoint, find_alone, locate
 from foveal.compiler.cache import compiled
-from foveal.compiler.recipe import Recipe
+from foveal.compiler.recipe import Recipe, has_prefill_strategy
 from foveal.errors import FovealError, RequestError
 from foveal.families.family import Blueprint
 from foveal.families.registry import family_of
@@ -59,7 +59,7 @@ def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
     log.info("Comparing with %s", name)
     with load(folder, threads=loading["threads"], **placing) as model:
         vision = model._prompts.vision
-        takes_video, one_medium = bool(vision and vision.inputs.takes_video), bool(manifest.decoder.drops)
+        takes_video, one_medium = bool(vision and vision.inputs.takes_video), has_prefill_strategy(manifest)
         chosen = cases(
             sees=manifest.sees,
             takes_video=takes_video,
@@ -146,7 +146,7 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
         )
         return transformers.name, transformers.trace
     log.warning("%s, so this checks only what %s changes.", lack, manifest.precision)
-    exact = compiled(checkpoint, Recipe("f32", hico=bool(manifest.decoder.drops)))
+    exact = compiled(checkpoint, Recipe.exact(manifest))
     return "Foveal in f32", partial(FovealTrace, load(exact))
 
 

@@ -41,10 +41,8 @@ class Genai:
             )
         if blueprint.splits:
             raise ModelError("A folder for onnxruntime-genai has one decoder graph. Leave --stages out.")
-        if blueprint.decoder.drops:
-            raise ModelError(f"{cannot} with HiCo, as it has one KV length for all layers. Add --no-hico.")
         if blueprint.vision is None or blueprint.text_only:
-            return cls(family.genai_text_type, blueprint.chosen(hico=None, text_only=True), None)
+            return cls(family.genai_text_type, blueprint.decoder_alone(), None)
         if family.genai is None:
             raise ModelError(
                 f"{cannot}: none of its processors prepares pictures and marks them in a prompt as "

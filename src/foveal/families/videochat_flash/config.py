@@ -2,15 +2,15 @@
 
 import json
 import re
-from dataclasses import replace
-from itertools import pairwise, product
+from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from foveal.architecture import Drop, TowerConfig
+from foveal.architecture import TowerConfig
 from foveal.families.family import Blueprint, TextForm, Vision
 from foveal.families.text_settings import TEXT_MODEL_NAMES, Qwen2Settings
+from foveal.families.videochat_flash.hico import RECOMMENDED, Compression
 from foveal.families.videochat_flash.inputs import CLIP, PLACEHOLDER, SIDE, TOKENS_A_SIDE, ClipInputs
 
 if TYPE_CHECKING:
@@ -41,41 +41,6 @@ _TEMPLATE = r"""
 """.replace("PLACEHOLDER", PLACEHOLDER)
 
 Side = Annotated[int, Field(gt=0, le=64 * SIDE, multiple_of=SIDE)]
-
-
-class Compression(BaseModel):
-    llm_compress_type: Literal["uniform", "attention", "uniform0_attention", "uniform1_attention"] = (
-        "attention"
-    )
-    llm_compress_layer_list: tuple[PositiveInt, ...] = (8, 16, 24)
-    llm_image_token_ratio_list: tuple[Annotated[float, Field(ge=0)], ...] = (1.0, 0.5, 0.25, 0.125)
-
-    @model_validator(mode="after")
-    def _consistent(self) -> "Compression":
-        layers, ratios = self.llm_compress_layer_list, self.llm_image_token_ratio_list
-        if any(first >= second for first, second in pairwise(layers)):
-            raise ValueError("llm_compress_layer_list must rise")
-        if len(ratios) <= len(layers) or ratios[0] != 1 or list(ratios) != sorted(ratios, reverse=True):
-            raise ValueError(
-                "llm_image_token_ratio_list must be 1, then a falling share for each listed layer"
-            )
-        return self
-
-    def drops(self) -> tuple[Drop, ...]:
-        layers, shares = self.llm_compress_layer_list, self.llm_image_token_ratio_list[1:]
-        even = {"uniform": len(layers), "attention": 0, "uniform0_attention": 1, "uniform1_attention": 2}
-        return tuple(
-            Drop(layer=layer, share=shares[stage], by_attention=stage >= even[self.llm_compress_type])
-            for stage, layer in enumerate(layers)
-        )
-
-
-# What the authors set in their usage example when they turn it on.
-_RECOMMENDED = Compression(
-    llm_compress_type="uniform0_attention",
-    llm_compress_layer_list=(4, 18),
-    llm_image_token_ratio_list=(1, 0.75, 0.25),
-)
 
 
 class Settings(Qwen2Settings):
@@ -138,7 +103,7 @@ class Settings(Qwen2Settings):
 def read(checkpoint: "Checkpoint") -> Blueprint:
     config = checkpoint.json("config.json")
     settings = checkpoint.parse(Settings, config, "config.json")
-    stated = checkpoint.parse(Compression, config, "config.json").drops() if settings.mm_llm_compress else ()
+    stated = checkpoint.parse(Compression, config, "config.json") if settings.mm_llm_compress else None
 
     def build(g: "Graph") -> None:
         from foveal.families.videochat_flash.model import vision  # needed only to compile
@@ -146,10 +111,11 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
         vision(g, settings.tower(), settings.hidden_size)
 
     return Blueprint(
-        replace(settings.decoder(), drops=stated),
+        settings.decoder(),
         TEXT_MODEL_NAMES,
         Vision(settings.inputs(), settings.tower(), build, dict.fromkeys((1, CLIP), TOKENS_A_SIDE**2)),
         text=TextForm(_TEMPLATE, ("<|im_end|>",)),
         reference=None,
-        hico=stated or _RECOMMENDED.drops(),
+        prefill=stated and stated.strategy(),
+        optional_prefill=(stated or RECOMMENDED).strategy(),
     )

@@ -22,10 +22,10 @@ def ranking(g: Graph, config: DecoderConfig, names: DecoderNames, layer: int) ->
 
     query = project(g.op("Gather", x, last, axis=1), "q_proj", config.heads)
     key = project(x, "k_proj", config.kv_heads)
-    turns = angles(g, "position_ids", [1, "tokens"], config.rope)
-    turns = Angles(tuple(g.op("Gather", each, last, axis=1) for each in turns.queries), turns.keys)
+    rotary = angles(g, "position_ids", [1, "tokens"], config.rope)
+    rotary = Angles(tuple(g.op("Gather", each, last, axis=1) for each in rotary.queries), rotary.keys)
     query, key = (
-        g.cast(each, np.float32) for each in rotate(g, query, key, turns, config.heads, config.kv_heads)
+        g.cast(each, np.float32) for each in rotate(g, query, key, rotary, config.heads, config.kv_heads)
     )
 
     query = g.reshape(query, config.kv_heads, -1, size)  # [key heads, heads that share one, size]
