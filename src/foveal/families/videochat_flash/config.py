@@ -116,6 +116,6 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
         Vision(settings.inputs(), settings.tower(), build, dict.fromkeys((1, CLIP), TOKENS_A_SIDE**2)),
         text=TextForm(_TEMPLATE, ("<|im_end|>",)),
         reference=None,
-        prefill=stated and stated.strategy(),
+        prefill=stated.strategy() if stated else None,
         optional_prefill=(stated or RECOMMENDED).strategy(),
     )
