@@ -13,7 +13,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 FLAGS = [
     *("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fwrapv"),
-    "-ffp-contract=off",  # a row must round alike in every size of tile
+    "-ffp-contract=off",  # a row's result must not depend on the size of the tile that computes it
     "-Wl,-z,nodelete",  # ONNX Runtime unloads a library with its session, and other sessions hold its memory
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]

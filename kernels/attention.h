@@ -1,7 +1,7 @@
-// A tower's attention, in 16-bit integers: twice as fast as f32, with errors far below those of the 8-bit products.
+// A vision encoder's attention, in int16. It is twice as fast as f32, and far more accurate than the int8 products.
 //
-// Each vector is scaled by its length and not by its peak. A dot product is at most the product of the
-// lengths, so no sum can overflow 32 bits, whatever the values.
+// Each vector is scaled by its L2 norm and not by its largest value. A dot product is at most the product of the
+// norms, so no sum can overflow 32 bits, whatever the values.
 #pragma once
 
 #include "heads.h"
@@ -27,21 +27,21 @@ class Attention {
  private:
   static constexpr size_t KEY_COUNTS = OWN_INPUTS;  // for each row of the batch, how many of its keys are real
   static constexpr Size BAND = 96;  // queries that share one pass over the keys
-  static constexpr float KEY_LENGTH = 32000;  // and a query's
-  static constexpr float WEIGHT_BITS = 14;  // so a chunk's weights are at most 2^18 long
-  static constexpr float VALUE_LENGTH = 8000;  // of one channel, over a chunk
+  static constexpr float KEY_NORM = 32000;  // the L2 norm of a quantised key or query
+  static constexpr float WEIGHT_BITS = 14;  // softmax weights go up to 2^14, so a chunk's have a norm of at most 2^18
+  static constexpr float VALUE_NORM = 8000;  // the L2 norm of one quantised channel of the values, over a chunk
 
   AttentionForm form;
 
   struct Pass {
     Heads query, key, value;
-    Size heads, size, padded, pairs, chunks, room;
+    Size heads, size, padded, pairs, chunks, capacity;
     const int32_t* key_counts;
     Scratch<int32_t> packed;  // for each head and chunk, a `Chunk`
     float* output;
 
     struct Chunk {
-      int32_t* keys;  // [room / TILE_COLUMNS, pairs of channels, TILE_COLUMNS]
+      int32_t* keys;  // [capacity / TILE_COLUMNS, pairs of channels, TILE_COLUMNS]
       int32_t* values;  // [pairs of keys, padded]
       float *key_steps, *value_steps;
       Size count;
@@ -56,7 +56,7 @@ class Attention {
           padded(round_up(size, LANES)),
           pairs(pieces(size, 2)),
           chunks(pieces(key.tokens, CHUNK)),
-          room(std::min(CHUNK, round_up(key.tokens, TILE_COLUMNS))),
+          capacity(std::min(CHUNK, round_up(key.tokens, TILE_COLUMNS))),
           packed(query.batch * heads * chunks * chunk_words()) {
       require(query.matches(key) && key.matches(value) && key.tokens == value.tokens,
               "the keys do not fit the queries");
@@ -67,22 +67,22 @@ class Attention {
       output = run.output<float>(0, shape, 3);
     }
 
-    Size chunk_words() const { return room * (pairs + padded / 2 + 1) + padded; }
+    Size chunk_words() const { return capacity * (pairs + padded / 2 + 1) + padded; }
 
-    // `head` counts over the whole batch.
+    // `head` is numbered across the whole batch: row * heads + the head within that row.
     Chunk chunk(Size head, Size index) const {
-      int32_t *keys = packed + (head * chunks + index) * chunk_words(), *values = keys + room * pairs;
-      float* steps = reinterpret_cast<float*>(values + room / 2 * padded);
+      int32_t *keys = packed + (head * chunks + index) * chunk_words(), *values = keys + capacity * pairs;
+      float* steps = reinterpret_cast<float*>(values + capacity / 2 * padded);
       Size real = key_counts ? std::min<Size>(key_counts[head / heads], key.tokens) : key.tokens;
-      return {keys, values, steps, steps + room, std::clamp<Size>(real - index * CHUNK, 0, CHUNK)};
+      return {keys, values, steps, steps + capacity, std::clamp<Size>(real - index * CHUNK, 0, CHUNK)};
     }
 
-    // Rounds a query or a key, and gives the size of a step. `buffer` ends in zeros.
+    // Quantises a query or a key to int16, and returns its scale. The padding of `buffer` must be zeros.
     float round(const Heads& from, Size head, Size token, float* buffer, void* to) const {
       from.read(head / heads, token, head % heads, buffer);
       Floats squares = {};
       for (Size at = 0; at < padded; at += LANES) squares = fma(load(buffer + at), load(buffer + at), squares);
-      float step = std::sqrt(total(squares) + 1e-36f) / KEY_LENGTH;
+      float step = std::sqrt(total(squares) + 1e-36f) / KEY_NORM;
       for (Size at = 0; at < padded; at += LANES) {
         store_shorts(static_cast<int16_t*>(to) + at, nearest(load(buffer + at) * (1 / step)));
       }
@@ -94,7 +94,7 @@ class Attention {
       Scratch<float> buffer(padded);
       Scratch<int32_t> rounded(padded / 2);
       std::fill_n(&buffer[0], padded, 0);
-      if (to.count < room) std::memset(to.keys, 0, 4 * chunk_words());
+      if (to.count < capacity) std::memset(to.keys, 0, 4 * chunk_words());
       for (Size at = 0; at < to.count; ++at) {
         to.key_steps[at] = round(key, head, index * CHUNK + at, buffer, rounded);
         int32_t* column = to.keys + at / TILE_COLUMNS * pairs * TILE_COLUMNS + at % TILE_COLUMNS;
@@ -113,7 +113,7 @@ class Attention {
         }
       }
       for (Size channel = 0; channel < padded; ++channel) {
-        to.value_steps[channel] = std::sqrt(to.value_steps[channel]) / VALUE_LENGTH;
+        to.value_steps[channel] = std::sqrt(to.value_steps[channel]) / VALUE_NORM;
         buffer[channel] = 1 / to.value_steps[channel];
       }
       for (Size at = 0; at < to.count; at += 2) {
@@ -132,7 +132,7 @@ class Attention {
       float scales[BAND];
       Softmax softmax[BAND];
       std::fill_n(&buffer[0], padded, 0), std::fill_n(&sums[0], BAND * padded, 0);
-      for (Size row = 0; row < round_up(count, TILE_ROWS); ++row) {  // the last query fills its tile
+      for (Size row = 0; row < round_up(count, TILE_ROWS); ++row) {  // copies of the last query pad the tile
         float step = round(query, head, first + std::min(row, count - 1), buffer, queries + row * padded);
         scales[row] = step * LOG2_E / std::sqrt(float(size));
       }
@@ -193,14 +193,14 @@ class Attention {
     ALONE void mix(const int16_t (*weights)[CHUNK], const Chunk& keys, Size channel, float* to) const {
       const int32_t* values = keys.values + channel;
       const float* steps = keys.value_steps + channel;
-      const Size apart = padded;
+      const Size row_stride = padded;
       Ints dots[TILE_ROWS][VECTORS];
       EACH_IN_TILE(TILE_ROWS, VECTORS) dots[r][v] = Ints{};
       accumulate(
           dots, pieces(keys.count, 2), [&](int r, Size step) { return splat_word(weights[r], step); },
-          [&](Size step, int v) { return load<Ints>(values + step * apart + v * LANES); }, add);
+          [&](Size step, int v) { return load<Ints>(values + step * row_stride + v * LANES); }, add);
       EACH_IN_TILE(TILE_ROWS, VECTORS) {
-        store(to + r * apart + channel + v * LANES, widen(dots[r][v]) * load(steps + v * LANES));
+        store(to + r * row_stride + channel + v * LANES, widen(dots[r][v]) * load(steps + v * LANES));
       }
     }
   };

@@ -1,5 +1,5 @@
-// A decoder's product: weights and inputs both have a scale for each block of a row.
-// A row takes the same steps whatever is beside it, so its result is the same to the bit in any batch.
+// A decoder's quantised matrix product. Weights and inputs both have a scale for each block of a row.
+// A row is computed by the same operations whatever the other rows are, so it gives the same bits in any batch.
 #pragma once
 
 #include "product.h"
@@ -39,7 +39,7 @@ class BlockProduct {
   template <int BITS>
   struct Rounded {
     int8_t bytes[block(BITS)];
-    int32_t offset;  // what weights of zero would give, negated
+    int32_t offset;  // cancels the zero point of the weights' codes
     float step;
   };
 
@@ -97,7 +97,7 @@ class BlockProduct {
       Floats x = load(values + at) * factor;
       Ints levels = nearest(BITS == 4 ? pick(x, EVEN_FIRST) : x);
       store_bytes(to.bytes + at, levels);
-      sums += (levels << 24) >> 24;  // NaN gives the least integer, which must not overflow the sum
+      sums += (levels << 24) >> 24;  // NaN converts to INT_MIN, which must not overflow the sum
     }
     to.offset = -total(sums) * (BITS == 8 ? STORED_ZERO : 8);
     to.step = product.step_for(peak);

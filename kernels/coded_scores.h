@@ -8,9 +8,9 @@
 
 struct CodedQuery {
   Size count, width;
-  const int8_t* bytes;  // [count][width], at most 63 in size
-  const float* scales;  // of each vector's bytes
-  const float* sum;     // of its vectors
+  const int8_t* bytes;  // [count][width], quantised to ±63
+  const float* scales;  // the quantisation scale of each vector
+  const float* sum;     // the sum of the query's vectors
 };
 
 class CodedScores {
@@ -24,7 +24,7 @@ class CodedScores {
     const Size rows = (bytes - 4 * query.width) / (BLOCK * (2 + 3 * query.width / 8)) * BLOCK;
     if (rows <= 0) return NAN;
     const uint8_t *steps = page + 4 * query.width, *packed = steps + 2 * rows;
-    // The codes ahead are fetched a few lines at a time between products, so that no burst stalls.
+    // Later codes are prefetched a few cache lines at a time between products, because a burst would stall.
     const Size row_bytes = 3 * query.width / 8;
     const Size lines = pieces(TILE_COLUMNS * row_bytes / 64, pieces(query.count, QUERIES));
     std::fill(best.begin(), best.end(), splat(-INFINITY));
@@ -49,7 +49,7 @@ class CodedScores {
 
  private:
   static constexpr int BLOCK = 16, PLANE = 4 * BLOCK, QUERIES = 5, AHEAD = 4096;
-  static constexpr Size RUN = 32;  // words whose products with a code fit in 16 bits
+  static constexpr Size RUN = 32;  // the products of this many words can be summed in 16 bits
 
   INLINE void unpack(const uint8_t* packed, Size row, int v) {
     const uint8_t* from = packed + row / BLOCK * (words / 8 * 3 * PLANE) + row % BLOCK * 4;
@@ -93,7 +93,7 @@ class CodedScores {
   }
 
   const CodedQuery query;
-  const Size words;  // of four values, in a vector
+  const Size words;  // in one vector; a word holds four values
   std::vector<Ints> codes;
   std::vector<Floats> best;
   std::vector<float> zeros;

@@ -1,4 +1,4 @@
-// Says which builds of the kernels this CPU can run. It is a library of its own, and so runs on any x86-64.
+// Says which builds of the kernels this CPU can run. It is a separate library, built to run on any x86-64.
 #include <cpuid.h>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))

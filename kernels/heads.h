@@ -1,4 +1,4 @@
-// What both attentions share: where a head's values come from, and softmax taken a chunk of keys at a time.
+// What the attention kernels share: reading a head's values, and an online softmax over chunks of keys.
 #pragma once
 
 #include <cmath>
@@ -7,10 +7,10 @@
 
 enum AttentionInput { QUERY, KEY, VALUE, QUERY_COS, QUERY_SIN, KEY_COS, KEY_SIN, OWN_INPUTS };
 
-constexpr Size CHUNK = 256;  // keys
+constexpr Size CHUNK = 256;  // keys that the softmax takes at a time
 
 struct AttentionForm {
-  Size heads, head_size;  // a size of 0 means that the query holds nothing but its heads
+  Size heads, head_size;  // a head size of 0 means the tensor's width divided by the number of heads
   Size starts[3];  // the column at which the query, the key and the value start, as they can share one tensor
 
   explicit AttentionForm(const ort::Node& node)
@@ -47,7 +47,7 @@ class Heads {
     return data + (row * tokens + token) * width + head * size;
   }
 
-  // Writes `size` values. Channel i turns with channel i + size / 2.
+  // Copies one head's `size` values, with any rotary embedding applied. Channel i pairs with channel i + size / 2.
   void read(Size row, Size token, Size head, float* __restrict to) const {
     const float* from = unturned(row, token, head);
     if (!cos) return void(std::copy_n(from, size, to));
@@ -65,11 +65,12 @@ class Heads {
   const float *data, *cos = nullptr, *sin = nullptr;
 };
 
-// Of one query over some keys. Its sums of values are kept beside it, and each weight is 2 ^ (score - peak).
+// The running softmax of one query. Each key's weight is 2 ^ (score - peak), and `weight` is their total.
+// The caller keeps the weighted sums of the values.
 struct Softmax {
   float peak = -INFINITY, weight = 0;
 
-  // Takes in further keys. `count` is a multiple of LANES.
+  // Merges in the softmax over further keys. `count` is a multiple of LANES.
   INLINE void join(float* sums, Softmax other, const float* other_sums, Size count) {
     float joint = std::max(peak, other.peak);
     Floats own = power_of_two(splat(peak - joint)), theirs = power_of_two(splat(other.peak - joint));
@@ -83,7 +84,7 @@ struct Softmax {
   }
 };
 
-// Hides the scores from `visible` up to `count`, a multiple of LANES, and gives the largest that is left.
+// Masks the scores from `visible` up to `count`, a multiple of LANES, and returns the largest remaining one.
 INLINE float mask(float* scores, Size visible, Size count) {
   std::fill(scores + std::min(visible, count), scores + count, -INFINITY);
   Floats peaks = load(scores);

@@ -14,9 +14,9 @@
 #include "simd.h"
 
 constexpr Size CACHE_LINE = 64;
-constexpr Size AHEAD = 4096;  // how far reading is fetched ahead
+constexpr Size AHEAD = 4096;  // the prefetch distance, in bytes
 
-// Uninitialised, and aligned to a cache line.
+// A temporary buffer. It is uninitialised, and aligned to a cache line.
 template <class T>
 class Scratch {
  public:
@@ -50,7 +50,7 @@ inline std::shared_ptr<uint32_t> weight_memory(Size words) {
   return {region, reinterpret_cast<uint32_t*>(region.get() + used - bytes)};
 }
 
-// Linux's description of each of `count` pages, from page number `first`. It is empty if that cannot be read.
+// The pagemap entries of `count` pages, starting at page number `first`. The result is empty if they cannot be read.
 inline std::vector<uint64_t> page_flags(Size first, Size count) {
   std::vector<uint64_t> flags(count);
   const Size size = sizeof(uint64_t);
@@ -78,7 +78,7 @@ inline void release(const void* start, Size bytes) {
   }
 }
 
-// The hardware's own prefetching stops at the end of each page, and does not run far enough ahead.
+// A software prefetch. The hardware's own prefetcher stops at the end of each page, and does not run far enough ahead.
 INLINE void fetch_ahead(const void* reading) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<Size>(reading) + AHEAD), 0, 2);
 }

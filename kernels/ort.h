@@ -161,7 +161,8 @@ struct Port {
   bool optional = false;
 };
 
-// The layout of OrtCustomOp, filled in for a kernel class that has NAME, INPUTS, OUTPUTS, a constructor from a Node, and run().
+// The layout of OrtCustomOp, filled in for a kernel class.
+// The class has NAME, INPUTS, OUTPUTS, a constructor from a Node, and run().
 template <class Kernel>
 struct Operator {
   using Self = const void*;

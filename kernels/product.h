@@ -1,4 +1,5 @@
-// What both products do around their sums: a norm or an activation, the rotation, the bias and the residual.
+// What RowProduct and BlockProduct fuse around the matrix product: before it, a norm or an activation and the
+// Hadamard rotation; after it, the bias and the residual.
 #pragma once
 
 #include <cmath>
@@ -7,7 +8,7 @@
 
 enum ProductInput { X, CODES, SCALES, BIAS, GAIN, SHIFT, ADDEND };
 
-// The numbers are those of graph/fusion.py.
+// What is applied to the input. graph/fusion.py writes these numbers in the `before` attribute.
 enum class Before { NOTHING, RMS_NORM, LAYER_NORM, ACTIVATION, GATED_ACTIVATION };
 
 struct ProductForm {
@@ -44,8 +45,8 @@ class ProductRun {
     y = run.output<float>(0, input.shape, input.rank);
   }
 
-  // Gives round(row, values) each row, turned, and padded with zeros to `length`.
-  // The values are too large by the root of the rotation's size, which `step_for` takes out.
+  // Calls round(row, values) for each row, after normalising or activating it, rotating it and padding it with zeros
+  // to `length`. The values are too large by the square root of the rotation's size, which `step_for` corrects.
   template <class Round>
   void prepare(Size length, Round round) const {
     Size together = pieces(2048, length);  // a smaller task would cost more to hand over than to do
@@ -53,7 +54,7 @@ class ProductRun {
       Scratch<float> values(length);
       for (Size row = task * together; row < std::min(rows, (task + 1) * together); ++row) {
         read(x + row * form.row_length(), values, length);
-        with_rotation(values, round_up(form.inputs, form.rotation));
+        rotate(values, round_up(form.inputs, form.rotation));
         round(row, values);
       }
     });
@@ -126,15 +127,15 @@ class ProductRun {
     }
   }
 
-  void with_rotation(float* values, Size count) const {
-    if (form.rotation == 16) turn<16>(values, count);
-    if (form.rotation == 32) turn<32>(values, count);
-    if (form.rotation == 64) turn<64>(values, count);
+  void rotate(float* values, Size count) const {
+    if (form.rotation == 16) hadamard<16>(values, count);
+    if (form.rotation == 32) hadamard<32>(values, count);
+    if (form.rotation == 64) hadamard<64>(values, count);
   }
 
-  // The fast form of the Hadamard product in graph/quantize.py: sums and differences at each power of two.
+  // The fast form of the Hadamard transform in graph/quantize.py: sums and differences at each power of two.
   template <int SIZE>
-  static void turn(float* values, Size count) {
+  static void hadamard(float* values, Size count) {
     constexpr int VECTORS = SIZE / LANES;
     for (float* group = values; group < values + count; group += SIZE) {
       Floats x[VECTORS];

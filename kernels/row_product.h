@@ -1,4 +1,4 @@
-// A tower's product: bytes, with one scale for each row of the input and one for each output.
+// A vision encoder's matrix product, in int8, with one scale for each row of the input and one for each output.
 #pragma once
 
 #include <vector>
@@ -13,7 +13,7 @@ class RowProduct {
                                          {ort::FLOAT, true}, {ort::FLOAT, true}, {ort::FLOAT, true}};
   static constexpr ort::Type OUTPUTS[] = {ort::FLOAT};
 
-  // The codes are [inputs, outputs], and no two neighbours in a column sum to more than 128 in size.
+  // The codes are [inputs, outputs], and no two neighbours in a column sum to more than ±128.
   explicit RowProduct(const ort::Node& node) : form(node), length(round_up(form.inputs, form.rotation)) {
     ort::Tensor codes = node.constant(CODES), stored_scales = node.constant(SCALES);
     outputs = stored_scales.count();
@@ -51,14 +51,14 @@ class RowProduct {
   }
 
  private:
-  static constexpr int ZERO = 128;  // of the input's bytes
-  static constexpr Size BAND = 96;  // rows that stay in the second cache while the panels pass
+  static constexpr int ZERO = 128;  // the zero point of the quantised input
+  static constexpr Size BAND = 96;  // rows that stay in the L2 cache during one pass over the weights
 
   ProductForm form;
   Size length, outputs, panels;
   std::shared_ptr<uint32_t> packed;  // [panels, length / 4, TILE_COLUMNS], with four inputs in a word
   std::vector<float> scales;
-  std::vector<int32_t> offsets;  // what an input of zeros would give, negated
+  std::vector<int32_t> offsets;  // for each output, this cancels the input's zero point
 
   Size panel_words() const { return length / 4 * TILE_COLUMNS; }
   Size stride() const { return length + CACHE_LINE; }  // so that a tile's rows fall in different cache sets
@@ -91,11 +91,11 @@ class RowProduct {
 
   ALONE void multiply(const uint8_t* bytes, Size panel, Floats (*results)[TILE_VECTORS]) const {
     const uint32_t* weights = packed.get() + panel * panel_words();
-    const Size column = panel * TILE_COLUMNS, apart = stride();
+    const Size column = panel * TILE_COLUMNS, row_stride = stride();
     Ints sums[TILE_ROWS][TILE_VECTORS];
     EACH_IN_TILE(TILE_ROWS, TILE_VECTORS) sums[r][v] = Ints{};
     accumulate(
-        sums, length / 4, [&](int r, Size step) { return splat_word(bytes + r * apart, step); },
+        sums, length / 4, [&](int r, Size step) { return splat_word(bytes + r * row_stride, step); },
         [&](Size step, int v) { return load<Ints>(weights + step * TILE_COLUMNS + v * LANES); },
         [](Ints sum, Ints input, Ints weight) { return dot_bytes(sum, input, weight); });
     const int32_t* offset = &offsets[column];

@@ -50,7 +50,7 @@ INLINE Floats smaller(Floats a, Floats b) { return WIDE(min_ps)(a, b); }
 INLINE Floats widen(Ints x) { return WIDE(cvtepi32_ps)(Bits(x)); }
 INLINE Ints nearest(Floats x) { return Ints(WIDE(cvtps_epi32)(x)); }
 
-// The larger of `peak` and the size of x. Bits are compared, so that NaN is the largest and is never lost.
+// The larger of `peak` and abs(x), as the bits of a float. Comparing bits makes NaN the largest, so it is never lost.
 INLINE Ints peak_of(Ints peak, Floats x) { return Ints(WIDE(max_epi32)(Bits(peak), Bits(Ints(x) & 0x7fffffff))); }
 
 #ifdef __AVX512VNNI__
@@ -76,11 +76,11 @@ INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
   return sum;
 }
 
-// As dot_bytes, for products so small that all of them fit in 16 bits. settle_small gives the sum.
+// Like dot_bytes, for products so small that their total fits in 16 bits. Call settle_small to get the 32-bit sum.
 INLINE Ints dot_small(Ints sum, Ints codes, Ints bytes) { return dot_bytes(sum, codes, bytes); }
 INLINE Ints settle_small(Ints sum) { return sum; }
 
-// Any unsigned codes, as `as_stored` left them, times signed bytes of at most 127 in size.
+// Multiplies 8-bit codes, as `as_stored` converted them, by signed bytes within ±127. It never saturates.
 INLINE Ints dot_codes(Ints sum, Ints codes, Ints bytes) { return dot_bytes(sum, codes, bytes); }
 
 #else
@@ -126,11 +126,11 @@ INLINE Ints dot_codes(Ints sum, Ints codes, Ints bytes) {
 
 #endif
 
-// Four 8-bit codes, whose zero is 128, in the form that dot_codes takes; and what zero then is.
+// Converts four 8-bit codes with zero point 128 to the form that dot_codes takes, whose zero point is STORED_ZERO.
 constexpr uint32_t as_stored(uint32_t codes) { return SATURATES ? codes ^ 0x80808080 : codes; }
 constexpr int STORED_ZERO = SATURATES ? 0 : 128;
 
-// What is too large becomes NaN, since softmax would hide a score of minus infinity.
+// Converts to f16. An overflow gives NaN and not infinity, since softmax would hide a score of minus infinity.
 INLINE Half to_half(float x) {
   Half half = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
   return (half & 0x7fff) == 0x7c00 ? 0x7e00 : half;
@@ -158,7 +158,7 @@ INLINE float largest_size(Ints peaks) {
 
 constexpr float LOG2_E = 1.44269504f;
 
-// For x up to 127, within 4e-6 of the true value. It is exactly 1 at 0, and exactly 0 from -127 down.
+// 2^x for x up to 127, with a relative error within 4e-6. It is exactly 1 at 0, and exactly 0 from -127 down.
 INLINE Floats power_of_two(Floats x) {
   constexpr float TO_EXPONENT = 0x1.8p23f + 127;  // adding it rounds x, and leaves the exponent in the last bits
   x = larger(splat(-127.0f), x);

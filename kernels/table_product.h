@@ -1,6 +1,7 @@
-// A few rows times the f16 blocks that a table names, read where they lie. It decodes with fixed shapes.
+// Multiplies a few rows by the f16 KV cache blocks that a block table names, without gathering them first.
+// Fixed-shape decode steps use it.
 //
-// Transposed, it takes queries and blocks of keys to scores. Otherwise it takes weights and blocks of values.
+// With `transposed`, it multiplies queries by keys to give scores. Otherwise it multiplies softmax weights by values.
 #pragma once
 
 #include "memory.h"

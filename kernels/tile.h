@@ -25,14 +25,14 @@ INLINE void accumulate(Vector (&sums)[ROWS][VECTORS], Size steps, Left left, Rig
   }
 }
 
-// Calls work(n), where n is the lesser of `count` and MOST as a constant that a template can take.
+// Calls work(n), where n is min(count, MOST) as a compile-time constant, so that it can be a template argument.
 template <int MOST, class Work>
 INLINE void with_constant(Size count, Work work) {
   if (MOST == 1 || count >= MOST) return work(std::integral_constant<int, MOST>());
   if constexpr (MOST > 1) with_constant<MOST - 1>(count, work);
 }
 
-// Four bytes or two shorts, in every lane.
+// Broadcasts word `index` of a row (four bytes, or two shorts) to every lane.
 INLINE Ints splat_word(const void* row, Size index) {
   return splat(load<int32_t>(static_cast<const int32_t*>(row) + index));
 }

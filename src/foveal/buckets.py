@@ -1,4 +1,4 @@
-"""The fixed shapes of a static folder: those that a user chooses, and what each graph then is."""
+"""The fixed shapes of a static folder: the sizes that a user chooses, and each graph's settings."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -7,15 +7,15 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
 from foveal.architecture import Rope
 
-BLOCK = 64  # tokens in a block of the KV memory
+BLOCK = 64  # tokens in a block of the KV cache
 _CONTEXTS = (1024, 4096)
 _SHORTEST_PARTITION = 1024
-_MOST_PARTITIONS = 8  # each adds nodes to every layer
+_MAX_PARTITIONS = 8  # each adds nodes to every layer
 _FEW = Field(min_length=1, max_length=16)
 
 
 class Buckets(BaseModel):
-    """Each list is in rising order."""
+    """The sizes for which graphs are compiled. Each list is in ascending order."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -37,14 +37,14 @@ class Buckets(BaseModel):
         return tuple(sorted(set(sizes)))
 
     def within(self, context: int) -> "Buckets":
-        """With no context bucket longer than a model needs."""
+        """These buckets, with each context bucket capped at the model's `context`."""
         longest = math.ceil(context / BLOCK) * BLOCK
         kept = sorted({min(each, longest) for each in self.context_buckets})
         return self.model_copy(update={"context_buckets": tuple(kept)})
 
     @property
     def blocks(self) -> int:
-        """Enough for a full batch of the longest sequences, and one that stays empty to pad tables with."""
+        """The KV cache's size in blocks: a full batch of the longest sequences, plus one for padding."""
         return self.batch_sizes[-1] * self.context_buckets[-1] // BLOCK + 1
 
 
@@ -54,18 +54,18 @@ class GraphSettings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     kind: Literal["vision", "embedding", "prefill", "decode"]
-    tokens: PositiveInt  # in each row of a batch; of a tower, the visual tokens that it gives
+    tokens: PositiveInt  # in each row of a batch; for a vision encoder, the visual tokens that it outputs
     batch: PositiveInt = 1
     stage: int = 0
     context: PositiveInt | None = None
     partition: PositiveInt | None = None  # cached tokens that attention takes at a time
     blocks: PositiveInt | None = None
-    rows: PositiveInt | None = None  # along the first axis of a tower's pixels
+    rows: PositiveInt | None = None  # the length of the first axis of a vision encoder's pixels
     rope: Rope | None = None
-    padded: bool = False  # a tower that takes fewer rows too, under a mask
+    padded: bool = False  # whether a vision encoder also takes fewer rows, padded and masked
     window: PositiveInt | None = None  # patches in an attention window
-    table_side: PositiveInt | None = None  # of learned positions, which are stretched over the picture
+    table_side: PositiveInt | None = None  # of the square of learned position embeddings
 
 
 def partition_of(context: int) -> int:
-    return min(context, max(_SHORTEST_PARTITION, math.ceil(context / _MOST_PARTITIONS / BLOCK) * BLOCK))
+    return min(context, max(_SHORTEST_PARTITION, math.ceil(context / _MAX_PARTITIONS / BLOCK) * BLOCK))

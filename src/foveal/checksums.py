@@ -20,12 +20,14 @@ _SECOND_NS = 10**9
 # ticks at least every 10 ms. Those that keep whole seconds can round to two, as FAT does.
 _FINE_TICK_NS, _COARSE_TICK_NS = 20 * 10**6, 2 * _SECOND_NS
 
-_unsaved: dict[Path, dict[str, "Hashed"]] = {}  # records that FOVEAL_HOME could not take
+_unsaved: dict[Path, dict[str, "Hashed"]] = {}  # records that could not be written to FOVEAL_HOME
 
 
 class Hashed(NamedTuple):
     checksum: str
-    stamp: str | None  # of the file when it was hashed; None if a later write might not change the stamp
+    stamp: (
+        str | None
+    )  # the file's size, times and inode when hashed; None if a later write might not change them
 
 
 def hash_file(path: Path) -> Hashed:
@@ -98,5 +100,5 @@ def _record_path(folder: Path) -> Path:
 
 
 def _stamp(stat: os.stat_result) -> str:
-    """A program can set the time of modification back, but doing so moves the ctime."""
+    """A string that changes with the file. It includes the ctime, because a program can reset the mtime."""
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"

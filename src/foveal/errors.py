@@ -1,4 +1,4 @@
-"""What users are told. Each message names the cause and the cure."""
+"""The errors that users see. Each message names the cause and what to do about it."""
 
 import errno
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class FovealError(Exception):
-    """Anything that a user can cause and mend."""
+    """The base class of every error that a user can cause and fix."""
 
 
 class ModelError(FovealError):
@@ -28,20 +28,20 @@ class ContextError(RequestError):
 
 @contextmanager
 def writing(place: Path | str) -> Iterator[None]:
-    """Turn a failed write to `place` into a message."""
+    """Raise a FovealError that names `place` if a write inside the block fails."""
     try:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            cure = "the disk is full. Free some space, or choose another place."
+            advice = "the disk is full. Free some space, or choose another place."
         else:
-            cure = f"{error.strerror or error}. Choose another place."
-        raise FovealError(f"Cannot write {place}: {cure}") from error
+            advice = f"{error.strerror or error}. Choose another place."
+        raise FovealError(f"Cannot write {place}: {advice}") from error
 
 
 @contextmanager
 def extra(name: str, use: str) -> Iterator[None]:
-    """Turn a failed import into a message."""
+    """Raise a FovealError that names the missing extra if an import inside the block fails."""
     try:
         yield
     except ImportError as error:
@@ -49,8 +49,8 @@ def extra(name: str, use: str) -> Iterator[None]:
 
 
 def explain(error: Exception) -> str:
-    """As a phrase. Of pydantic's faults, the first."""
-    from pydantic import ValidationError  # `foveal --help` does without it
+    """The error as a short phrase. For a validation error, only the first fault is described."""
+    from pydantic import ValidationError  # imported here, to keep `foveal --help` fast
 
     if not isinstance(error, ValidationError):
         return str(error)

@@ -1,4 +1,4 @@
-"""FOVEAL_HOME, where Foveal keeps what it makes for itself, and the locks that processes share there."""
+"""FOVEAL_HOME, where Foveal keeps its caches, and the locks that processes share there."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from foveal.errors import writing
 from foveal.paths import user_path
 from foveal.progress import log
 
-MODELS, DEVICES = "models", "devices"  # compiled folders, and what accelerators have made of folders
+MODELS, DEVICES = "models", "devices"  # compiled folders, and the graphs compiled for accelerators
 CHECKED = "checked"  # records of the files whose checksums were found to match
 
 
@@ -22,7 +22,7 @@ def home() -> Path:
 
 
 def compiling(key: str, name: str) -> AbstractContextManager[None]:
-    """One process at a time compiles what `key` stands for."""
+    """A lock that lets only one process at a time compile the model that `key` identifies."""
     return locked(
         home() / "locks" / key, partial(log.info, "Waiting for another process to compile %s", name)
     )
@@ -30,7 +30,7 @@ def compiling(key: str, name: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def locked(path: Path, when_busy: Callable[[], object], place: Path | None = None) -> Iterator[None]:
-    """Hold a lock file, under the home or in `place`. If it is taken, call `when_busy`, then wait."""
+    """Hold a lock file, under FOVEAL_HOME or in `place`. If it is taken, call `when_busy`, then wait."""
     lock = FileLock(path)
     with writing(place or f"{home()} (set by FOVEAL_HOME)"):
         try:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """With ~ expanded."""
+    """The path with ~ expanded."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 

@@ -41,7 +41,7 @@ class Place:
 
 @dataclass(frozen=True)
 class PlacementOptions:
-    """As the user stated them. What is absent is left to the folder or the target."""
+    """The devices that the user asked for. The folder or the target decides whatever is left out."""
 
     places: tuple[Place, ...] = ()
     tower: Place | None = None
@@ -54,7 +54,7 @@ class PlacementOptions:
             listed = [repr(device)]
         places = tuple(Place.parse(each, "device") for each in listed or ())
         if stages is not None and (type(stages) is not int or not 0 < stages <= 1024):
-            raise RequestError(f"Wrong option: stages is {stages!r:.40}, but it is a count from 1 up.")
+            raise RequestError(f"Wrong option: stages is {stages!r:.40}, but it must be from 1 to 1024.")
         if len(places) > 1 and stages not in (None, len(places)):
             raise RequestError(
                 f"There are {stages} stages and {len(places)} devices. Give one device, or one for each."
@@ -63,12 +63,12 @@ class PlacementOptions:
         return cls(places, tower, len(places) if len(places) > 1 else stages)
 
     def target(self) -> Target:
-        """The one that these devices need."""
+        """The export target that these devices need."""
         devices = {place.device for place in (*self.places, self.tower) if place}
         return "static" if devices & {"qnn", "openvino"} else "cuda" if "cuda" in devices else "cpu"
 
     def settled(self, default: "Placement") -> "Placement":
-        """A GPU with no number is the next one, so that each stage has its own."""
+        """Fill in the gaps from `default`. Each stage on "cuda" with no number gets the next free GPU."""
         places = list(self.places or default.stages)
         places *= (self.stages or len(default.stages)) // len(places)
         taken = {each.unit for each in places if each.device == "cuda"}
@@ -86,7 +86,7 @@ class Placement:
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """Of each stage, and then of the tower."""
+        """The device of each decoder stage, and then that of the vision encoder."""
         return tuple(place.device for place in (*self.stages, self.tower))
 
     def __str__(self) -> str:
@@ -108,5 +108,6 @@ ON_CPU = Placement((Place("cpu"),), Place("cpu"))
 
 
 def usual(target: Target) -> Placement:
+    """The default placement for a target: the whole model on its first device."""
     place = Place(_RUNS_ON[target][0])
     return Placement((place,), place)

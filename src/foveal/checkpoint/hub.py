@@ -23,7 +23,7 @@ class Repository:
     offline: bool
 
     def snapshot(self) -> Path:
-        """The revision's directory in the hub's cache, named after its commit. Fetches one config alone."""
+        """The revision's directory in the hub's cache, named after its commit. Only one config is fetched."""
         with self._explained():
             try:
                 return self._download(self.revision, "config.json").parent
@@ -33,7 +33,7 @@ class Repository:
                 raise
 
     def fetch_small(self, commit: str, names: Sequence[str]) -> None:
-        """Bring those of `names` that the repository has into its snapshot, all at once."""
+        """Download those of `names` that the repository has, in parallel and without a progress bar."""
         with self._explained():
             snapshot_download(
                 self.name,
@@ -45,9 +45,9 @@ class Repository:
             )
 
     def fetch_large(self, commit: str, name: str) -> None:
-        """The same for one file, with a progress bar."""
+        """Download one file if the repository has it, with a progress bar."""
         if try_to_load_from_cache(self.name, name, revision=commit) is not None:
-            return  # it is here, or the commit is known to lack it, which a download would not say offline
+            return  # the cache has the file, or knows that the commit lacks it, so this also works offline
         with self._explained(), suppress(errors.RemoteEntryNotFoundError):
             self._download(commit, name)
 
@@ -78,7 +78,7 @@ class Repository:
                 raise ModelError(self._diagnose(error)) from error
             except httpx2.HTTPError as error:
                 raise ModelError(f"The download of {name} broke off ({error}). Try again.") from error
-            except (RuntimeError, ValueError, OSError) as error:  # all of which hf_xet raises
+            except (RuntimeError, ValueError, OSError) as error:  # hf_xet raises any of these
                 if isinstance(error, OSError) and error.errno is not None:
                     raise  # a failed write
                 raise ModelError(
@@ -114,6 +114,6 @@ class Repository:
 
 
 def _reason(error: Exception) -> str:
-    """In one line, without hf_xet's labels for each of its layers, or the signature in a URL's query."""
+    """The error in one line, without hf_xet's nested prefixes or the signature in a URL's query."""
     line = re.sub(r"(?i)^([\w ]+ error: )+", "", " ".join(str(error).split()))
     return re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", line).rstrip(".")

@@ -23,8 +23,8 @@ BASE_ADVICE = "Give the unquantised checkpoint that the adapter was trained on w
 
 Number = TypeVar("Number", int, float)
 
-# The ending of an adapter's tensor: which tensor of that module it changes, and its part in the change.
-_ENDINGS = {
+# Maps the suffix of an adapter tensor's name to the module's tensor that it changes, and to its role.
+_SUFFIXES = {
     ".lora_A.weight": ("weight", "A"),
     ".lora_B.weight": ("weight", "B"),
     ".lora_embedding_A": ("weight", "table A"),
@@ -143,14 +143,14 @@ class Adapter:
     files: Sequence[Path]
 
     def changes(self, own_name: Callable[[str], str]) -> dict[str, Change]:
-        """By the tensor that each is for. A tensor with no known ending replaces the one of its name."""
+        """The change to each base tensor. An adapter tensor with no known suffix replaces its namesake."""
         changes: dict[str, Change] = {}
         for tensor in list_tensors(self.files):
             name = tensor.name.removeprefix(PEFT_PREFIX)
-            ending = next(filter(name.endswith, _ENDINGS), "")
-            module = name.removesuffix(ending)
+            suffix = next(filter(name.endswith, _SUFFIXES), "")
+            module = name.removesuffix(suffix)
             target, part = (
-                (f"{module}.{_ENDINGS[ending][0]}", _ENDINGS[ending][1]) if ending else (name, "whole")
+                (f"{module}.{_SUFFIXES[suffix][0]}", _SUFFIXES[suffix][1]) if suffix else (name, "whole")
             )
             change = changes.setdefault(own_name(target), self._change(module))
             if (first := change.parts.setdefault(part, tensor)) is not tensor:
@@ -169,7 +169,7 @@ class Adapter:
 
 
 def _for_module(module: str, patterns: Mapping[re.Pattern[str], Number] | None, default: Number) -> Number:
-    """The value of the first pattern that matches the module's last few names."""
+    """The value of the first pattern that matches the end of the module's dotted name."""
     for key, value in (patterns or {}).items():
         if re.fullmatch(rf"(.*\.)?({key.pattern})", module):
             return value

@@ -24,8 +24,8 @@ from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 from foveal.checkpoint.stored import DTYPES, Stored
 from foveal.errors import MediaError, ModelError, explain
 
-_MAX_PICKLE_BYTES = 64 << 20  # a tensor takes about a hundred
-_MAX_LONE_BYTES = 4096
+_MAX_PICKLE_BYTES = 64 << 20  # each tensor takes about a hundred bytes of the pickle
+_MAX_SINGLE_PICKLE_BYTES = 4096
 _STORAGES = {"Float": "F32", "Half": "F16", "BFloat16": "BF16"}
 _INTEGERS: dict[str, Any] = {"Long": np.dtype(np.int64), "Int": np.dtype(np.int32)}
 _NAME_LENGTHS = struct.Struct("<26xHH")  # a zip member's header: the lengths of its name and its extra field
@@ -34,7 +34,7 @@ _NAME_LENGTHS = struct.Struct("<26xHH")  # a zip member's header: the lengths of
 class _View(BaseModel):
     dtype: str
     storage: str
-    offset: NonNegativeInt  # this and the strides count values
+    offset: NonNegativeInt  # the offset and the strides are in elements, not bytes
     shape: tuple[NonNegativeInt, ...]
     strides: tuple[NonNegativeInt, ...]
 
@@ -53,14 +53,14 @@ class _Unpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             case "torch", _ if kind := re.fullmatch(r"(\w+)Storage", name):
                 return _STORAGES.get(kind[1], kind[1])
-        raise _ForeignError(f"{module}.{name}")
+        raise _NotTensorDataError(f"{module}.{name}")
 
     def persistent_load(self, identity: Any) -> Any:
         _, dtype, storage, *_ = identity
         return {"dtype": dtype, "storage": storage}
 
 
-class _ForeignError(Exception):
+class _NotTensorDataError(Exception):
     """The pickle names something that is not tensor data."""
 
 
@@ -78,10 +78,10 @@ def list_pickled(shard: Path) -> list[Stored]:
 
 
 def lone_tensor(data: bytes, name: str) -> NDArray[Any]:
-    """From `torch.save(tensor)`, as vLLM's clients send one."""
+    """Read the single tensor that `torch.save(tensor)` wrote, which is how vLLM's clients send embeddings."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            members, listed = _contents(archive, _MAX_LONE_BYTES)
+            members, listed = _contents(archive, _MAX_SINGLE_PICKLE_BYTES)
             view = _View.model_validate(listed)
             storage = archive.read(members[f"data/{view.storage}"])
         tensor = _viewed(storage, view, (DTYPES | _INTEGERS)[view.dtype])
@@ -105,14 +105,14 @@ def _contents(
     if members["data.pkl"].file_size > most:
         raise ValueError(f"its list of tensors is over {most:,} bytes")
     data = archive.read(members["data.pkl"])
-    # The unpickler makes room for every place up to the one that it is told to fill.
+    # The unpickler grows its memo up to any index that a PUT names, so a huge index would exhaust memory.
     if any("PUT" in step.name and place > len(data) for step, place, _ in pickletools.genops(data)):  # type: ignore[operator]
         raise ValueError("its pickle is malformed")
     return members, _Unpickler(io.BytesIO(data)).load()
 
 
 def _viewed(storage: Any, view: _View, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """NumPy refuses a view that reaches outside its buffer."""
+    """The tensor as a view of `storage`. NumPy refuses a view that reaches outside its buffer."""
     strides = [stride * dtype.itemsize for stride in view.strides]
     return np.ndarray(view.shape, dtype, storage, view.offset * dtype.itemsize, strides)
 
@@ -120,7 +120,7 @@ def _viewed(storage: Any, view: _View, dtype: np.dtype[Any]) -> NDArray[Any]:
 def _read(shard: Path, start: int, size: int, view: _View, rows: slice) -> NDArray[Any]:
     dtype = DTYPES[view.dtype]
     with _explained(shard):
-        storage = np.memmap(shard, np.uint8, "r", start, size)  # for this chunk alone, so its pages go back
+        storage = np.memmap(shard, np.uint8, "r", start, size)  # mapped per chunk, to release its pages
         return _viewed(storage, view, dtype)[rows].copy()
 
 
@@ -128,7 +128,7 @@ def _read(shard: Path, start: int, size: int, view: _View, rows: slice) -> NDArr
 def _explained(shard: Path) -> Iterator[None]:
     try:
         yield
-    except _ForeignError as error:
+    except _NotTensorDataError as error:
         raise ModelError(
             f"{shard} is a pickle that names {error!s:.100}, which is not tensor data. Foveal runs no code "
             "from a checkpoint. If you trust the file, save its weights as safetensors."

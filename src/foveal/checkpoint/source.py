@@ -62,20 +62,22 @@ class Checkpoint:
     revision: str  # a commit, or a fingerprint of a directory's files
     root: Path
     repository: Repository | None = None
-    base: "Checkpoint | None" = None  # of an adapter; it has the weights, and any file that the adapter lacks
-    base_is_chosen: bool = False  # by the user, in place of the one that the adapter names
-    config_section: str | None = None  # the part of config.json that stands for all of it
+    base: "Checkpoint | None" = (
+        None  # an adapter's base model, which supplies the files that the adapter lacks
+    )
+    base_is_chosen: bool = False  # whether the user overrode the base model that the adapter names
+    config_section: str | None = None  # if set, this key of config.json is read as the whole config
 
     def layers(self) -> list["Checkpoint"]:
-        """The adapter's own files, then its base's: for a setting that any of several files can hold."""
+        """The adapter by itself and then its base, in the order in which to look for a setting."""
         return [self] if self.base is None else [replace(self, base=None), self.base]
 
     def file(self, name: str) -> Path | None:
-        """A file, if the checkpoint has it. Any but the small ones is downloaded when it is asked for."""
+        """The path of a file, or None if the checkpoint lacks it. A large file is downloaded on demand."""
         return next((each.root / name for each in (self, self.base) if each and each._has(name)), None)
 
     def identity(self) -> str:
-        """Differs whenever the compiled model could: a snapshot used offline may lack some files."""
+        """A cache key for the compiled model. It covers the file list, as an offline copy may be partial."""
         facts = (self.revision, sorted(self._small_files), self.base and self.base.identity())
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
@@ -115,7 +117,7 @@ class Checkpoint:
         raise ModelError(f"{self.name} has no preprocessor_config.json. Copy it from the base model.")
 
     def own_processor(self, medium: Literal["image", "video"]) -> dict[str, Any]:
-        """As `processor`, but empty where videos only borrow the settings of pictures."""
+        """Like `processor`, but empty for videos if they only inherit the image processor's settings."""
         file = "video_preprocessor_config.json" if medium == "video" else "preprocessor_config.json"
         for layer in self.layers():
             both = layer.settings(_Processors, "processor_config.json")
@@ -125,12 +127,12 @@ class Checkpoint:
         return {}
 
     def needs_base(self) -> bool:
-        """Whether it is an adapter alone. An adapter can also lie among its base's files."""
+        """Whether this is an adapter without base weights. Some checkpoints hold both in one directory."""
         whole = (self.root / _SINGLE).is_file() or self.file(_INDEX)
         return not whole and self.file(ADAPTER_CONFIG) is not None
 
     def is_quantised(self) -> bool:
-        """By the config beside the weights. An adapter's own copy tells only how it was trained."""
+        """Whether the base weights are quantised. An adapter's own config only says how it was trained."""
         return bool(self.layers()[-1].json("config.json").get("quantization_config"))
 
     def lora(self) -> LoraSettings | None:
@@ -138,7 +140,7 @@ class Checkpoint:
         return self.settings(LoraSettings, ADAPTER_CONFIG) if present else None
 
     def adapter(self) -> Adapter | None:
-        """This call downloads its weights."""
+        """The LoRA adapter, if there is one. This downloads its weights."""
         beside_weights = self.base is None and self.file(ADAPTER_CONFIG)
         if beside_weights and not self._first(ADAPTER_WEIGHTS):
             log.warning("%s has %s but no adapter's weights, so none is applied.", self.name, ADAPTER_CONFIG)
@@ -156,13 +158,13 @@ class Checkpoint:
         return Adapter(settings, [self._required(ADAPTER_WEIGHTS, "Save the adapter again"), *beside])
 
     def shards(self) -> list[Path]:
-        """The weight files. This is the call that downloads them."""
+        """The paths of the weight files. This downloads them."""
         if self.base is not None:
             return self.base._shards(f"It is the base of {self.name}. {BASE_ADVICE.rstrip('.')}")
         return self._shards("Save its weights in one of these forms")
 
-    def _shards(self, cure: str) -> list[Path]:
-        first = self._required(_WEIGHTS, cure)
+    def _shards(self, advice: str) -> list[Path]:
+        first = self._required(_WEIGHTS, advice)
         if first.suffix != ".json":
             return [first]
         weight_map = self.json(first.name).get("weight_map")
@@ -172,7 +174,7 @@ class Checkpoint:
         return [self._required([name], f"{first.name} lists it; fetch it again") for name in names]
 
     def tensors_at_hand(self) -> dict[str, tuple[int, ...]]:
-        """The shapes in those files of weights that need no download, with an adapter's whole tensors."""
+        """The shapes of the tensors, an adapter's too, in the weight files that are already on disk."""
         patterns = ("model*.safetensors", "pytorch_model*.bin", *ADAPTER_WEIGHTS)
         files = [path for layer in self.layers() for each in patterns for path in layer.root.glob(each)]
         shapes: dict[str, tuple[int, ...]] = {}
@@ -191,13 +193,13 @@ class Checkpoint:
         return (self.root / name).is_file()
 
     def _first(self, names: Sequence[str]) -> Path | None:
-        """One that is already here wins, since offline the hub cannot be asked for the others."""
+        """The first of `names` that exists. Files on disk come first, as the hub may be out of reach."""
         here = (name for name in names if Path(name).name == name and (self.root / name).is_file())
         return next((self.root / name for name in chain(here, filter(self._has, names))), None)
 
-    def _required(self, names: Sequence[str], cure: str) -> Path:
+    def _required(self, names: Sequence[str], advice: str) -> Path:
         if (path := self._first(names)) is None:
-            raise ModelError(f"{self.name} has no {' or '.join(names)}. {cure}.")
+            raise ModelError(f"{self.name} has no {' or '.join(names)}. {advice}.")
         return path
 
     @cached_property
@@ -215,7 +217,7 @@ def locate(
     offline: bool = False,
     base: str | os.PathLike[str] | None = None,
 ) -> Checkpoint:
-    """`base` takes the place of the base model that an adapter names."""
+    """Find a checkpoint, and its base model if it is an adapter. `base` overrides the one that it names."""
     checkpoint = find_alone(source, revision, token, offline)
     if checkpoint.needs_base() and (settings := checkpoint.lora()):
         chosen = None if base is None else os.fspath(base)
@@ -257,7 +259,7 @@ def _with_base(
 
 
 def find_alone(source: str | Path, revision: str | None, token: str | None, offline: bool) -> Checkpoint:
-    """As `locate`, but an adapter comes without its base."""
+    """Like `locate`, but without looking for an adapter's base model."""
     path = user_path(source)
     if is_file(path):
         raise ModelError(f"{source} is a file. Give the checkpoint's directory, or a hub id.")
@@ -274,7 +276,7 @@ def find_alone(source: str | Path, revision: str | None, token: str | None, offl
 
 
 def _fingerprint(root: Path) -> str:
-    """Changes whenever a file that the compiler reads is written, added or removed."""
+    """A hash that changes whenever a file that the compiler reads is written, added or removed."""
     digest = hashlib.sha256()
     for path in sorted(root.iterdir()):
         named = path.name in (*_SMALL_FILES, *_WEIGHTS, *_VOCABULARIES)

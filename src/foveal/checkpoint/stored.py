@@ -26,7 +26,7 @@ class Stored:
     shard: Path
     shape: tuple[int, ...]
     dtype: str
-    read: Callable[[slice], NDArray[Any]]  # a copy of those rows
+    read: Callable[[slice], NDArray[Any]]  # returns a copy of the given rows
 
     def weight(self, shape: tuple[int, ...]) -> Weight:
         """The tensor, which must have the shape that the config gives it."""

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, by the names that its family uses, and all accounted for."""
+"""A checkpoint's tensors under the names that its family uses, with a check that none goes unused."""
 
 import hashlib
 import math
@@ -35,17 +35,17 @@ class Tensors:
 
     @property
     def parameters(self) -> int:
-        """Of the tensors taken so far."""
+        """The number of parameters in the tensors taken so far."""
         return sum(map(math.prod, self._taken.values()))
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._stored[name].shape if name in self._stored else None
 
     def take(self, name: str, *shape: int, tied_to: str | None = None) -> Weight:
-        """Claim a tensor, which must have this shape. One that is tied has the stored values of another."""
+        """Mark a tensor as used and return it. It must have `shape`. With `tied_to`, that tensor is read."""
         source = tied_to or name
         if source not in self._stored and source in self._changes and "whole" in self._changes[source].parts:
-            self._stored[source] = self._changes[source].parts["whole"]  # a layer that the adapter brings
+            self._stored[source] = self._changes[source].parts["whole"]  # a layer that the adapter adds
         weight = self._read(source, shape)
         self._taken[source] = shape
         if name not in self._changes and self._adapter and self._adapter.settings.ensure_weight_tying:
@@ -58,7 +58,7 @@ class Tensors:
         self._skipped.add(name)
 
     def skip_taken(self) -> None:
-        """Leave out the tensors that were taken so far, once a sketch has shown what they are for."""
+        """Mark all tensors taken so far as skipped, such as the vision encoder's in a text-only export."""
         self._skipped.update(self._taken)
         self._taken.clear()
 
@@ -69,13 +69,13 @@ class Tensors:
                 "config.json describes has no place for it. Check that config.json belongs to these weights."
             )
         if left := self._changes.keys() - self._applied:
-            homeless = [tensor for name in left for tensor in self._changes[name].parts.values()]
+            unused = [tensor for name in left for tensor in self._changes[name].parts.values()]
             raise ModelError(
-                f"The adapter's tensor {_first_of(homeless)} has no place in the base model. {BASE_ADVICE}"
+                f"The adapter's tensor {_first_of(unused)} has no place in the base model. {BASE_ADVICE}"
             )
 
     def fingerprint(self) -> str:
-        """Names the weights by their content, wherever they lie and however they are sharded or spelt."""
+        """A hash of the weights' content. It does not depend on their path, sharding or tensor names."""
         digest = hashlib.sha256()
         for name in sorted(self._taken):
             digest.update(self._stored[name].digest())
@@ -86,11 +86,12 @@ class Tensors:
     def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
         if name not in self._stored:
             raise ModelError(
-                f"The tensor {self._spelt(name)} is missing. Check that config.json belongs to these weights."
+                f"The tensor {self._stored_name(name)} is missing. "
+                "Check that config.json belongs to these weights."
             )
         return self._stored[name].weight(shape)
 
-    def _spelt(self, name: str) -> str:
+    def _stored_name(self, name: str) -> str:
         """`name` as this checkpoint would spell it."""
         for theirs, own in self._naming.prefixes.items():
             others = (each.name == theirs + key.removeprefix(own) for key, each in self._stored.items())
@@ -100,7 +101,7 @@ class Tensors:
 
 
 class AssumedTensors(Tensors):
-    """Has whatever is asked of it, with no values: enough to size a model that is not downloaded."""
+    """Pretends to hold any tensor, without values, to size a model whose weights are not downloaded."""
 
     def __init__(self) -> None:
         super().__init__([])

@@ -45,7 +45,7 @@ def from_tiktoken(text: str, name: object) -> Any:
 
 
 def _last_merge(token: str, ranks: Mapping[str, int]) -> tuple[str, str] | None:
-    """tiktoken joins the neighbours whose union has the lowest rank, so a token forms from one pair."""
+    """The pair that BPE merges last to form `token`. tiktoken always merges the pair of lowest rank."""
     parts = list(token)
     while len(parts) > 2:
         rank, at = min((ranks.get(parts[at] + parts[at + 1], len(ranks)), at) for at in range(len(parts) - 1))

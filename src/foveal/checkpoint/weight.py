@@ -19,11 +19,11 @@ class Weight:
     chunks: Callable[[], Iterator[Floats]]
 
     def map(self, change: Callable[[Floats], Floats], shape: tuple[int, ...] | None = None) -> "Weight":
-        """`change` applied to each chunk. If that gives another shape, state it."""
+        """Apply `change` to each chunk. Pass `shape` if the result has a different shape."""
         return Weight(self.name, shape or self.shape, lambda: map(change, self.chunks()))
 
     def map_rows(self, change: Callable[[Floats, slice], Floats]) -> "Weight":
-        """As `map`, for a change that needs to know which rows it has."""
+        """Like `map`, but `change` also gets the slice of rows that the chunk covers."""
 
         def chunks() -> Iterator[Floats]:
             start = 0

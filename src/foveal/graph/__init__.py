@@ -1,1 +1,1 @@
-"""Checked graph building, and quantisation."""
+"""Builds ONNX graphs, quantises their weights, and fuses their nodes for the CPU kernels."""

@@ -1,4 +1,4 @@
-"""Builds one ONNX graph. It plans where each weight goes in its data file, and reads none."""
+"""Builds one ONNX graph. It plans where each weight goes in the data file, without reading any weight."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -29,10 +29,10 @@ _SETTING_OF_AXIS = {"patches": "rows", "frames": "rows", "features": "tokens", "
 
 
 class Graph:
-    """Until its `pending` weights are written, it is only a sketch.
+    """An ONNX graph under construction. It cannot run until its `pending` weights have been written.
 
-    A static graph has `settings`: they give its named axes their sizes, and layers add to them what the
-    host must compute. A `wide` one stores weights as its form does, and has f32 activations.
+    A static (fixed-shape) graph has `settings`. They give the sizes of its named axes, and layers add to
+    them whatever the host must compute. A `wide` graph has f32 activations, even if its weights are f16.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Graph:
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
 
     def size(self, axis: str) -> int:
-        """Of a static graph's axis."""
+        """The size of a named axis in a static graph."""
         return int(self.settings[_SETTING_OF_AXIS.get(axis, axis)])
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
@@ -95,7 +95,7 @@ class Graph:
         return self.op("Cast", x, to=_onnx_type(dtype).value)
 
     def reshape(self, x: Value, *shape: int) -> Value:
-        """A 0 keeps that axis as it is, and a -1 takes what is left."""
+        """Reshape as ONNX does: a 0 keeps that axis's size, and a -1 is inferred."""
         return self.op("Reshape", x, self.constant(shape, np.int64))
 
     def split(self, x: Value, *widths: int) -> Sequence[Value]:
@@ -118,7 +118,7 @@ class Graph:
     def store(
         self, chunks: Iterable[Sequence[NDArray[Any]]], *forms: tuple[str, Sequence[int], DTypeLike]
     ) -> list[Value]:
-        """An initializer for each name, shape and type. Each of `chunks` has the next piece of every one."""
+        """Add an initializer for each (name, shape, dtype). Each item of `chunks` has a piece of each."""
         file, places, values = self._data, [], []
         for name, shape, dtype in forms:
             places.append(
@@ -131,7 +131,7 @@ class Graph:
         return values
 
     def floats(self, weight: Weight, dtype: DTypeLike | None = None) -> Value:
-        """A weight stored unquantised: as `dtype`, or else so that it fits the activations."""
+        """Store a weight unquantised. Without a `dtype`, the result has the type of the activations."""
         kind = self.stored if dtype is None else np.dtype(dtype)
 
         def chunks() -> Iterator[list[NDArray[Any]]]:
@@ -142,6 +142,7 @@ class Graph:
         return self.widened(value) if dtype is None else value
 
     def widened(self, stored: Value) -> Value:
+        """Cast a stored weight to the type of the activations, if that differs."""
         return stored if self.stored == self.dtype else self.cast(stored, self.dtype)
 
     def parameter(self, name: str, *shape: int) -> Value:
@@ -154,16 +155,17 @@ class Graph:
             self._graph.register_initializer(value)
 
     def explain(self, value: Value, advice: str) -> None:
-        """If the node that makes `value` fails, ONNX Runtime's message quotes its name."""
+        """Name the node that makes `value` after `advice`, so ONNX Runtime quotes that if the node fails."""
         node = value.producer()
         assert node is not None
         node.name = advice
 
     def offer(self, shortcut: Shortcut) -> None:
+        """Record that one of the CPU kernels could replace the nodes that were just added."""
         self._shortcuts.append(shortcut)
 
     def save(self) -> None:
-        """The portable graph, and beside it the one for Foveal's CPU kernels, if they can run it."""
+        """Save the portable graph, and beside it a fused one if Foveal's CPU kernels can run it."""
         model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="foveal")
         ir.save(model, self.path)
         if self.form != "cuda" and self._shortcuts and fuse(model, self._shortcuts):

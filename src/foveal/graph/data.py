@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-_MOST_THREADS = 4  # each takes memory for its chunk
+_MAX_THREADS = 4  # each takes memory for its chunk
 
 
 @dataclass(frozen=True)
 class Place:
+    """Where a tensor lies in the data file."""
+
     name: str
     shape: Sequence[int]
     dtype: np.dtype[Any]
@@ -53,13 +55,13 @@ class Pending:
 
 @contextmanager
 def writing_all(pending: Sequence[Pending], wrote: Callable[[int], object]) -> Iterator[None]:
-    """They are written while the block runs, and are whole when it ends."""
+    """Write the tensors on background threads while the block runs, and wait for them when it ends."""
     ended = threading.Event()
     errors: list[BaseException] = []
     # The largest go first, so that none is left to one thread at the end.
     ordered = iter(sorted(pending, key=lambda each: each.places[0].length, reverse=True))
 
-    def go_on(count: int) -> None:
+    def report_unless_ended(count: int) -> None:
         if ended.is_set():
             raise InterruptedError
         wrote(count)
@@ -67,7 +69,7 @@ def writing_all(pending: Sequence[Pending], wrote: Callable[[int], object]) -> I
     def work() -> None:
         try:
             while not ended.is_set() and (each := next(ordered, None)):
-                each.write(go_on)
+                each.write(report_unless_ended)
         except BaseException as error:
             errors.append(error)
             ended.set()
@@ -76,9 +78,9 @@ def writing_all(pending: Sequence[Pending], wrote: Callable[[int], object]) -> I
         file.touch()
     # These are plain threads, because a ThreadPoolExecutor refuses work once the main thread has returned.
     threads: list[threading.Thread] = []
-    with threadpool_limits(1, "blas"):  # its own threads would spin on the same cores
+    with threadpool_limits(1, "blas"):  # BLAS's own threads would compete for the same cores
         try:
-            for _ in range(min(os.cpu_count() or 1, _MOST_THREADS)):
+            for _ in range(min(os.cpu_count() or 1, _MAX_THREADS)):
                 (thread := threading.Thread(target=work, name="foveal-weights")).start()
                 threads.append(thread)
             yield

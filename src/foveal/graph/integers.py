@@ -1,4 +1,4 @@
-"""Arithmetic on a graph's int64 values, written as Python's."""
+"""Arithmetic on a graph's int64 values, written with Python's operators."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from foveal.graph.builder import Graph, Value
 
 @dataclass(frozen=True)
 class Integers:
-    """None of them is negative where it is divided, so ONNX's division is Python's."""
+    """An int64 tensor in a graph. Divide only values that are not negative, as ONNX rounds towards zero."""
 
     g: Graph
     value: Value
@@ -44,7 +44,7 @@ class Integers:
         return self.op("Gather", index)
 
     def range(self) -> "Integers":
-        """From 0 up to this scalar."""
+        """The integers from 0 up to this scalar, excluding it."""
         zero, one = (self.g.constant(each, np.int64) for each in (0, 1))
         return Integers(self.g, self.g.op("Range", zero, self.value, one))
 
@@ -60,10 +60,10 @@ def sizes(g: Graph, x: Value) -> Integers:
 
 
 def length(g: Graph, x: Value, axis: str) -> Count:
-    """Of an input's first axis, which has that name."""
+    """The length of the first axis of the input `x`. `axis` is that axis's name."""
     return g.size(axis) if g.static else sizes(g, x)[0]
 
 
 def vector(g: Graph, count: Count) -> Value:
-    """Shaped [1]."""
+    """`count` as a tensor of shape [1]."""
     return g.constant([count], np.int64) if isinstance(count, int) else count.reshape(1)

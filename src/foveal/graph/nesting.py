@@ -1,4 +1,4 @@
-"""A saved graph as a part of another. Both read the same file of weights."""
+"""Embeds a saved graph in another. Both read the same file of weights."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from foveal.graph.builder import Graph, Value
 
 
 def inline(g: Graph, saved: Path, feeds: Mapping[str, Value]) -> dict[str, Value]:
-    """Its outputs, by name. `feeds` may hold more than it takes."""
+    """Copy the saved graph into `g`, and return its outputs by name. Unused `feeds` are ignored."""
     inner = _opened(saved, feeds)
     outputs = dict(zip(_names(inner.outputs), inner.outputs, strict=True))
     nodes, weights = list(inner), list(inner.initializers.values())
@@ -21,7 +21,7 @@ def inline(g: Graph, saved: Path, feeds: Mapping[str, Value]) -> dict[str, Value
 
 
 def scan(g: Graph, saved: Path, feeds: Mapping[str, Value], over: str) -> Value:
-    """Runs it once for each row of `feeds[over]`, and stacks its one output."""
+    """Run the saved graph once for each row of `feeds[over]`, and stack its single output."""
     inner = _opened(saved, feeds, kept=over)
     return g.op("Scan", feeds[over], body=inner, num_scan_inputs=1)
 

@@ -19,7 +19,7 @@ class Op:
     - an `Op`, for the node that makes it;
     - an array, for a constant with those values;
     - a function that accepts or rejects it, and is called only if it is present;
-    - or else the very value that it must be.
+    - or else the exact value that it must have.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Rows of float weights to integers and scales. No calibration data is needed."""
+"""Quantises rows of float weights to integers and scales. No calibration data is needed."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -8,60 +8,62 @@ from numpy.typing import NDArray
 
 from foveal.checkpoint.weight import Floats
 
-_AT_ONCE = 1 << 16  # values, so that every pass over them stays in the CPU's cache
-# Where a block's peak may fall among the 4-bit codes, which end at -8. More trials gain under 2%.
+_CHUNK_VALUES = 1 << 16  # values, so that every pass over them stays in the CPU's cache
+# The 4-bit codes to try for a block's largest value. The lowest real code is -8. More trials gain under 2%.
 _PEAK_CODES = (-8, -7.3, -8.7)
 
 
 def to_blocks(rows: Floats, bits: int, block: int) -> tuple[NDArray[np.uint8], Floats]:
-    """MatMulNBits' layout: unsigned codes [rows, blocks, bytes], and scales [rows, blocks]."""
+    """Quantise in MatMulNBits' layout: unsigned codes [rows, blocks, bytes], and scales [rows, blocks]."""
     half = 1 << (bits - 1)
     blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(-1, block)
     codes, scales = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), np.float32)
-    for start in range(0, len(blocks), _AT_ONCE // block):
-        some = slice(start, start + _AT_ONCE // block)
+    for start in range(0, len(blocks), _CHUNK_VALUES // block):
+        some = slice(start, start + _CHUNK_VALUES // block)
         columns = np.ascontiguousarray(blocks[some].T)  # NumPy is slow to reduce a short last axis
         high, low = columns.max(axis=0), columns.min(axis=0)
         # The codes reach one further below zero than above, so the sign of the scale puts the peak there.
         peaks = np.where(high > -low, high, low)
-        shares = np.asarray(columns / np.where(peaks == 0, np.float32(1), peaks), np.float32)
-        levels, steps = _searched(shares) if bits == 4 else (_levels(shares, -half, half), -1 / half)
+        normalised = np.asarray(columns / np.where(peaks == 0, np.float32(1), peaks), np.float32)
+        levels, steps = (
+            _best_int4_fit(normalised) if bits == 4 else (_levels(normalised, -half, half), -1 / half)
+        )
         codes[some], scales[some] = (levels + half).astype(np.uint8).T, peaks * steps
     packed = np.asarray(codes[:, 0::2] | (codes[:, 1::2] << 4) if bits == 4 else codes, np.uint8)
     return packed.reshape(len(rows), -1, block * bits // 8), scales.reshape(len(rows), -1)
 
 
-def _levels(shares: Floats, peak_code: float | Floats, half: int) -> Floats:
-    return np.asarray(np.rint(shares * peak_code).clip(-half, half - 1))
+def _levels(normalised: Floats, peak_code: float | Floats, half: int) -> Floats:
+    return np.asarray(np.rint(normalised * peak_code).clip(-half, half - 1))
 
 
-def _searched(shares: Floats) -> tuple[Floats, Floats]:
-    """For each column, the 4-bit levels and the step with the least squared error, and none over a step."""
+def _best_int4_fit(normalised: Floats) -> tuple[Floats, Floats]:
+    """For each column, the 4-bit levels and step with the least squared error. No error exceeds one step."""
     steps, fits = [], []
     for code in _PEAK_CODES:
-        levels = _levels(shares, code, 8)
-        overlap = np.einsum("ij,ij->j", shares, levels)
+        levels = _levels(normalised, code, 8)
+        overlap = np.einsum("ij,ij->j", normalised, levels)
         steps.append(overlap / np.maximum(np.einsum("ij,ij->j", levels, levels), 1))  # by least squares
         fits.append(overlap * steps[-1])
     best = np.argmax(fits, axis=0)
-    levels, step = _levels(shares, np.array(_PEAK_CODES, np.float32)[best], 8), np.choose(best, steps)
+    levels, step = _levels(normalised, np.array(_PEAK_CODES, np.float32)[best], 8), np.choose(best, steps)
     # In one block of 500 the best fit clips the value opposite the peak by more. Plain rounding never does.
-    clipped = np.abs(levels * step - shares).max(axis=0) > np.abs(step)
-    levels[:, clipped], step[clipped] = _levels(shares[:, clipped], -8, 8), -1 / 8
+    clipped = np.abs(levels * step - normalised).max(axis=0) > np.abs(step)
+    levels[:, clipped], step[clipped] = _levels(normalised[:, clipped], -8, 8), -1 / 8
     return levels, step
 
 
 def to_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """Signed bytes, and one scale a row."""
+    """Quantise to int8, with one scale for each row."""
     scales = np.abs(rows).max(axis=-1) / np.float32(127)
     return _divide(rows, scales).astype(np.int8), scales
 
 
 def to_unsaturating_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """As `to_rows`, for an integer product that is exact on every CPU.
+    """Like `to_rows`, for an integer product that is exact on every CPU.
 
     Without VNNI, x86 adds each pair of neighbouring byte products into 16 bits, and clips the sum.
-    An activation is at most 255, so nothing clips while the two weights sum to at most 128 in size.
+    An activation is at most 255, so nothing clips while the two weights sum to at most ±128.
     That costs about half a bit, where 7-bit weights would cost a whole one.
     """
     pairs = np.abs(rows[:, 0:-1:2] + rows[:, 1::2]).max(axis=-1, initial=0)
@@ -70,12 +72,12 @@ def to_unsaturating_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
 
 
 def column_balance(chunks: Iterable[Floats]) -> Floats:
-    """The square root of each column's size, relative to the median, and held within a factor of 8."""
+    """The square root of each column's norm, relative to the median, and clipped to a factor of 8."""
     return _balance(_column_squares(chunks))
 
 
 def inner_balance(gate_up: Iterable[Floats], down: Iterable[Floats]) -> Floats:
-    """As `column_balance` for a gated MLP's last layer, and lower where a channel's values will be large.
+    """Like `column_balance` for a gated MLP's last layer, and lower where a channel's values will be large.
 
     A few channels carry values thousands of times the rest. Their gate and up rows are the largest too.
     """

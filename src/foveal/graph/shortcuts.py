@@ -12,7 +12,7 @@ from foveal.graph.quantize import hadamard
 
 @dataclass(frozen=True)
 class Shortcut:
-    """One of the kernels, which gives `result` in place of the stock nodes that lead to it."""
+    """A CPU kernel that can compute `result` in place of the stock nodes that lead to it."""
 
     result: ir.Value
     kind: str
@@ -37,7 +37,7 @@ def _block_product(shortcut: Shortcut) -> list[Op]:
 
 
 def _row_product(shortcut: Shortcut) -> list[Op]:
-    """The input has one scale in the first form, and a scale for each row in the second."""
+    """Two stock forms match: one with a single scale for the input, and one with a scale for each row."""
     _, codes, scales, bias = shortcut.inputs
     x, width = _rotated(shortcut)
     last, zero_point = np.array([-1]), np.array(128)

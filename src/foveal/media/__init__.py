@@ -1,1 +1,1 @@
-"""Files and bytes to upright RGB pictures and frames, and media that a model has encoded."""
+"""Decodes images, videos and PDFs to upright RGB pixels, and stores media that a model has encoded."""

@@ -1,4 +1,4 @@
-"""An animated GIF, WebP, PNG or AVIF as a video."""
+"""Opens an animated GIF, WebP, PNG or AVIF as a video."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -16,12 +16,12 @@ from foveal.media.picture_formats import open_bytes, opened
 from foveal.media.videos import MAX_FRAMES, Timeline, Video, check_frames
 from foveal.notices import warn
 
-_SHORTEST_MS, _USUAL_MS = 10, 100  # browsers show a frame that states no more than the first for the second
+_SHORTEST_MS, _USUAL_MS = 10, 100  # browsers show a frame of 10 ms or less for 100 ms
 
 
 def from_animation(data: bytes, name: str) -> Video:
     lengths, count = list[float](), 0
-    with suppress(MediaError), opened(data, name) as image:  # one that is cut may not say
+    with suppress(MediaError), opened(data, name) as image:  # counting can fail on a truncated file
         count = getattr(image, "n_frames", 1)
     check_frames(count, name)
     try:
@@ -30,7 +30,7 @@ def from_animation(data: bytes, name: str) -> Video:
             for frame in islice(ImageSequence.Iterator(image), MAX_FRAMES + 1):
                 check_cancelled()
                 check_size(frame.size, name)  # a GIF's later frame can enlarge it
-                frame.load()  # some state their length only then
+                frame.load()  # some formats give a frame's duration only once it is loaded
                 stated = frame.info.get("duration") or 0
                 lengths.append((stated if stated > _SHORTEST_MS else _USUAL_MS) / 1000)
     except MediaError:

@@ -1,4 +1,4 @@
-"""From stored pixels to what a viewer shows: upright 8-bit sRGB on white, with square pixels."""
+"""Converts stored pixels to what a viewer shows: upright 8-bit sRGB on white, with square pixels."""
 
 import struct
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ _ZERO_IS_WHITE = 0
 
 @dataclass(frozen=True)
 class Appearance:
-    """What a picture's header says about showing it."""
+    """How an image's header says that it should be displayed."""
 
     size: Size  # as it is shown
     rotation: Image.Transpose | None
@@ -41,7 +41,7 @@ class Appearance:
 
     @classmethod
     def of(cls, image: Image.Image, name: str) -> "Appearance":
-        """This decodes nothing. It refuses what cannot be shown, and warns of metadata that it cannot use."""
+        """Read the header only. Refuse an image that cannot be shown, and warn about unusable metadata."""
         check_size(image.size, name)
         if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
             raise UnsupportedPictureError.of(name, "signed or 32-bit values have no fixed range")
@@ -57,11 +57,11 @@ class Appearance:
         check_size(size, name)
         if Tag.Orientation not in exif and len(image.info.get("xmp") or "") == MAX_METADATA_BYTES:
             warn(f"{name} has over {MAX_METADATA_BYTES >> 20} MB of XMP. Any rotation after that is ignored.")
-        rotation = None if is_tiff else TO_UPRIGHT.get(orientation)  # Pillow turns a TIFF as it loads it
+        rotation = None if is_tiff else TO_UPRIGHT.get(orientation)  # Pillow rotates a TIFF on load
         return cls(size, rotation, aspect != 1, conversion_for(image, name))
 
     def render(self, image: Image.Image, *, consume: bool = False) -> Image.Image:
-        """With `consume`, the result may reuse the memory of `image`, which is closed."""
+        """The image as displayed. With `consume`, `image` is closed and the result may reuse its memory."""
         image.load()
         shown = _srgb_on_white(image, self.conversion, consume)
         shown.info = {}  # otherwise the orientation and the profile could be applied a second time
@@ -73,7 +73,7 @@ class Appearance:
 
 
 def upright_rgb(image: Image.Image, name: str = "The picture") -> Image.Image:
-    """A new image, which shares nothing with the one given."""
+    """An upright 8-bit sRGB copy of `image`, on a white background."""
     if not isinstance(image, TiffImageFile):  # loading a TIFF removes the tag that says how it was stored
         image.load()  # a PNG can have EXIF after its pixels
     return Appearance.of(image, name).render(image)
@@ -102,7 +102,7 @@ def _srgb_on_white(image: Image.Image, conversion: Conversion | None, consume: b
     else:
         colours = image.convert(mode)
     rgb = conversion.apply(colours) if conversion else colours
-    if image.has_transparency_data:  # after the conversion, so that the ground is pure white
+    if image.has_transparency_data:  # after the conversion, so that the background is pure white
         for box in strips(image):
             strip = rgb.crop(box)
             strip.putalpha(image.crop(box).convert("RGBA").getchannel("A"))
@@ -113,7 +113,7 @@ def _srgb_on_white(image: Image.Image, conversion: Conversion | None, consume: b
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip deeper grey, and heed neither a TIFF's tags nor a level that is transparent."""
+    """Scale deep greyscale to 8 bits. Pillow would clip it, and ignore TIFF tags and a transparent level."""
     tags = image.tag_v2 if isinstance(image, TiffImageFile) else dict[int, Any]()
     bits, *_ = tags.get(Tag.BitsPerSample, (16,))
     result = Image.new("L", image.size)

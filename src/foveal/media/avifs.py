@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-_MOST_PROPERTIES = 1 << 15  # an item names its properties by a 15-bit index
+_MAX_PROPERTIES = 1 << 15  # an item refers to its properties by a 15-bit index
 
 
 def display_info(data: bytes) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def _main_properties(file: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     meta = _child(file, b"meta")[4:]
     main_item = int.from_bytes(_child(meta, b"pitm")[4:])
     holder = _child(meta, b"iprp")
-    properties = list(islice(_boxes(_child(holder, b"ipco")), _MOST_PROPERTIES))
+    properties = list(islice(_boxes(_child(holder, b"ipco")), _MAX_PROPERTIES))
     links = _child(holder, b"ipma")
     item_bytes, index_bytes = 4 if links[0] else 2, 2 if links[3] & 1 else 1
     at = 8

@@ -29,15 +29,9 @@ _SIGNATURES = re.compile(
 )
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
 _SENSOR_PHOTOMETRICS = (32803, 34892)  # a colour filter array, and linear sensor values
-_SENSOR_COMPRESSIONS = (
-    32767,
-    32769,
-    32770,
-    34713,
-    65000,
-    65535,
-)  # Sony, Epson, Samsung, Nikon, Kodak, Pentax
-_MOST_DIRECTORIES = 8  # cameras put the sensor's data in one of the first few
+# The compression codes of Sony, Epson, Samsung, Nikon, Kodak and Pentax.
+_SENSOR_COMPRESSIONS = (32767, 32769, 32770, 34713, 65000, 65535)
+_MAX_DIRECTORIES = 8  # cameras put the sensor's data in one of the first few
 
 
 def refuse_file(file: BinaryIO, name: str) -> None:
@@ -52,7 +46,7 @@ def refuse_file(file: BinaryIO, name: str) -> None:
 
 
 def refuse_tags(tags: Mapping[int, Any], name: str) -> None:
-    """Refuse a TIFF directory that holds sensor data, or a thumbnail with the real picture beneath it."""
+    """Refuse a TIFF directory that holds sensor data, or a thumbnail whose real image is in a SubIFD."""
     if (
         Tag.DNGVersion in tags
         or tags.get(Tag.PhotometricInterpretation) in _SENSOR_PHOTOMETRICS
@@ -64,7 +58,7 @@ def refuse_tags(tags: Mapping[int, Any], name: str) -> None:
 
 def _directories(file: BinaryIO, header: bytes) -> Iterator[ImageFileDirectory_v2]:
     waiting = [ImageFileDirectory_v2(header).next]
-    for _ in range(_MOST_DIRECTORIES):
+    for _ in range(_MAX_DIRECTORIES):
         if not waiting or not (offset := waiting.pop(0)):
             return
         file.seek(offset)

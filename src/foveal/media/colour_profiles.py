@@ -1,4 +1,4 @@
-"""Choosing the conversion to sRGB that a picture's ICC profile or colour tags ask for."""
+"""Chooses the conversion to sRGB that a picture's ICC profile or colour tags ask for."""
 
 import io
 import struct
@@ -26,17 +26,17 @@ class Conversion(NamedTuple):
 
 
 class _UnusableError(Exception):
-    """Its text says what is wrong with the picture's description of its colours."""
+    """The image's colour metadata cannot be used. The message says what is wrong with it."""
 
 
 def conversion_for(image: Image.Image, name: str) -> Conversion | None:
-    """None if the picture is sRGB already, or if its description cannot be used, which gives a warning."""
+    """The conversion to sRGB, or None if none is needed. Unusable metadata also gives None, and a warning."""
     info: Mapping[Any, Any] = image.info
     if isinstance(image, TiffImageFile) and ICCPROFILE not in image.tag_v2:
         return None  # its `info` keeps the profile of an earlier page
     profile, codes = info.get("icc_profile"), _stated_codes(info)
     try:
-        # The codes win in a PNG. In AVIF and HEIF the profile does, but it cannot describe HDR.
+        # CICP codes override the profile in a PNG. In AVIF and HEIF they do so only for HDR.
         if codes and (not profile or image.format == "PNG" or codes[1] in HDR_TRANSFERS):
             return _of_codes(*codes)
         if profile and isinstance(profile, bytes):

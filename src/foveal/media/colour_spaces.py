@@ -42,8 +42,8 @@ HDR_TRANSFERS = (16, 18)
 
 _REFERENCE_WHITE_NITS = 203  # the white of paper in HDR, by ITU-R BT.2408
 _PQ_PEAK_NITS, _HLG_PEAK_NITS, _HLG_SYSTEM_GAMMA = 10_000, 1000, 1.2
-_KNEE = 0.75  # tone mapping leaves light below this share of white as it is
-_PEAK_PATCH = 8  # pixels to a side
+_KNEE = 0.75  # tone mapping leaves light below this fraction of white as it is
+_PEAK_PATCH = 8  # the side, in pixels, of the patches in which the peak brightness is measured
 _LINEAR_STEPS = 65535
 _BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
 
@@ -63,7 +63,7 @@ class ColourSpace:
 
         def displayed(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:  # [..., 3], where 1 is white
             light = light_of_level[pixels]
-            if self.transfer == "HLG":  # it holds the scene's light, which a display gives more contrast
+            if self.transfer == "HLG":  # HLG stores scene light, so apply the display's system gamma
                 gain = (light @ luminance)[..., None] ** (_HLG_SYSTEM_GAMMA - 1)
                 light *= gain * (_HLG_PEAK_NITS / _REFERENCE_WHITE_NITS)
             return light
@@ -81,7 +81,7 @@ class ColourSpace:
 
 
 def matrix_to_srgb(primaries: Chromaticities) -> NDArray[np.float64]:
-    """For linear light. The source's white becomes sRGB's, by the Bradford adaptation."""
+    """The matrix from linear RGB with these primaries to linear sRGB, with Bradford white adaptation."""
     source, target = _BRADFORD @ _to_xyz(primaries), _BRADFORD @ _to_xyz(SRGB)
     adapted = source * (target.sum(axis=1) / source.sum(axis=1))[:, None]
     return np.linalg.solve(target, adapted).astype(np.float64)
@@ -95,13 +95,13 @@ def _to_xyz(primaries: Chromaticities) -> NDArray[np.float64]:
 
 
 def _to_light(signal: NDArray[np.float64], transfer: Transfer) -> NDArray[np.float64]:
-    """The constants are those of IEC 61966-2-1 and ITU-R BT.2100."""
+    """Convert encoded values to linear light, as in IEC 61966-2-1 and ITU-R BT.2100."""
     if transfer == "sRGB":
         return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
     if transfer == "PQ":
         root = signal ** (32 / 2523)
-        share = (np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
-        return np.asarray(share * _PQ_PEAK_NITS / _REFERENCE_WHITE_NITS)
+        fraction = (np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
+        return np.asarray(fraction * _PQ_PEAK_NITS / _REFERENCE_WHITE_NITS)
     if transfer == "HLG":
         bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
         return np.where(signal <= 0.5, signal**2 / 3, bright)

@@ -19,7 +19,7 @@ MAX_PAGES = 100_000
 
 
 class _PictureFile:
-    """Only a TIFF has several pages. Of an animation, this is the first frame."""
+    """An image file as a document. Only a TIFF has several pages, and an animation gives its first frame."""
 
     def __init__(self, data: bytes, name: str) -> None:
         self._data, self.name = data, name
@@ -46,7 +46,7 @@ class _PictureFile:
 @dataclass(frozen=True)
 class Document:
     _file: Pdf | _PictureFile
-    warnings: tuple[str, ...] = ()  # those that were given while it was opened
+    warnings: tuple[str, ...] = ()  # raised while the file was being opened
 
     def __post_init__(self) -> None:
         if self.count > MAX_PAGES:
@@ -58,15 +58,15 @@ class Document:
 
     @property
     def digest(self) -> str:
-        """Of the file."""
+        """The SHA-256 of the file."""
         return self._file.digest
 
     def page(self, index: int) -> Picture:
-        """From 0."""
+        """The page at `index`, which counts from 0."""
         return self._pages([index])[0]
 
     def chosen(self, paging: Paging) -> list[Picture]:
-        """The thumbnails that a TIFF keeps among its pages come only if each is named."""
+        """The pages that `paging` selects. A TIFF's thumbnail is included only if it is named by itself."""
         indices = paging.indices(self.count, self._file.name)
         unwanted = self._file.previews - {first - 1 for first, last in paging.pages or () if first == last}
         return self._pages([each for each in indices if each not in unwanted] or indices)
@@ -82,7 +82,10 @@ class Document:
 
 
 def is_document(path: Path) -> bool:
-    """Beyond doubt, for a file whose name does not say so. An archive can hold a PDF's first bytes."""
+    """Whether the content is clearly a PDF or an image, whatever the file's name.
+
+    A PDF's signature must come first, because an archive can contain one near its start.
+    """
     try:
         if not path.is_file():
             return False
@@ -95,7 +98,7 @@ def is_document(path: Path) -> bool:
 
 
 def open_document(path: Path, name: str) -> Document:
-    """A picture is a document of one page."""
+    """Open a PDF or an image. An ordinary image is a document of one page."""
     if (document := document_in(path, name, formats=pictures.FORMATS)) is None:
         raise MediaError(f"{name} is not a PDF or a picture that Foveal can read, or it is cut short.")
     return document
@@ -104,9 +107,9 @@ def open_document(path: Path, name: str) -> Document:
 def document_in(
     source: Source, name: str, password: str | None = None, formats: Sequence[str] = ("TIFF",)
 ) -> Document | None:
-    """If it is a PDF, or a picture in one of `formats`."""
+    """Open `source` if it is a PDF or an image in one of `formats`. Otherwise return None."""
     with open_source(source) as file:
-        # Pictures come first, as their metadata can quote a PDF's signature.
+        # Images are tried first, because their metadata can contain a PDF's signature.
         if kind := pictures.format_of(file, name):
             return Document(_PictureFile(bytes_of(source), name)) if kind in formats else None
         return Document(Pdf(source, name, password)) if is_pdf(file) else None

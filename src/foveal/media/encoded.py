@@ -1,4 +1,4 @@
-"""A medium after the vision tower, and its safetensors file."""
+"""The vision encoder's output for an image or a video, and the safetensors file that stores it."""
 
 import hashlib
 import json
@@ -35,7 +35,7 @@ class _Description(BaseModel):
 
 
 class EncodedMedium:
-    """A picture's or a video's visual tokens. It stands in for the medium, and the tower does not run.
+    """The visual tokens of an image or a video. Pass it in place of the medium to skip the vision encoder.
 
     `Model.encode` makes one. To make your own, give `embeddings` shaped (tokens, width) and their `grid`
     (time, height, width). A video also needs the `times` of its sampled frames, in seconds. Its `duration`
@@ -62,12 +62,12 @@ class EncodedMedium:
             raise MediaError(f"This is not an encoded medium: {explain(error)}.") from error
         if self._embeddings.ndim != 2 or not np.isfinite(self._embeddings).all():
             raise MediaError(
-                f"Embeddings are finite numbers shaped (tokens, width). These are {self._embeddings.shape}, "
-                "or hold NaN or infinity."
+                "Embeddings must be finite numbers shaped (tokens, width), but these have shape "
+                f"{self._embeddings.shape} or contain NaN or infinity."
             )
         if self.grid[0] > 1 and not self.times:
-            raise MediaError(f"The grid {self.grid} is a video's. Give the times of its frames too.")
-        self._embeddings.flags.writeable = False  # the caches know it by its content
+            raise MediaError(f"The grid {self.grid} describes a video. Give the times of its frames too.")
+        self._embeddings.flags.writeable = False  # the caches are keyed by its hash
 
     @property
     def embeddings(self) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""Reading the files that users name."""
+"""Reads media from files, base64 and data URLs."""
 
 import base64
 import hashlib
@@ -51,7 +51,7 @@ def digest_of(path: Path) -> str:
 
 
 def stamp_of(file: BinaryIO) -> tuple[int, ...]:
-    """Changes whenever the file is written or replaced."""
+    """A value that changes whenever the file is written or replaced."""
     stat = os.fstat(file.fileno())
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
@@ -66,7 +66,7 @@ def read_file(path: Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
 
 
 def from_base64(text: str, name: str) -> bytes:
-    """Standard or URL-safe base64, with or without padding, white space and percent-encoding."""
+    """Decode standard or URL-safe base64, with or without padding, white space and percent-encoding."""
     if "%" in text:
         for character in "+/-_=" + _WHITE_SPACE:
             code = f"%{ord(character):02X}"

@@ -1,4 +1,4 @@
-"""HDR and wide-gamut video in sRGB. The conversion is that of still pictures, sped up by a lookup table."""
+"""Converts HDR and wide-gamut video to sRGB as for still images, but through a lookup table for speed."""
 
 from functools import lru_cache
 
@@ -8,7 +8,7 @@ from PIL import Image, ImageFilter
 from foveal.media.colour_spaces import HDR_TRANSFERS, PRIMARIES, SRGB, TRANSFERS, ColourSpace
 
 _WIDE_GAMUTS = (9, 11, 12)  # BT.2020 and the two kinds of P3. Players show the others as they are.
-_CELL = 8  # the brightest level is that of a cell this wide, so that a codec's ringing does not dim the frame
+_CELL = 8  # the peak is measured over cells this wide, so that a codec's ringing does not dim the frame
 _STEP = 5  # levels between the table's points
 _POINTS = 255 // _STEP + 1
 

@@ -1,4 +1,4 @@
-"""Decoding a JPEG: at a reduced size, with arithmetic coding, or without its end marker."""
+"""Decodes a JPEG, optionally at a reduced size, even if it has arithmetic coding or no end marker."""
 
 import hashlib
 import io
@@ -53,7 +53,7 @@ def is_reducible(data: bytes) -> bool:
 
 
 def has_one_scan(data: bytes) -> bool:
-    """Otherwise libjpeg holds every coefficient of the full-size picture, whatever size it decodes to."""
+    """Whether libjpeg can decode it in one pass. If not, it keeps all full-size coefficients in memory."""
     frame, scan = _first(data, _FRAMES), _first(data, (_START_OF_SCAN,))
     return frame.marker in _SEQUENTIAL and scan.body[:1] == frame.body[5:6]  # the counts of components
 
@@ -83,7 +83,7 @@ def _load(data: bytes, reduction: int) -> Image.Image:
 
 
 def _segments(data: bytes) -> Iterator[_Segment]:
-    """Those of the main picture. A thumbnail's markers lie inside a segment, and are stepped over."""
+    """The segments of the main image. A thumbnail's markers lie inside a segment, so they are skipped."""
     at = 0
     while found := _MARKER.search(data, at):
         marker, start = found[0][1], found.end()
@@ -111,9 +111,9 @@ def _has_every_scan(data: bytes) -> bool:
 
 
 def _noises(data: bytes) -> Iterator[bytes]:
-    """Bytes that go on from the last scan, across a restart marker in case it was cut just before one.
+    """Random bytes that continue the last scan, with a restart marker in case the file was cut before one.
 
-    One could by chance be the code for "nothing more in this block", so there are two, with opposite bits.
+    One sequence could by chance be the end-of-block code, so there are two, with opposite bits.
     """
     last_scan = max(each.end for each in _segments(data) if each.marker == _START_OF_SCAN)
     restarts = sum(1 for _ in _RESTART_MARKER.finditer(data, last_scan))

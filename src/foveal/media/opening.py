@@ -1,4 +1,4 @@
-"""Whatever a user gives as a medium, told apart by its content."""
+"""Opens whatever a user gives as a medium. A file's type is recognised by its content, not by its name."""
 
 import os
 from collections.abc import Callable
@@ -35,7 +35,7 @@ _IN_MEMORY = "The video given in memory"
 
 
 def keeping_warnings(opener: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """The opened medium keeps the warnings that were given meanwhile, for the answers that are about it."""
+    """Store on the opened medium the warnings raised while opening it, so that answers can report them."""
 
     @wraps(opener)
     def opener_that_keeps(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
@@ -48,7 +48,7 @@ def keeping_warnings(opener: Callable[Arguments, Result]) -> Callable[Arguments,
 
 @keeping_warnings
 def open_medium(medium: object, *, video: bool = False) -> Opened:
-    """With `video`, a list is a video's frames and an animation is a video."""
+    """Open an image or a video. With `video`, a list of frames and an animation also count as videos."""
     match medium:
         case Picture() | Video() | EncodedMedium():
             return medium
@@ -65,13 +65,13 @@ def open_medium(medium: object, *, video: bool = False) -> Opened:
         case Image.Image():
             return pictures.from_image(medium)
     raise MediaError(
-        f"A medium is a path, bytes, a Pillow image, an array or an EncodedMedium, "
+        f"A medium must be a path, bytes, a Pillow image, an array or an EncodedMedium, "
         f"not {type(medium).__name__}."
     )
 
 
 def open_pages(medium: object, password: str | None = None, *, video: bool = False) -> Opened | Document:
-    """As `open_medium`, but a PDF or a TIFF is a document, and `video` is only for an animation."""
+    """Like `open_medium`, but a PDF or a TIFF opens as a document. `video` affects only animations."""
     if not isinstance(medium, bytes | str | os.PathLike):
         return open_medium(medium)
     return open_named(*_source(medium), password, video=video)
@@ -82,7 +82,7 @@ def open_named(source: Source, name: str, password: str | None = None, *, video:
     try:
         document = document_in(source, name, password)
     except DamagedPdfError:
-        with suppress(MediaError):  # a video's title can quote a PDF's signature
+        with suppress(MediaError):  # a video's title can contain a PDF's signature
             return _from_source(source, name, video=video)
         raise
     return document or _from_source(source, name, video=video)

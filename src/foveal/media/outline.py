@@ -10,7 +10,7 @@ Size = tuple[int, int]  # width, height
 @dataclass(frozen=True)
 class Outline:
     grid: tuple[int, int, int]  # time, height and width, in the family's unit: patches or tiles
-    times: tuple[float, ...] = ()  # of each frame that is shown, in seconds; none for a picture
+    times: tuple[float, ...] = ()  # of each sampled frame, in seconds; empty for an image
     duration: float = 0.0
 
     @property

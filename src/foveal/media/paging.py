@@ -14,7 +14,7 @@ MAX_SHOWN_PAGES = 2048  # of one document, in a prompt
 _RANGE = re.compile(r"(\d{1,9})\s*(?:([-\u2013])\s*(\d{1,9})?)?")
 _FORM = "pages count from 1, as in 3, 1-4,9 or 5- for the rest"
 
-Ranges = tuple[tuple[int, int | None], ...]  # the first and last page of each; None is the document's last
+Ranges = tuple[tuple[int, int | None], ...]  # the first and last page of each; None means the document's end
 
 
 def _ranges(given: object) -> Ranges | None:
@@ -44,10 +44,10 @@ def _range(text: str) -> tuple[int, int | None]:
 
 class Paging(BaseModel):
     pages: Annotated[Ranges | None, PlainValidator(_ranges)] = None
-    password: Annotated[str | None, Field(repr=False, min_length=0)] = None  # so it must be Unicode
+    password: Annotated[str | None, Field(repr=False, min_length=0)] = None  # this checks its Unicode
 
     def indices(self, count: int, name: str) -> list[int]:
-        """From 0, in the order given, and each once."""
+        """The selected pages, counted from 0, in the order given and without duplicates."""
         chosen: dict[int, None] = {}
         for first, last in self.pages or [(1, None)]:
             if (highest := last or first) > count:

@@ -43,7 +43,7 @@ class Pdf:
 
     def _page(self, index: int, points: tuple[float, float]) -> Picture:
         if not 0 < min(points) <= max(points) < math.inf:
-            raise MediaError(f"Page {index + 1} of {self.name} is cropped to nothing. Mend its crop box.")
+            raise MediaError(f"Page {index + 1} of {self.name} is cropped to nothing. Fix its crop box.")
         least, most = LONG_SIDES
         scale = min(max(DPI / _POINTS_AN_INCH, least / max(points)), most / max(points))
         return Picture(

@@ -38,7 +38,7 @@ def check_size(size: Size, name: str) -> None:
     width, height = size
     if not 0 < width * height <= MAX_PIXELS:
         raise MediaError(
-            f"{name} is {width}x{height}, and a picture has from 1 to {MAX_PIXELS:,} pixels. Resize it."
+            f"{name} is {width}x{height}, but a picture must have 1 to {MAX_PIXELS:,} pixels. Resize it."
         )
 
 

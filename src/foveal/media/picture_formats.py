@@ -1,4 +1,4 @@
-"""Recognising a picture file and reading its header. Nothing here decodes pixels."""
+"""Recognises an image file and reads its header. Nothing here decodes pixels."""
 
 import io
 import struct
@@ -53,7 +53,7 @@ def opened(data: bytes, name: str) -> Iterator[Image.Image]:
 
 
 def has_more(image: Image.Image) -> bool:
-    """Whether it has more pages or frames. An MPO is a phone's JPEG, whose other pictures do not count."""
+    """Whether it has several pages or frames. The extra images in a phone's JPEG (MPO) do not count."""
     try:
         return image.format != "MPO" and getattr(image, "is_animated", False)
     except (IndexError, struct.error):  # a GIF that is cut where its second frame starts

@@ -1,4 +1,4 @@
-"""Pictures: named by their content and measured at once, decoded only when the pixels are needed."""
+"""Images are hashed and measured when they are opened, and decoded only when their pixels are needed."""
 
 import hashlib
 import math
@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 _IN_MEMORY = "The picture given in memory"
-# A reduced picture stays this much larger than the model's view, so that the model's filter sets its look.
+# A reduced JPEG stays this many times the model's input size, so the model's own filter does the last resize.
 _RESIZE_MARGIN = 1.5
 
 
@@ -50,7 +50,7 @@ class Reducer:
 
     decode: Callable[[int], Image.Image]
     one_scan: bool  # if not, the decoder still holds up to 8 bytes for each full-size pixel
-    factor: int = 1  # the one that the picture's own `decode` uses
+    factor: int = 1  # the reduction that `Picture.decode` currently uses
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Picture:
     size: Size  # as a viewer shows it, even if it is decoded at a reduced size
     digest: bytes
     decode: Callable[[], Image.Image]  # upright 8-bit sRGB, on white
-    warnings: tuple[str, ...] = ()  # those that were given while it was opened
+    warnings: tuple[str, ...] = ()  # raised while the file was being opened
     reducer: Reducer | None = None
 
     def reduced_for(self, view: Size) -> "Picture":
@@ -67,7 +67,7 @@ class Picture:
         return self._reduced(max((each for each in jpegs.REDUCTIONS if each <= spare), default=1))
 
     def within(self, pixels: int) -> "Picture | None":
-        """The same picture, decoded in the memory of at most that many pixels. None if it cannot be."""
+        """The same picture, reduced so that decoding holds at most `pixels` pixels. None if it cannot be."""
         factors = jpegs.REDUCTIONS if self.reducer and self.reducer.one_scan else (1,)
         fitting = [each for each in factors if math.prod(self.size) <= pixels * each**2]
         return self._reduced(fitting[0]) if fitting else None
@@ -95,7 +95,7 @@ def from_file(data: bytes, name: str) -> Picture:
 
 
 def of_page(image: Image.Image, data: bytes, name: str, digest: str, page: int = 0) -> Picture:
-    """`image` is `data`, opened at that page."""
+    """One page of the file `data`. `image` is that file, already opened at the page."""
     appearance = Appearance.of(image, name)
     page_digest = hashlib.sha256(f"page {page} of {digest}".encode()).digest()
 

@@ -1,4 +1,4 @@
-"""Pixels that are not square, such as those of a fax at 204x98 dots an inch."""
+"""Detects pixels that are not square, such as those of a fax at 204x98 dots an inch."""
 
 from numbers import Real
 from typing import Any
@@ -9,9 +9,9 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from foveal.notices import warn
 
-_LEAST_RATIO = 1.02  # a smaller difference comes from rounding
-_MOST_RATIO = 4  # no scanner or screen goes further, so a larger one is a junk field
-_LEAST_DPI = 20
+_MIN_RATIO = 1.02  # a smaller difference comes from rounding
+_MAX_RATIO = 4  # no scanner or screen goes further, so a larger ratio is a corrupt value
+_MIN_DPI = 20
 _DEFAULT_DPIS = (72, 96)  # programs write these when they know no resolution
 _UNITS_AN_INCH = {2: 1, 3: 2.54}  # by TIFF's and EXIF's codes for inches and centimetres
 
@@ -22,7 +22,7 @@ def pixel_aspect(image: Image.Image, exif: Image.Exif, name: str) -> float:
         return 1
     across, down, is_dpi = _densities(image, exif)
     low, high = sorted((across, down))
-    if not (low >= (_LEAST_DPI if is_dpi else 1e-6) and _LEAST_RATIO < high / low <= _MOST_RATIO):
+    if not (low >= (_MIN_DPI if is_dpi else 1e-6) and _MIN_RATIO < high / low <= _MAX_RATIO):
         return 1
     if is_dpi and {round(low), round(high)} & {*_DEFAULT_DPIS} and abs(high / low - 2) > 0.15:
         warn(
@@ -38,7 +38,7 @@ def _densities(image: Image.Image, exif: Image.Exif) -> tuple[float, float, bool
     info: dict[Any, Any] = image.info
     if isinstance(image, TiffImageFile):  # its `info` keeps the resolution of an earlier page
         return _of_tags(exif)
-    if "pixel_aspect_ratio" in info:  # a HEIF, which libheif has already turned upright
+    if "pixel_aspect_ratio" in info:  # a HEIF, which libheif has already rotated upright
         width, height = info["pixel_aspect_ratio"]
         return (width, height, False) if (info["original_orientation"] or 1) > 4 else (height, width, False)
     if image.format in ("JPEG", "MPO") and not info.get("jfif_unit"):

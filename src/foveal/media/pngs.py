@@ -1,4 +1,4 @@
-"""A PNG's metadata, read apart from its pixels.
+"""Reads a PNG's metadata separately from its pixels.
 
 Pillow refuses a file with over 1 MB of compressed metadata, decodes the whole picture to look for EXIF,
 and ignores the cICP chunk. So the metadata is read here, and Pillow gets the file without it.
@@ -15,7 +15,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngImageFile
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
-MAX_METADATA_BYTES = 16 << 20  # read of each of the colour profile, the XMP and the EXIF
+MAX_METADATA_BYTES = 16 << 20  # the most that is read of the colour profile, the XMP or the EXIF
 
 _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 _METADATA_CHUNKS = (*_TEXT_CHUNKS, b"iCCP", b"eXIf", b"cICP")
@@ -55,7 +55,7 @@ def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
 
 
 def _read_metadata(kind: bytes, body: memoryview, info: dict[str, Any]) -> None:
-    """Only the first chunk of each use is read, which bounds the work. A broken one reads as None."""
+    """Only the first chunk for each key is read, which bounds the work. A broken one reads as None."""
     keyword = bytes(body[: _LONGEST_KEYWORD + 1]).partition(b"\0")[0]
     own_keys = {b"iCCP": "icc_profile", b"eXIf": "exif", b"cICP": "cicp"}
     key = own_keys.get(kind) or _TEXT_KEYS.get(keyword)

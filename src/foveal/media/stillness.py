@@ -1,4 +1,4 @@
-"""Frames in which nothing has moved. A codec's noise keeps them from being equal to the byte."""
+"""Detects video frames in which nothing has moved. Codec noise keeps such frames from being identical."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,12 +8,15 @@ from PIL import Image
 
 from foveal.media.videos import Video
 
-_CELL = 4  # pixels to a side: noise evens out over one, and the stroke of a small digit does not
-_NOISE = 8  # of 255 levels, in a cell's mean
+_CELL = 4  # a cell's side in pixels: noise averages out over it, but the stroke of a small digit does not
+_NOISE = 8  # the largest change in a cell's mean, out of 255, that counts as noise
 
 
 def steadied(video: Video) -> Video:
-    """A still frame becomes the one that it repeats. Each is held against that one, so no drift is lost."""
+    """Replace each still frame with the frame that it repeats.
+
+    A frame is compared with the last one that was kept, not with its neighbour, so slow changes are noticed.
+    """
 
     def decode(indices: Sequence[int]) -> Iterator[Image.Image]:
         shown, shown_cells = None, np.empty(0, np.int16)

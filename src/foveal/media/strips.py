@@ -1,4 +1,4 @@
-"""Working on a large picture a few rows at a time, so that no full-size copy is made."""
+"""Processes a large image a few rows at a time, so that no full-size copy is made."""
 
 import hashlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""TIFF files: their chain of pictures, and the variants that Pillow does not decode."""
+"""Lists the images in a TIFF file, and reports the variants that Pillow cannot decode."""
 
 import struct
 from typing import Any
@@ -9,7 +9,7 @@ from PIL.TiffImagePlugin import COMPRESSION_INFO, TiffImageFile
 
 from foveal.notices import warn
 
-_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # the lowest tag, and its bits for what is not a page
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # NewSubfileType, and its bits for a thumbnail or a mask
 _SHORT = 3
 # Pillow has names for these compressions, but its libtiff may lack the codec or take only some of its forms.
 _PARTLY_SUPPORTED = {
@@ -46,7 +46,7 @@ class TiffFile(TiffImageFile):
 
 
 def previews(data: bytes, name: str, most: int) -> list[bool]:
-    """For each picture, whether it is a thumbnail or a mask. It stops just past `most`.
+    """For each picture, whether it is a thumbnail or a mask. The list stops at `most` + 1 entries.
 
     Pillow would take minutes to walk a long chain, and stops at a mask.
     """

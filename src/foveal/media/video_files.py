@@ -1,4 +1,4 @@
-"""Video files. Opening one lists its packets, and only the surroundings of sampled frames are decoded."""
+"""Opens a video file by listing its packets. Only the parts around the sampled frames are decoded."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -10,7 +10,7 @@ from foveal.media.files import Source
 from foveal.media.pictures import check_size
 from foveal.media.videos import Timeline, Video
 from foveal.media.worker_files import WorkerFile, image_of
-from foveal.media.workers.limits import FRAME_SHARES
+from foveal.media.workers.limits import FRAME_MEMORY_FACTOR
 from foveal.media.workers.messages import VideoInfo
 
 
@@ -25,6 +25,7 @@ def open_video(source: Source, name: str) -> Video:
 
     def decode(indices: Sequence[int]) -> Iterator[Image.Image]:
         wanted = stamps[timeline.on_screen(indices)].tolist()
-        return map(image_of, file.stream("video_reading.frames", info, wanted, shares=FRAME_SHARES))
+        frames = file.stream("video_reading.frames", info, wanted, memory_factor=FRAME_MEMORY_FACTOR)
+        return map(image_of, frames)
 
     return Video(info.size, bytes.fromhex(file.digest), timeline.count, timeline.rate, decode)

@@ -1,4 +1,4 @@
-"""Videos, as frames on an even timeline, and the choice of which to show."""
+"""A video as frames at a constant rate, and the sampling of the frames that the model sees."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +12,9 @@ from foveal.errors import MediaError
 from foveal.media.outline import Size
 from foveal.media.pictures import Picture
 
-MAX_FRAMES = 20_000  # that are sampled from a video, given in memory, or held by an animation
+MAX_FRAMES = 20_000  # the most that can be sampled from a video, given in memory or held by an animation
 
-_UNEVEN_RATE = 30.0  # the least rate of the timeline for frames that come at uneven times
+_UNEVEN_RATE = 30.0  # the lowest rate to which a video with a variable frame rate is resampled
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,17 @@ class Video:
     digest: bytes
     count: int
     rate: float | None  # None for frames in memory, which are taken as already sampled
-    decode: Callable[[Sequence[int]], Iterator[Image.Image]]  # those frames, in rising order, as upright RGB
-    warnings: tuple[str, ...] = ()  # those that were given while it was opened
+    decode: Callable[
+        [Sequence[int]], Iterator[Image.Image]
+    ]  # takes ascending indices, and yields upright RGB
+    warnings: tuple[str, ...] = ()  # raised while the file was being opened
 
 
 class Timeline:
-    """A count and a rate: the frames' own if they come evenly, or else fine enough to show each in time."""
+    """Maps a file's frames onto a constant frame rate.
+
+    That is the file's own rate if its frames are evenly spaced. Otherwise it is at least 30 a second.
+    """
 
     def __init__(self, times: NDArray[np.float64], last_length: float, stated_rate: float) -> None:
         self._times, count = times, len(times)
@@ -43,7 +48,7 @@ class Timeline:
         self.rate = self.count / duration
 
     def on_screen(self, indices: Sequence[int]) -> list[int]:
-        """Which of the file's frames. Times are rounded, so one that starts within half a step counts."""
+        """The file's frame for each index. One that starts up to half a step late counts as on screen."""
         return [int(at) - 1 for at in np.searchsorted(self._times, (np.array(indices) + 0.5) / self.rate)]
 
 
@@ -54,7 +59,7 @@ class Sample:
     duration: float
 
 
-# From a video's frame count and rate, the wanted frames a second and the most frames, to indices.
+# Chooses frame indices, given a video's frame count and rate, the requested fps and the maximum frame count.
 Rule = Callable[[int, float, float, int], Sequence[int]]
 
 
@@ -69,14 +74,14 @@ def spread(count: int, most: int) -> list[int]:
     return [round(index) for index in np.linspace(0, count - 1, min(count, most))]
 
 
-def check_frames(count: int, name: str, cure: str = "Give fewer") -> None:
+def check_frames(count: int, name: str, advice: str = "Give fewer") -> None:
     if count > MAX_FRAMES:
-        raise MediaError(f"{name} is over the limit of {MAX_FRAMES:,} frames. {cure}.")
+        raise MediaError(f"{name} is over the limit of {MAX_FRAMES:,} frames. {advice}.")
 
 
 def from_frames(frames: Sequence[Picture]) -> Video:
     if len({frame.size for frame in frames}) != 1:
-        raise MediaError("A video in memory is one or more frames of the same size. Resize them.")
+        raise MediaError("A video in memory needs one or more frames, all of the same size. Resize them.")
     digest = hashlib.sha256(b"frames" + b"".join(frame.digest for frame in frames)).digest()
     return Video(
         frames[0].size, digest, len(frames), None, lambda wanted: (frames[i].decode() for i in wanted)

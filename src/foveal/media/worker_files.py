@@ -18,7 +18,7 @@ from foveal.paths import user_path
 
 
 class WorkerFile:
-    """Its pixels are read long after it was hashed, so each read checks that the file is still the same."""
+    """A file that workers read. Each read checks that the file has not changed since it was opened."""
 
     def __init__(self, source: Source, name: str) -> None:
         self._source = source if isinstance(source, bytes) else user_path(source).absolute()
@@ -30,17 +30,19 @@ class WorkerFile:
         return hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else digest_of(source)
 
     def stream(
-        self, function: str, *arguments: Any, subject: str | None = None, shares: int = 1
+        self, function: str, *arguments: Any, subject: str | None = None, memory_factor: int = 1
     ) -> Generator[Any]:
         """The items that `function(source, name, *arguments)` yields in a worker."""
         self._check_unchanged()
         subject = subject or self._name
-        items = pool.stream(function, self._source, self._name, *arguments, subject=subject, shares=shares)
+        items = pool.stream(
+            function, self._source, self._name, *arguments, subject=subject, memory_factor=memory_factor
+        )
         with closing(items):
             yield from map(self._if_unchanged, items)
 
     def call(self, function: str, *arguments: Any, subject: str | None = None) -> Any:
-        """As `stream`, for a function that yields one item."""
+        """Like `stream`, for a function that yields one item."""
         with closing(self.stream(function, *arguments, subject=subject)) as items:
             return next(items)
 
@@ -60,7 +62,7 @@ class WorkerFile:
 
 
 def image_of(pixels: Pixels) -> Image.Image:
-    """Upright 8-bit sRGB, on white."""
+    """Convert a worker's pixels to upright 8-bit sRGB on a white background."""
     image = Image.frombytes(pixels.mode, pixels.size, pixels.data, "raw", pixels.mode, pixels.stride)
     image = frame_in_srgb(image, *pixels.colour_codes)
     if pixels.mode == "RGBA":

@@ -1,4 +1,4 @@
-"""A page's vectors in three bits a value. Nothing is trained, so a page's codes depend on that page alone.
+"""Quantises a page's vectors to 3 bits a value. Nothing is trained, so the codes depend only on that page.
 
 A vector is the page's mean plus `step * (code - 3.5)`. With the width padded to a multiple of 32, and
 the last vector repeated up to a multiple of 16, the bytes are:
@@ -24,7 +24,7 @@ _BEST_STEP = 0.586  # in standard deviations, for eight even levels over a norma
 
 
 def encode(vectors: Floats) -> bytes:
-    """Of unit vectors. Each step is such that the coded vector is as near to length 1 as it can be."""
+    """Quantise unit vectors. Each step is chosen to bring the decoded vector's length close to 1."""
     vectors = np.pad(padded(vectors), ((0, -len(vectors) % _BLOCK), (0, 0)), "edge")
     mean = vectors.mean(axis=0)
     rest = vectors - mean
@@ -45,7 +45,7 @@ def encode(vectors: Floats) -> bytes:
 
 
 def decode(page: bytes | Bytes, width: int) -> Floats:
-    """With the repeats of the last vector."""
+    """A page's approximate vectors, including the repeats of the last one that pad it."""
     data, full = np.frombuffer(page, np.uint8), width + -width % _GROUP
     count = (len(data) - 4 * full) // (2 + 3 * full // 8)
     mean, steps, packed = np.split(data, [4 * full, 4 * full + 2 * count])

@@ -16,13 +16,13 @@ from PIL import Image, ImageOps
 from foveal.retrieval.search import Hit
 
 _LARGEST = (1200, 1600)
-_MOST_OPAQUE = 170
+_MAX_OPACITY = 170
 
 
 @dataclass(frozen=True)
 class Card:
     hit: Hit
-    page: str = ""  # these two are data URLs
+    page: str = ""  # the page's image and its heat map, as data URLs
     heat: str = ""
     fault: str = ""
 
@@ -31,7 +31,7 @@ class Card:
         small, level = page.copy(), Image.fromarray(np.rint(255 * heat).astype(np.uint8))
         small.thumbnail(_LARGEST)
         glow = ImageOps.colorize(level, "gold", "red")
-        glow.putalpha(level.point(lambda value: value * _MOST_OPAQUE // 255))
+        glow.putalpha(level.point(lambda value: value * _MAX_OPACITY // 255))
         return cls(hit, _data_url(small, "jpeg", quality=85), _data_url(glow, "png"))
 
     @property

@@ -1,4 +1,4 @@
-"""`index.json`: all that shaped an index's vectors. Pages that were shaped otherwise cannot join them."""
+"""`index.json` records every setting that affects an index's vectors. New pages must use the same ones."""
 
 import json
 import secrets
@@ -22,11 +22,11 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format: int = FORMAT
-    id: str = Field(default_factory=lambda: secrets.token_hex(8))  # tells a new index from one it replaced
+    id: str = Field(default_factory=lambda: secrets.token_hex(8))  # differs if the index is made anew
     model: str  # a hub id, or a full path
     revision: str | None  # the commit, for a hub id
-    base: str | None = None  # of an adapter, if the user chose it: a hub id, or a full path
-    identity: str  # of the weights
+    base: str | None = None  # an adapter's base model, if the user chose one: a hub id or a full path
+    identity: str  # a hash of the weights
     precision: Precision
     width: PositiveInt
     prompts: RetrievalPrompts
@@ -42,7 +42,7 @@ class Record(BaseModel):
         return Framing(detail=self.detail, max_pixels=self.max_pixels)
 
     def check_model(self, manifest: Manifest, inputs: Inputs) -> None:
-        """The model's prompts may differ, because an index always uses those that it recorded."""
+        """Refuse other weights or preprocessing. Prompts may differ, since an index uses its own."""
         if manifest.identity != self.identity:
             part = "weights"
         elif _for_pages(inputs) != _for_pages(self._inputs(type(inputs))):
@@ -75,7 +75,7 @@ class Record(BaseModel):
 
 
 def _for_pages(inputs: Inputs) -> dict[str, Any]:
-    """An index holds no video, so a model's video settings may change."""
+    """The preprocessing without its video settings, which cannot affect an index."""
     return inputs.model_dump(exclude={"video"})
 
 

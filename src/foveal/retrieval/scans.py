@@ -21,7 +21,7 @@ def widened(page: Bytes, width: int) -> Floats:
 
 
 class Scans:
-    """Each method takes the pages that lie between some offsets in `data`, and frees the GIL."""
+    """Each method scores the pages that `offsets` delimit in `data`. The kernels release the GIL."""
 
     def __init__(self, query: Floats) -> None:
         self._query, self._width, build = query, query.shape[1], kernels.chosen()
@@ -40,14 +40,14 @@ class Scans:
     def of_codes(self, data: Bytes, offsets: NDArray[np.int64]) -> Floats:
         if self._library:
             return _run(self._library.score_codes, self._coded, data, offsets)
-        return self._plain(decode(data[start:end], self._width) for start, end in pairwise(offsets))
+        return self._in_numpy(decode(data[start:end], self._width) for start, end in pairwise(offsets))
 
     def of_vectors(self, data: Bytes, offsets: NDArray[np.int64]) -> Floats:
         if self._library:
             return _run(self._library.score_vectors, self._exact, data, offsets)
-        return self._plain(widened(data[start:end], self._width) for start, end in pairwise(offsets))
+        return self._in_numpy(widened(data[start:end], self._width) for start, end in pairwise(offsets))
 
-    def _plain(self, pages: Iterable[Floats]) -> Floats:
+    def _in_numpy(self, pages: Iterable[Floats]) -> Floats:
         return maxsim([self._query], pages).ravel()
 
 

@@ -20,21 +20,21 @@ def maxsim(queries: Iterable[ArrayLike], pages: Iterable[ArrayLike]) -> NDArray[
 
 
 def heat(query: NDArray[np.float32], places: NDArray[np.float32]) -> NDArray[np.float32]:
-    """For vectors [rows, columns, width]: 1 where one of the query's has its best match, 0 at their mean."""
+    """A heat map of vectors [rows, columns, width]: 1 at a query vector's best match, 0 at its mean match."""
     matches = places @ query.T
     mean, best = matches.mean(axis=(0, 1)), matches.max(axis=(0, 1))
-    share = ((matches - mean) / (best - mean).clip(1e-6)).clip(0, 1)
-    return np.asarray(share.max(axis=2) ** 4)  # the power leaves the page readable
+    strength = ((matches - mean) / (best - mean).clip(1e-6)).clip(0, 1)
+    return np.asarray(strength.max(axis=2) ** 4)  # the power fades weak matches, so the page stays readable
 
 
 def _matrix(item: ArrayLike, name: str, width: int | None = None) -> NDArray[np.float32]:
     try:
         vectors = np.asarray(item, np.float32)
     except (TypeError, ValueError) as error:
-        raise RequestError(f"A {name} is an array of vectors: {error}.") from error
+        raise RequestError(f"A {name} must be an array of vectors: {error}.") from error
     if vectors.ndim != 2 or not vectors.size or width not in (None, vectors.shape[1]):
         raise RequestError(
-            f"A {name} is shaped (tokens, {width or 'width'}), not {vectors.shape}. "
+            f"A {name} must be shaped (tokens, {width or 'width'}), not {vectors.shape}. "
             "Give lists, as embed_queries and embed_pages of one model return them."
         )
     return vectors

@@ -1,4 +1,4 @@
-"""Every page is scored by its codes. Those that could be among the best are then scored exactly."""
+"""Search scores every page by its 3-bit codes, then rescores the likely best pages on their f16 vectors."""
 
 import threading
 from collections import defaultdict
@@ -22,11 +22,11 @@ from foveal.runtime.threads import ThreadPool
 
 Result = TypeVar("Result")
 
-_FIRST_LOOK = 22  # pages beyond k, whose exact scores also show how far the codes err
-_DEVIATIONS = 3  # of that error, by which a page may be underrated
-_MOST_RESCORED = 512  # beyond k
-_AT_ONCE = 64  # pages whose vectors are in memory
-_MEMORY_SHARE = 4  # codes stay in memory if they take less than a quarter of what is free
+_ALWAYS_RESCORED = 22  # pages beyond k that are always rescored, which also measures the codes' error
+_DEVIATIONS = 3  # a page is rescored if this many standard deviations of that error could put it in the top k
+_MAX_RESCORED = 512  # pages beyond k
+_RESCORE_BATCH = 64  # pages whose vectors are in memory
+_MEMORY_DIVISOR = 4  # codes stay in memory if they take less than a quarter of what is free
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class _Snapshot:
 
     @cached_property
     def _codes(self) -> list[Blobs] | None:
-        """Only a search needs them."""
-        return list(self._store.codes()) if self._code_bytes < available_bytes() // _MEMORY_SHARE else None
+        """Every page's codes, loaded at the first search. None if they would take too much memory."""
+        return list(self._store.codes()) if self._code_bytes < available_bytes() // _MEMORY_DIVISOR else None
 
     def search(self, query: Floats, k: int) -> list[Hit]:
         if not len(self._live):
@@ -93,43 +93,43 @@ class _Snapshot:
             for taken, pages in self._store.take(rows.tolist(), "vectors"):
                 scores[taken] = scans.of_vectors(*pages)
 
-        coded, done, end = scores[ranked], 0, k + _FIRST_LOOK
+        coded, done, end = scores[ranked], 0, k + _ALWAYS_RESCORED
         while len(rows := ranked[done:end]):
-            parts = np.array_split(rows, min(len(rows), max(self._threads, len(rows) // _AT_ONCE)))
+            parts = np.array_split(rows, min(len(rows), max(self._threads, len(rows) // _RESCORE_BATCH)))
             list(pool.map(exact, parts))
             done += len(rows)
             errors, needed = scores[ranked[:done]] - coded[:done], np.sort(scores[ranked[:done]])[-k:][0]
-            hopeful = np.count_nonzero(coded + errors.mean() + _DEVIATIONS * errors.std() >= needed)
-            end = min(int(hopeful), k + _MOST_RESCORED)
+            candidates = np.count_nonzero(coded + errors.mean() + _DEVIATIONS * errors.std() >= needed)
+            end = min(int(candidates), k + _MAX_RESCORED)
         return ranked[:done]
 
 
 class Searcher:
-    """Follows an index as others change it."""
+    """Searches the latest version of an index, even while another process updates it."""
 
     def __init__(self, store: Store, threads: int | None = None) -> None:
         self._store, self._threads = store, threads or usable_cores()
         self._snapshot: _Snapshot | None = None
         self._id: str | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def search(self, record: Record, query: Floats, k: int) -> list[Hit]:
         if self._store.unfinished:
             log.warning("An update of the index is running or was stopped, so it may lack some pages.")
-        return self._ask(record, lambda now: now.search(query, k))
+        return self._with_snapshot(record, lambda now: now.search(query, k))
 
     def vectors(self, record: Record, hit: Hit) -> Floats:
-        return self._ask(record, lambda now: now.vectors(hit))
+        return self._with_snapshot(record, lambda now: now.vectors(hit))
 
     def digest(self, record: Record, hit: Hit) -> str | None:
-        return self._ask(record, lambda now: now.files.get(hit.path))
+        return self._with_snapshot(record, lambda now: now.files.get(hit.path))
 
     def forget(self) -> None:
-        with self._turn:
+        with self._lock:
             self._snapshot = None
 
-    def _ask(self, record: Record, question: Callable[[_Snapshot], Result]) -> Result:
-        with self._turn:
+    def _with_snapshot(self, record: Record, read: Callable[[_Snapshot], Result]) -> Result:
+        with self._lock:
             if self._id not in (None, record.id):
                 self._store, self._snapshot = Store(self._store.folder), None
             self._id = record.id
@@ -139,8 +139,8 @@ class Searcher:
                     if self._snapshot is None or self._snapshot.versions != versions:
                         self._snapshot = None  # first, for its memory
                         self._snapshot = _Snapshot(self._store, record, self._threads)
-                    return question(self._snapshot)
+                    return read(self._snapshot)
                 except FovealError:
-                    # If they differ, a writer cleared away what was being read.
+                    # If the version changed, a writer removed the files being read, so try again.
                     if self._store.versions() == versions:
                         raise

@@ -1,7 +1,7 @@
 """An index on disk: its record, and two LanceDB tables.
 
 `pages` is keyed by a file's content and a page's number, so a copy or a renamed file costs nothing.
-`files` says which content each path has. A page that no path leads to is never found.
+`files` says which content each path has. A search never returns a page whose file has no path there.
 """
 
 import os
@@ -37,7 +37,7 @@ _COMPACTION = {
 }
 
 
-Blobs = tuple[Bytes, NDArray[np.int64]]  # of some pages: their bytes, and where each starts and ends
+Blobs = tuple[Bytes, NDArray[np.int64]]  # the bytes of several pages, and the offsets that delimit each
 
 
 class Page(NamedTuple):
@@ -65,7 +65,7 @@ class Store:
         self._commits = 0
 
     def record(self) -> Record | None:
-        """None if the folder is free to become an index."""
+        """The index's record, or None if the folder is absent or empty and so can become an index."""
         record = read_record(self.folder)
         with writing(self.folder):
             if record is None and self.folder.exists():
@@ -85,16 +85,19 @@ class Store:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Whoever changes the index is in this block. A search needs no lock."""
+        """Hold the write lock, which every change to the index needs. A search needs no lock."""
         self.record()
-        say_why = partial(log.info, "Waiting for another process that is updating %s", self.folder)
-        with locked(self.folder / _LOCK, when_busy=say_why, place=self.folder):
+        log_waiting = partial(log.info, "Waiting for another process that is updating %s", self.folder)
+        with locked(self.folder / _LOCK, when_busy=log_waiting, place=self.folder):
             yield
 
     @contextmanager
     def changing(self, record: Record) -> Iterator[None]:
-        """Makes the index, if there is none. The record comes last, so an index always has its tables."""
-        with self._faults(), writing(self.folder):
+        """Mark the index as unfinished during the block, and create it if needed.
+
+        The record is written after the tables, so a folder with a record always has them.
+        """
+        with self._explained_errors(), writing(self.folder):
             (self.folder / _UNFINISHED).touch()
             if (held := self.record()) is None:
                 self._create()
@@ -105,8 +108,8 @@ class Store:
             (self.folder / _UNFINISHED).unlink()
 
     def versions(self) -> tuple[int, ...]:
-        """Moves on to the latest version of each table. All that is read afterwards comes from those."""
-        with self._faults():
+        """Check out the latest version of each table for later reads, and return the version numbers."""
+        with self._explained_errors():
             for name in ("files", "pages"):
                 self._table(name).checkout_latest()
             return tuple(table.version for table in self._tables.values())
@@ -118,7 +121,7 @@ class Store:
 
     def is_empty(self) -> bool:
         self.versions()
-        with self._faults():
+        with self._explained_errors():
             return not self._table("pages").count_rows()
 
     def columns(self, *names: str) -> Any:
@@ -126,22 +129,22 @@ class Store:
         return self._read("pages", names)
 
     def codes(self) -> Iterator[Blobs]:
-        """In the order of the rows, a few pages at a time."""
-        with self._faults():
+        """Every page's codes, in row order and in batches."""
+        with self._explained_errors():
             for batch in self._table("pages").search().select(["codes"]).limit(None).to_batches(_BATCH):
-                yield _in_place(batch.column(0))
+                yield _as_numpy(batch.column(0))
 
     def take(self, rows: Sequence[int], column: str) -> list[tuple[NDArray[np.int64], Blobs]]:
-        """In some parts and in any order. Each part says which rows it has."""
-        with self._faults():
+        """One column of these rows, in batches of any order. Each batch comes with its row numbers."""
+        with self._explained_errors():
             query = self._table("pages").take_offsets(sorted(rows)).select([column, "_rowoffset"])
             batches = query.to_arrow().to_batches()
-        return [(each["_rowoffset"].to_numpy(), _in_place(each[column])) for each in batches]
+        return [(each["_rowoffset"].to_numpy(), _as_numpy(each[column])) for each in batches]
 
     def set_files(self, files: Mapping[str, str]) -> None:
         import pyarrow as pa
 
-        with self._faults():
+        with self._explained_errors():
             table = self._table("files")
             rows = pa.table([list(map(os.fsencode, files)), list(files.values())], schema=table.schema)
             table.add(rows, mode="overwrite")
@@ -149,7 +152,7 @@ class Store:
     def add(self, pages: Sequence[Page]) -> None:
         import pyarrow as pa
 
-        with self._faults():
+        with self._explained_errors():
             table = self._table("pages")
             table.add(pa.table(list(zip(*pages, strict=True)), schema=table.schema))
         self._commits += 1
@@ -165,20 +168,20 @@ class Store:
         rows = [
             row for row, digest in zip(pages["_rowid"], pages["digest"], strict=True) if digest in unwanted
         ]
-        with self._faults():
+        with self._explained_errors():
             self._table("pages").delete(f"_rowid IN ({', '.join(map(str, rows))})")
 
     def tidy(self) -> None:
         """Merges small commits, and erases deleted rows, old versions and what a killed writer left."""
         # LanceDB warns that this can fail a reader. A search then starts again, on the new version.
-        with self._faults(), warnings.catch_warnings(action="ignore", category=UserWarning):
+        with self._explained_errors(), warnings.catch_warnings(action="ignore", category=UserWarning):
             for name in ("files", "pages"):
                 self._table(name).optimize(
                     cleanup_older_than=timedelta(0), delete_unverified=True, compaction_options=_COMPACTION
                 )
 
     def _read(self, name: str, columns: Sequence[str]) -> Any:
-        with self._faults():
+        with self._explained_errors():
             return self._table(name).search().select(list(columns)).limit(None).to_arrow()
 
     def _table(self, name: str) -> Any:
@@ -199,7 +202,7 @@ class Store:
             self._tables[name] = database.create_table(name, schema=pa.schema(fields), mode="overwrite")
 
     @contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _explained_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, RuntimeError, ValueError) as error:  # LanceDB raises nothing narrower
@@ -209,7 +212,7 @@ class Store:
             ) from error
 
 
-def _in_place(blobs: Any) -> Blobs:
+def _as_numpy(blobs: Any) -> Blobs:
     _, offsets, data = blobs.buffers()
     return np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64, len(blobs) + 1, 8 * blobs.offset)
 

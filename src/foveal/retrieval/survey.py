@@ -1,4 +1,4 @@
-"""Which files an index should hold, given the paths that a user names and those that it holds."""
+"""Works out which files an index should hold, from the paths that the user names and those it has now."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -27,15 +27,15 @@ class Survey:
     files: dict[str, str] = field(default_factory=dict)  # the digest of each path
     documents: dict[str, tuple[str, int]] = field(default_factory=dict)  # by digest: a path, and its pages
     errors: list[str] = field(default_factory=list)
-    # The system would not read these, so they may be unchanged.
-    closed: set[Path] = field(default_factory=set)
+    # These paths could not be read. They may be unchanged, so their pages stay in the index.
+    unreadable: set[Path] = field(default_factory=set)
 
     def fail(self, message: str) -> None:
         log.warning("Skipped: %s", message)
         self.errors.append(message)
 
     def read(self, path: Path, indexed: Collection[str]) -> None:
-        """`indexed` has the digests that the index holds."""
+        """Hash a file and count its pages. `indexed` has the digests that the index already holds."""
         try:
             if not is_file(path):
                 raise MediaError(f"{path} is a broken link, or not a regular file.")
@@ -48,12 +48,12 @@ class Survey:
             self.documents.setdefault(digest, (str(path), document.count))
 
     def _keep_if_unchanged(self, path: Path, indexed: Collection[str]) -> None:
-        """A file that opened before can fail for a passing reason, such as a time limit on a busy machine."""
+        """Keep an indexed file that failed to open, since the cause may be temporary, such as a timeout."""
         try:
             if is_file(path) and (digest := digest_of(path)) in indexed:
                 self.files[str(path)] = digest
         except MediaError:
-            self.closed.add(path)
+            self.unreadable.add(path)
 
 
 def roots_of(
@@ -62,11 +62,11 @@ def roots_of(
     roots = []
     for given in paths:
         path = user_path(given).absolute()
-        root = Path(os.path.realpath(path)) if is_directory(path) else _place(path)
+        root = Path(os.path.realpath(path)) if is_directory(path) else _resolved(path)
         if not os.fspath(given) or not os.path.lexists(root):
             if not os.fspath(given) or not any(_under(each, {root}) for each in held):
                 raise MediaError(f"{given or repr(given)!s:.300} does not exist. Check the path.")
-            if not drop_missing and not (str(root) in held and _in_reach(root.parent)):
+            if not drop_missing and not (str(root) in held and _is_mounted(root.parent)):
                 raise MediaError(
                     f"{given} is missing, and the index has pages from there. If its disk is unplugged, plug "
                     "it in. If it was deleted, add --drop-missing."
@@ -76,11 +76,11 @@ def roots_of(
 
 
 def survey(roots: Sequence[Path], held: Mapping[str, str], drop_missing: bool) -> Survey:
-    found, others, named, in_reach = Survey(), [], set(roots), cache(_in_reach)
+    found, others, named, is_mounted = Survey(), [], set(roots), cache(_is_mounted)
     indexed = set(held.values())
-    paths = dict[Path, Path]()  # by its real place, the first way that led to each file
+    paths = dict[Path, Path]()  # maps each file's resolved path to the first path that led to it
     for path in (path for root in roots for path in _walk(root, found)):
-        paths.setdefault(_place(path), path)
+        paths.setdefault(_resolved(path), path)
     for path in Bar(paths.values(), desc="Reading files", unit="file"):
         if path in named or path.suffix.lower() in _SUFFIXES or is_document(path):
             found.read(path, indexed)
@@ -91,32 +91,32 @@ def survey(roots: Sequence[Path], held: Mapping[str, str], drop_missing: bool) -
             "Files that are not PDFs or pictures, and were left out: %d, such as %s", len(others), others[0]
         )
 
-    away = []
+    unreachable = []
     for name, digest in held.items():
-        if _under(name, found.closed) or (_place(Path(name)) not in paths and os.path.lexists(name)):
+        if _under(name, found.unreadable) or (_resolved(Path(name)) not in paths and os.path.lexists(name)):
             found.files.setdefault(name, digest)
         elif not os.path.lexists(name):
             moved = digest in found.documents
-            if not (drop_missing or moved or _under(name, named) or in_reach(Path(name).parent)):
+            if not (drop_missing or moved or _under(name, named) or is_mounted(Path(name).parent)):
                 found.files[name] = digest
-                away.append(name)
-    if away:
+                unreachable.append(name)
+    if unreachable:
         log.warning(
             "Files that are kept, though their folder is out of reach: %d, such as %s. "
             "If it was deleted, add --drop-missing.",
-            len(away),
-            away[0],
+            len(unreachable),
+            unreachable[0],
         )
     return found
 
 
-def _place(path: Path) -> Path:
-    """A link to a file keeps its own name."""
+def _resolved(path: Path) -> Path:
+    """The path with its directory resolved. A link to a file keeps its own name."""
     return Path(os.path.realpath(path.parent), path.name)
 
 
-def _in_reach(folder: Path) -> bool:
-    """An unplugged disk leaves no folder, or an empty one."""
+def _is_mounted(folder: Path) -> bool:
+    """Whether the folder's disk seems to be mounted. An unplugged one leaves no folder, or an empty one."""
     try:
         return any(folder.iterdir())
     except OSError:
@@ -128,17 +128,17 @@ def _under(name: str, places: Collection[Path]) -> bool:
 
 
 def _walk(root: Path, found: Survey) -> Iterator[Path]:
-    """Follows links, but enters each directory once. Hidden entries and indexes are passed over."""
+    """The files under `root`, without hidden ones and indexes. Links are followed, each directory once."""
     if not root.is_dir():
         yield from [root] if os.path.lexists(root) else []
         return
 
     def report(error: OSError) -> None:
-        found.closed.add(Path(error.filename))
+        found.unreadable.add(Path(error.filename))
         found.fail(f"Cannot read {error.filename}: {error.strerror}.")
 
     entered, starts = set(), [root]
-    for start in starts:  # links come last, so that a file goes by its plain path
+    for start in starts:  # links come last, so that a file is listed under its direct path
         for folder, below, names in os.walk(start, onerror=report):
             if (real := os.path.realpath(folder)) in entered or (RECORD in names and "pages.lance" in below):
                 below.clear()

@@ -1,4 +1,4 @@
-"""Brings an index in line with its files. Wherever it is killed, the next run goes on from there."""
+"""Updates an index to match its files. If the process is killed, the next update resumes the work."""
 
 import os
 import time
@@ -38,7 +38,7 @@ class IndexReport:
 def update(
     store: Store, roots: Sequence[Path], embed: Embed, record: Record, drop_missing: bool
 ) -> IndexReport:
-    """For one who is alone with the store."""
+    """Add the new pages and drop the outdated ones. The caller must hold the store's write lock."""
     resuming = store.unfinished
     with store.changing(record):
         store.versions()
@@ -51,12 +51,12 @@ def _update(store: Store, roots: Sequence[Path], embed: Embed, drop_missing: boo
     held = store.files()
     found = survey(roots, held, drop_missing)
     if found.files != held:
-        store.set_files(found.files)  # first, so that no search finds what is gone
+        store.set_files(found.files)  # done first, so that no search returns a deleted file
 
     keys = store.columns("digest", "number").to_pydict()
     stored, counts = set(zip(keys["digest"], keys["number"], strict=True)), Counter(keys["digest"])
     if unused := counts.keys() - found.files.values():
-        # Before the embedding, which can take hours, fail or be stopped.
+        # Erase them before embedding, which can take hours, fail or be stopped.
         store.remove(unused)
         store.tidy()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from foveal.api.model import Model
 from foveal.errors import FovealError
-from foveal.media.workers.limits import FRAME_SHARES, configured_limits, keep_to_plan
+from foveal.media.workers.limits import FRAME_MEMORY_FACTOR, configured_limits, keep_to_plan
 from foveal.progress import log
 from foveal.prompt.inputs import Framing
 from foveal.prompt.largest import largest_request
@@ -16,7 +16,7 @@ from foveal.server.settings import Settings
 
 _LEAST_CONTEXT = 1024
 _WORKERS = FILES_AT_ONCE + 1  # the one more decodes for the prompt that the engine is reading
-_WORKER_SHARES = FILES_AT_ONCE + FRAME_SHARES
+_WORKER_SHARES = FILES_AT_ONCE + FRAME_MEMORY_FACTOR
 _LEAST_WORKER_BYTES = 256 << 20
 _BYTES_A_PIXEL = 12  # a decoded picture, and its upright and resized copies
 _BODY_COPIES = 3  # as it came, parsed, and decoded

@@ -20,10 +20,10 @@ _connection: Connection | None = None
 def serve(connection: Connection) -> None:
     global _connection
     _connection = connection
-    # These also reach the main process, which may want to finish its requests first.
+    # Ignore these signals. They also reach the main process, which may want to finish its requests first.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    # The main process reports warnings and crashes, and its reader must not wait for a worker's output.
+    # The main process reports warnings and crashes. A worker must not hold its output pipes open.
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         for descriptor in (1, 2):
             os.dup2(nowhere.fileno(), descriptor)

@@ -8,7 +8,7 @@ from foveal.errors import FovealError
 
 TIME_VARIABLE, MEMORY_VARIABLE = "FOVEAL_MEDIA_TIMEOUT", "FOVEAL_MEDIA_MEMORY_MB"
 # Decoding a video's frames may take this many times the memory limit. 8K at 10 bits needs just over 1 GB.
-FRAME_SHARES = 2
+FRAME_MEMORY_FACTOR = 2
 
 _planned_bytes = math.inf
 
@@ -30,7 +30,7 @@ def current_limits() -> Limits:
 
 
 def keep_to_plan(memory_bytes: float) -> None:
-    """Hold every worker of this process to the memory that a server has planned for it."""
+    """Limit every worker of this process to the memory that the server has budgeted for one."""
     global _planned_bytes
     _planned_bytes = memory_bytes
 

@@ -40,28 +40,25 @@ class Pixels(NamedTuple):
     size: tuple[int, int]
     stride: int  # bytes from the start of one row to the start of the next
     data: Any  # a PickleBuffer in the worker, which arrives as bytes
-    stretched_size: tuple[int, int] | None = None  # at which its pixels are square
+    stretched_size: tuple[int, int] | None = None  # the size at which its pixels are square
     orientation: int = 1  # as in EXIF
-    colour_codes: tuple[int, int] = (
-        2,
-        2,
-    )  # of the primaries and the transfer curve in H.273; 2 is unspecified
+    colour_codes: tuple[int, int] = (2, 2)  # H.273 primaries and transfer curve; 2 means unspecified
 
 
 class VideoInfo(NamedTuple):
     """All times are presentation times, in the stream's ticks."""
 
     size: tuple[int, int]  # as a player shows it: upright, and with square pixels
-    stamps: "array[int]"  # of the visible frames, in order
-    key_stamps: "array[int]"
-    last_length: int
+    stamps: "array[int]"  # the timestamps of the visible frames, in order
+    key_stamps: "array[int]"  # the timestamps of the key frames
+    last_length: int  # the duration of the last frame
     seconds_a_tick: float
     stated_rate: float
     counted: bool  # the file's own times are unreliable, so frames are counted from its start
 
 
 def send(connection: Connection, message: object) -> None:
-    """A PickleBuffer in the message is sent without a copy."""
+    """Send a message. Any PickleBuffer in it is sent without being copied."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(message, 5, buffer_callback=buffers.append)
     connection.send((head, len(buffers)))

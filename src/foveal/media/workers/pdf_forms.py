@@ -1,4 +1,4 @@
-"""Mends, in memory, what splitting or merging does to a PDF form. This runs in a worker process."""
+"""Repairs, in memory, a PDF form that was damaged by splitting or merging. This runs in a worker process."""
 
 import ctypes
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 _TEXT_FIELDS = (raw.FPDF_FORMFIELD_TEXTFIELD, raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
-_FRAME_PATHS = 4  # more are likely to be the outlines of letters
+_FRAME_PATHS = 4  # more paths than this are likely to be the outlines of letters
 _STAMP = ctypes.cast(ctypes.create_string_buffer("Stamp\0".encode("utf-16-le")), raw.FPDF_WIDESTRING)
 
 
@@ -17,17 +17,17 @@ class FormDocument(pdfium.PdfDocument):  # type: ignore[misc]  # pypdfium2 has n
         """`init_forms` skips a file with no list of fields, but a split or merged form has lost that list."""
         return int(raw.FORMTYPE_ACRO_FORM)
 
-    def mended_page(self, index: int) -> Any:
+    def repaired_page(self, index: int) -> Any:
         self.init_forms()  # before any page is loaded, or the values of its fields are not drawn
         page = self[index]
-        if sum(_mend(page, annotation) for annotation in annotations(page)):
+        if sum(_repair(page, annotation) for annotation in annotations(page)):
             page.close()
             page = self[index]  # PDFium gives a field its appearance as the page is loaded
         return page
 
 
 def annotations(page: Any) -> Iterator[Any]:
-    """Each is closed when the next is asked for."""
+    """The page's annotations. Each is closed when the next one is requested."""
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
         if annotation := raw.FPDFPage_GetAnnot(page, index):
             yield annotation
@@ -35,13 +35,14 @@ def annotations(page: Any) -> Iterator[Any]:
 
 
 def has_value(page: Any, widget: Any) -> bool:
-    """Both calls give the length of a UTF-16 string with its terminator, in bytes."""
+    """Whether a form field is filled in."""
+    # Both calls give the length in bytes of a UTF-16 string, including its terminator.
     own = raw.FPDFAnnot_GetStringValue(widget, b"V", None, 0)
     return bool(max(own, raw.FPDFAnnot_GetFormFieldValue(page.pdf.formenv, widget, None, 0)) > 2)
 
 
-def _mend(page: Any, widget: Any) -> bool:
-    """Whether anything was changed."""
+def _repair(page: Any, widget: Any) -> bool:
+    """Make PDFium draw a form field that it would leave blank. Return whether anything was changed."""
     if raw.FPDFAnnot_GetSubtype(widget) != raw.FPDF_ANNOT_WIDGET or not raw.FPDFAnnot_HasKey(widget, b"AP"):
         return False
     kind = raw.FPDFAnnot_GetFormFieldType(page.pdf.formenv, widget)

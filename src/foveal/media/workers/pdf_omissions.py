@@ -13,12 +13,12 @@ from pypdfium2 import PdfiumError, raw
 from foveal.media.workers.pdf_forms import annotations, has_value
 from foveal.notices import warn
 
-_MOST_NAMES = 5
+_MAX_NAMES = 5
 _POINTS_AN_INCH = 72
 _LOW_DPI = 100  # below this, small print starts to blur
-_LONGEST_SHAPE = 4  # a page that is more times longer than it is wide is a strip
+_LONGEST_SHAPE = 4  # a page with a higher aspect ratio than this counts as a long strip
 _LEGIBLE_PIXELS = 6  # the height of a line of text
-_LEAST_WIDTH = 0.01  # in points
+_MIN_WIDTH = 0.01  # in points
 _HIDDEN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 # Viewers draw these annotations from their properties. PDFium does so only for some of them.
 _DRAWN_BY_VIEWERS = {
@@ -37,7 +37,7 @@ def warn_about_document(pdf: Any, name: str) -> None:
     if raw.FPDF_GetFormType(pdf) == raw.FORMTYPE_XFA_FULL:
         warn(f"{name} is an XFA form, whose fields cannot be drawn. Print it to a plain PDF.")
     if count := pdf.count_attachments():
-        names = [_attachment_name(pdf, at) for at in range(min(count, _MOST_NAMES))]
+        names = [_attachment_name(pdf, at) for at in range(min(count, _MAX_NAMES))]
         more = f" and {count - len(names):,} more" if count > len(names) else ""
         warn(
             f"{name} has attached files, which the model does not see: {', '.join(names)}{more}. "
@@ -60,7 +60,7 @@ def warn_about_page(page: Any, subject: str, scale: float) -> None:
     try:
         _check_page(page, subject, scale)
     except (PdfiumError, ValueError) as error:
-        warn(f"{subject} could not be checked for parts that are not drawn ({error}). Look it over.")
+        warn(f"{subject} could not be checked for parts that are not drawn ({error}). Check it in a viewer.")
 
 
 def _check_page(page: Any, subject: str, scale: float) -> None:
@@ -75,7 +75,7 @@ def _check_page(page: Any, subject: str, scale: float) -> None:
         if fonts := sorted(_fonts_without_glyphs(text)):
             warn(
                 f"{subject} has text that is not drawn, because its font is neither embedded nor installed: "
-                f"{', '.join(map(repr, fonts[:_MOST_NAMES]))}. Embed the font, or install one for that "
+                f"{', '.join(map(repr, fonts[:_MAX_NAMES]))}. Embed the font, or install one for that "
                 "script. For Chinese, Japanese and Korean, Debian has fonts-noto-cjk."
             )
         if (dpi := scale * _POINTS_AN_INCH) < _LOW_DPI and _is_illegible(page, text, scale):
@@ -96,15 +96,15 @@ def _undrawn_annotations(page: Any) -> Iterator[str]:
 
 
 def _slant_blank_columns(page: Any) -> None:
-    """A vertical line of missing glyphs has no width, and PDFium would leave it out of the page's text."""
+    """Give width to a vertical line of missing glyphs, or PDFium would leave it out of the page's text."""
     for line in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
         left, _, right, _ = line.get_bounds()
-        if right - left < _LEAST_WIDTH:
+        if right - left < _MIN_WIDTH:
             raw.FPDFPageObj_Transform(line, 1, 0, 1, 1, 0, 0)
 
 
 def _fonts_without_glyphs(text: Any) -> set[str]:
-    """PDFium has fonts of its own for ASCII, and takes the rest from the system."""
+    """The fonts that lack a glyph the page needs. PDFium has built-in fonts only for ASCII."""
     names, checked = set[str](), set[tuple[int | None, int]]()
     for index in range(text.count_chars()):
         code = raw.FPDFText_GetUnicode(text, index)
@@ -131,7 +131,7 @@ def _line_height(text: Any, index: int) -> float:
 
 
 def _is_illegible(page: Any, text: Any, scale: float) -> bool:
-    """A poster's text is as large as the poster. A strip's or a plan's is of the usual size."""
+    """Whether the text renders too small. A poster's text is large, but that of a strip or a plan is not."""
     if max(page.get_size()) > _LONGEST_SHAPE * min(page.get_size()):
         return True
     count = text.count_chars()

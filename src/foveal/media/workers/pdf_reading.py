@@ -15,7 +15,7 @@ from foveal.media.workers.pdf_omissions import warn_about_document, warn_about_p
 
 
 def describe(source: Source, name: str, password: str | None) -> Iterator[int]:
-    """The number of pages."""
+    """Yield the number of pages."""
     with _opened(source, name, password) as pdf:
         warn_about_document(pdf, name)
         yield len(pdf)
@@ -24,15 +24,15 @@ def describe(source: Source, name: str, password: str | None) -> Iterator[int]:
 def page_sizes(
     source: Source, name: str, password: str | None, indices: Sequence[int]
 ) -> Iterator[list[tuple[float, float]]]:
-    """In points."""
+    """Yield the list of those pages' widths and heights, in points."""
     with _opened(source, name, password) as pdf:
         yield [pdf.get_page_size(index) for index in indices]
 
 
 def render(source: Source, name: str, password: str | None, index: int, scale: float) -> Iterator[Pixels]:
-    """The file is opened for each page, since an open document keeps every font and image that it drew."""
+    """Render one page. The file is opened anew, since an open document keeps every font and image it drew."""
     with _opened(source, name, password) as pdf:
-        page = pdf.mended_page(index)
+        page = pdf.repaired_page(index)
         with closing(page), closing(page.render(scale, rev_byteorder=True)) as bitmap:
             warn_about_page(page, f"Page {index + 1} of {name}", scale)
             pixels = PickleBuffer(memoryview(bitmap.buffer).toreadonly())
@@ -44,7 +44,7 @@ def _opened(source: Source, name: str, password: str | None) -> Iterator[Any]:
     try:
         try:
             pdf = FormDocument(source)
-        except pdfium.PdfiumError as error:  # a file that opens for anyone would refuse a password
+        except pdfium.PdfiumError as error:  # tried without the password first, as an open file refuses one
             if error.err_code != pdfium.raw.FPDF_ERR_PASSWORD or not password:
                 raise
             pdf = FormDocument(source, password)
@@ -58,7 +58,7 @@ def _opened(source: Source, name: str, password: str | None) -> Iterator[Any]:
 
 def _explained(error: Any, name: str, password: str | None) -> MediaError:
     if error.err_code == pdfium.raw.FPDF_ERR_SECURITY:
-        return MediaError(f"{name} is locked with a certificate or a rights server. Save an open copy.")
+        return MediaError(f"{name} is locked with a certificate or a rights server. Save an unlocked copy.")
     if error.err_code != pdfium.raw.FPDF_ERR_PASSWORD:
         return DamagedPdfError(f"{name} is a damaged PDF: {error} Save or copy it again.")
     if password:

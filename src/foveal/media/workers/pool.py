@@ -20,21 +20,21 @@ from foveal.notices import warn
 
 _POLL_S = 0.02
 _LONGEST_POLL_S = 1  # a longer gap means that the program was suspended, which is not the file's fault
-_MOST_IDLE = 3
-_MOST_IDLE_BYTES = 128 << 20  # what one file left behind must not count against the next
-_ITEM_SHARE = 1 / 20  # of the time limit
+_MAX_IDLE = 3
+_MAX_IDLE_BYTES = 128 << 20  # a larger worker is not reused, as its memory would count against the next file
+_ITEM_CREDIT = 1 / 20  # the fraction of the time limit that each item earns back
 
 
 class _Allowance:
-    """What one task may still spend. A small file cannot escape the limit by giving many slow items."""
+    """The time that a task has left. A small file cannot escape the limit by yielding many slow items."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits, self.seconds_left = limits, limits.seconds
 
     def credit(self, reply: Reply) -> None:
-        """Progress through the file restores the whole time limit, and an item a small share of it."""
-        share = 1 if reply.kind == "progress" else _ITEM_SHARE
-        self.seconds_left = min(self.seconds_left + share * self.limits.seconds, self.limits.seconds)
+        """Progress through the file restores the whole time limit, and an item a small part of it."""
+        part = 1 if reply.kind == "progress" else _ITEM_CREDIT
+        self.seconds_left = min(self.seconds_left + part * self.limits.seconds, self.limits.seconds)
 
 
 class _Worker:
@@ -116,8 +116,8 @@ class _Pool:
         return worker
 
     def give_back(self, worker: _Worker) -> None:
-        reusable = not worker.busy and worker.alive and worker.resident_bytes() < _MOST_IDLE_BYTES
-        if reusable and len(self._idle) < _MOST_IDLE:
+        reusable = not worker.busy and worker.alive and worker.resident_bytes() < _MAX_IDLE_BYTES
+        if reusable and len(self._idle) < _MAX_IDLE:
             self._idle.append(worker)
         else:
             self._end(worker)
@@ -146,15 +146,17 @@ def start_early(module: str) -> None:
     _POOL.give_back(worker)
 
 
-def stream(function: str, source: Source, *arguments: Any, subject: str, shares: int = 1) -> Generator[Any]:
+def stream(
+    function: str, source: Source, *arguments: Any, subject: str, memory_factor: int = 1
+) -> Generator[Any]:
     """The items of `function(source, *arguments)`, each computed in a worker when it is asked for.
 
     `subject` names the file, or the part of it, at the start of an error's message.
-    The task may take `shares` times the memory limit.
+    The task may use `memory_factor` times the memory limit.
     """
     limits, source = current_limits(), _as_seen_by_a_worker(source)
     sent_bytes = len(source) if isinstance(source, bytes) else 0
-    allowance = _Allowance(Limits(limits.seconds, shares * limits.memory_bytes + sent_bytes))
+    allowance = _Allowance(Limits(limits.seconds, memory_factor * limits.memory_bytes + sent_bytes))
     request: Task | str = Task(
         function, (PickleBuffer(source) if isinstance(source, bytes) else source, *arguments)
     )

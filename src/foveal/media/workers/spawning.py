@@ -29,7 +29,7 @@ class _Process(LokyProcess):  # type: ignore[misc]  # loky has no type annotatio
 
 
 def spawn() -> tuple[BaseProcess, Connection]:
-    """The worker, which `join` kills, and the connection to it. One thread at a time may call this."""
+    """Start a worker, and return it with its connection. Its `join` kills it. This is not thread-safe."""
     ours, theirs = multiprocessing.Pipe()
     with theirs, _children_allowed(), _safe_import_path(), _signals_blocked():
         process = _Process(theirs)
@@ -39,7 +39,7 @@ def spawn() -> tuple[BaseProcess, Connection]:
 
 @contextmanager
 def _children_allowed() -> Iterator[None]:
-    """A process of a multiprocessing.Pool may have no children, lest they outlive it. A worker does not."""
+    """Let a daemon process, such as a Pool's, start a worker. The worker exits when its parent does."""
     current = multiprocessing.current_process()
     daemon, current.daemon = current.daemon, False
     try:
@@ -50,7 +50,7 @@ def _children_allowed() -> Iterator[None]:
 
 @contextmanager
 def _safe_import_path() -> Iterator[None]:
-    """Otherwise a new Python would import from the current directory, where the user's files are."""
+    """Stop the new interpreter from importing from the current directory, where the user's files are."""
     with ExitStack() as stack:
         if not os.environ.get("PYTHONSAFEPATH"):
             os.environ["PYTHONSAFEPATH"] = "1"

@@ -30,7 +30,7 @@ def displayed_size(frame: av.VideoFrame, stream: VideoStream) -> tuple[int, int]
 
 
 def displayed(frame: av.VideoFrame, stream: VideoStream, first_size: tuple[int, int]) -> Pixels:
-    """The caller, which has Pillow, converts its colours, stretches it and rotates it.
+    """A frame's pixels. The main process, which has Pillow, converts their colours, stretches and rotates.
 
     Memory is planned by the first frame's size, so a later frame that is huge is shrunk.
     """
@@ -46,7 +46,7 @@ def displayed(frame: av.VideoFrame, stream: VideoStream, first_size: tuple[int, 
 
 
 def _size_in_square_pixels(frame: av.VideoFrame, stream: VideoStream) -> tuple[int, int]:
-    """The picture is stretched, never squeezed, so that no detail is lost."""
+    """The frame's size with square pixels. It is stretched and never squeezed, so that no detail is lost."""
     aspect = float(stream.sample_aspect_ratio or 1)
     return round(frame.width * max(aspect, 1)), round(frame.height / min(aspect, 1))
 

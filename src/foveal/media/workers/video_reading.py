@@ -23,12 +23,14 @@ from foveal.notices import warn
 
 # FFmpeg knows more formats, but playlists among them would make it open other files and URLs.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"
-_SOUNDS = "mp3,wav,flac,aac,aiff"  # opened only to say what they are
+_AUDIO_FORMATS = "mp3,wav,flac,aac,aiff"  # opened only so that the error can say that they are audio
 # A title that is not UTF-8 must not stop a video. PyAV 19 sees to that itself, and has no such argument.
-_TEXT: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_METADATA_OPTIONS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 _PROGRESS_BYTES = 1 << 20
 _PIXELS_IN_FLIGHT = 32_000_000  # each decoding thread holds frames of its own
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 Packets = Iterator["av.Packet[Any]"]
 
@@ -43,17 +45,20 @@ class _File:
         with open_source(self.source) as file:
             try:
                 # A file object, so that no name is taken for a protocol such as "concat:".
-                options = {"format_whitelist": f"{_CONTAINERS},{_SOUNDS}", "protocol_whitelist": "none"}
-                container = av.open(file, "r", container_options=options, **_TEXT)
+                options = {
+                    "format_whitelist": f"{_CONTAINERS},{_AUDIO_FORMATS}",
+                    "protocol_whitelist": "none",
+                }
+                container = av.open(file, "r", container_options=options, **_METADATA_OPTIONS)
             except (av.FFmpegError, OSError, ValueError) as error:
                 raise NotVideoError(f"{self.name} cannot be opened as a video.") from error
             with container:
                 try:
-                    yield container, self._pictures(container)
+                    yield container, self._video_stream(container)
                 except av.FFmpegError as error:
                     raise MediaError(f"{self.name} is damaged: {error.strerror}. Copy it again.") from error
 
-    def _pictures(self, container: InputContainer) -> VideoStream:
+    def _video_stream(self, container: InputContainer) -> VideoStream:
         moving = [
             each for each in container.streams.video if not each.disposition & each.disposition.attached_pic
         ]
@@ -67,7 +72,7 @@ class _File:
 
 
 def describe(source: Source, name: str) -> Iterator[tuple[int, int] | VideoInfo]:
-    """First the size that the header states, which the caller can refuse before any frame is decoded."""
+    """Yield the header's size, which the caller can refuse before any decoding, and then the VideoInfo."""
     file = _File(source, name)
     with file.stream() as (container, stream):
         yield stream.width or 1, stream.height or 1
@@ -83,12 +88,12 @@ def describe(source: Source, name: str) -> Iterator[tuple[int, int] | VideoInfo]
     # A recording can begin before its first key frame.
     stamps = array("q", (each for each in stamps if counted or each >= start))
     if not stamps:
-        raise MediaError(f"{name} gives its frames no times. Convert it to MP4.")
+        raise MediaError(f"{name} has no timestamps for its frames. Convert it to MP4.")
     yield VideoInfo(size, stamps, array("q", keys), last_length, tick, stated_rate, counted)
 
 
 def frames(source: Source, name: str, info: VideoInfo, wanted: Sequence[int]) -> Iterator[Pixels]:
-    """A frame for each stamp. In place of one that is damaged comes the nearest that is not."""
+    """Yield a frame for each timestamp. A damaged frame is replaced by the nearest one that decodes."""
     frame, warned, keys = None, False, () if info.counted else info.key_stamps
     with closing(_Seeker(_File(source, name), keys)) as seeker:
         for stamp in wanted:
@@ -118,7 +123,7 @@ def _packets(container: InputContainer, *streams: VideoStream) -> Packets:
 
 
 def _guesses_stamps(container: InputContainer, stream: VideoStream) -> bool:
-    """These store no time for each frame, and FFmpeg's guesses are wrong after a seek or a reordering."""
+    """Whether FFmpeg has to guess the timestamps. Its guesses are wrong after a seek or with B-frames."""
     kind = container.format.name
     return kind == "mpeg" or (kind in ("avi", "asf") and bool(stream.codec_context.has_b_frames))
 
@@ -140,7 +145,7 @@ def _list_packets(container: InputContainer, stream: VideoStream, name: str) -> 
             end = max(end, (packet.pts + (packet.duration or 0)) * float(packet.time_base))
             if packet.stream_index == stream.index and packet.is_keyframe:
                 keys.append(packet.pts)
-            if packet.stream_index == stream.index and not packet.is_discard:  # or an edit list hides it
+            if packet.stream_index == stream.index and not packet.is_discard:  # edit lists discard frames
                 stamps.append(packet.pts)
                 last = max(last, (packet.pts, packet.duration or 0))
     if end + 1 < (promised := (container.duration or 0) / av.time_base):
@@ -168,7 +173,7 @@ class _Seeker:
         self._stack.close()
 
     def frames_around(self, key: int, stamp: int) -> Iterator[av.VideoFrame]:
-        """With intra refresh, the frames just after a key frame decode only from the one before it."""
+        """Decode from early enough to reach `stamp`. Intra refresh can need an earlier key frame."""
         while True:
             frames = self._frames_from(key)
             first = list(islice(frames, 1))
@@ -193,7 +198,7 @@ class _Seeker:
         self._container, self.stream = self._stack.enter_context(self._file.stream())
         fitting = _PIXELS_IN_FLIGHT // max(self.stream.width * self.stream.height, 1)
         self.stream.thread_type = "AUTO"
-        self.stream.thread_count = max(1, min(fitting, (os.cpu_count() or 1) + 1, _MOST_THREADS))
+        self.stream.thread_count = max(1, min(fitting, (os.cpu_count() or 1) + 1, _MAX_THREADS))
 
     def _skip_to(self, key: int) -> Packets | None:
         packets = _packets(self._container, self.stream)
