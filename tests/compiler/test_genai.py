@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from PIL import Image
 
 import foveal
@@ -15,6 +16,7 @@ from tests.support.checkpoints import copy, edit_json, noise
 from tests.support.films import every_frame, write_film
 from tests.support.helpers import ROOT, assert_refused, cli, prompt_ids
 from tests.support.oracle import Oracle, user_turn
+from tests.support.qwen3_5_checkpoints import DENSE, MIXTURE, qwen3_5_checkpoint
 from tests.support.qwen_checkpoints import HYPERCLOVAX
 from tests.support.remote_checkpoints import QWEN_VL, VIDEOCHAT, videochat_checkpoint
 from tests.support.videochat_reference import VideoChat
@@ -95,6 +97,46 @@ def test_qwen_video_from_tensors(kind, qwen, tmp_path):
     (reply,) = stock(exported(qwen(kind), tmp_path), {"ids": inputs["input_ids"].tolist(), "tensors": path})
     assert grid[0, 0] == 3
     assert_answers(reply, *oracle.continue_from(inputs, 8))
+
+
+@pytest.mark.parametrize("kind", [DENSE, MIXTURE])
+def test_qwen3_5_from_image_files_and_over_two_turns(kind, tmp_path):
+    checkpoint = qwen3_5_checkpoint(tmp_path / kind, kind)
+    folder, oracle = exported(checkpoint, tmp_path), Oracle(checkpoint)
+    cases = [[], [noise(200, 90), noise(60, 60)]]
+    first, second = oracle.inputs([user_turn("Hello there")])["input_ids"][0].tolist(), [60, 61, 62]
+    turn, *replies = stock(
+        folder, {"ids": first, "then": second}, *(asking(each, tmp_path) for each in cases)
+    )
+    for pictures, reply in zip(cases, replies, strict=True):
+        assert_answers(reply, *oracle.answer([user_turn("What is this?", pictures)], 8))
+    whole = oracle.model(torch.tensor([first + turn["tokens"][0] + second])).logits[0, -1].detach()
+    np.testing.assert_allclose(turn["logits"][0], whole, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [DENSE, "qwen3_5_moe_text"])
+def test_qwen3_5_as_a_text_model_refuses_padding(kind, tmp_path):
+    checkpoint = qwen3_5_checkpoint(tmp_path / kind, kind)
+    folder, oracle = exported(checkpoint, tmp_path, text_only=True), Oracle(checkpoint)
+    pad = json.loads((folder / "genai_config.json").read_text())["model"]["pad_token_id"]
+    prompts = [[1, 40, 41, 42, 43], [1, 50, 51, 52, 53]]
+    even, uneven = stock(folder, {"ids": prompts}, {"ids": [prompts[0], [1, 50, 51, pad, pad]]})
+    for row, ids in enumerate(prompts):
+        _, logits, tokens = oracle.continue_from({"input_ids": torch.tensor([ids])}, 8)
+        np.testing.assert_allclose(even["logits"][row], logits, rtol=0, atol=1e-3)
+        assert even["tokens"][row] == tokens
+    assert "need the same length" in uneven["error"]
+
+
+def test_qwen3_5_keeps_combining_marks_with_their_letters(tmp_path):
+    checkpoint, text = qwen3_5_checkpoint(tmp_path / "own", "qwen3_5_text"), "नमस्ते สวัสดี"
+    # This vocabulary has tokens that reach across the marks, which Qwen2's rule would never give.
+    trained = hf.AutoTokenizer.from_pretrained(checkpoint).train_new_from_iterator([text], 384)
+    trained.save_pretrained(checkpoint)
+    messages = [{"role": "user", "content": text}]
+    (reply,) = stock(exported(checkpoint, tmp_path), {"messages": messages, "tokens": 1})
+    assert len(trained.tokenize(text)) == 2
+    assert reply.get("ids") == trained.apply_chat_template(messages, return_dict=False), reply.get("error")
 
 
 def test_the_documented_program(qwen, tmp_path):

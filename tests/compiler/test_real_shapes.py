@@ -47,14 +47,16 @@ THIRTY_TWO_B = {
 }
 
 
-def hollow(folder, config, processor):
+def hollow(folder, config, processor, transposed_experts=True):
     """A checkpoint with the real tensors' names and shapes, in a sparse file that takes no room."""
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     with torch.device("meta"):
         model = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.from_pretrained(folder))
     shapes = {
-        published_name(config["model_type"], name): (tensor.mT if ".experts." in name else tensor).shape
+        published_name(config["model_type"], name): (
+            tensor.mT if transposed_experts and ".experts." in name else tensor
+        ).shape
         for name, tensor in model.named_parameters()
     }
     return write_hollow(folder, shapes)
@@ -78,7 +80,9 @@ def assert_accounted_for(folder, parameters, hico=None):
     tensors = Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter())
     sizes = sketch_graphs(blueprint, tensors, Recipe("int4"))
     assert tensors.parameters == parameters
-    assert 0.6 < sum(sizes.values()) / parameters < 1.1
+    decoder = blueprint.decoder
+    tied_copy = decoder.vocabulary * decoder.width if decoder.tied_head and not blueprint.retrieval else 0
+    assert 0.6 < sum(sizes.values()) / (parameters + tied_copy) < 1.1
     return blueprint
 
 
@@ -87,6 +91,25 @@ def assert_accounted_for(folder, parameters, hico=None):
 def test_qwen3_vl(size, tmp_path):
     config = json.loads((PUBLISHED / f"Qwen3-VL-{size}-Instruct" / "config.json").read_text())
     assert_accounted_for(tmp_path, hollow(tmp_path, config, {"patch_size": 16}))
+
+
+@needs_published
+@pytest.mark.parametrize(
+    ("size", "state_mib"),
+    [
+        ("0.8B", 19.3),
+        ("9B", 50.3),
+        ("27B", 149.6),
+        ("35B-A3B", 62.8),
+        ("122B-A10B", 149.1),
+        ("397B-A17B", 186.3),
+    ],
+)
+def test_qwen3_5(size, state_mib, tmp_path):
+    config = json.loads((PUBLISHED / f"Qwen3.5-{size}" / "config.json").read_text())
+    processor = json.loads((PUBLISHED / "Qwen3.5-0.8B" / "preprocessor_config.json").read_text())
+    blueprint = assert_accounted_for(tmp_path, hollow(tmp_path, config, processor, transposed_experts=False))
+    assert blueprint.shape.recurrent_values * 4 / 2**20 == pytest.approx(state_mib, abs=0.06)
 
 
 @pytest.mark.parametrize(

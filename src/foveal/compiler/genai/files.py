@@ -169,6 +169,10 @@ class Genai:
         """The checkpoint's. A template here would be used in place of the folder's own."""
         settings = {"tokenizer_class": "TokenizersBackend"} | checkpoint.json("tokenizer_config.json")
         settings.pop("chat_template", None)
+        if (
+            self.blueprint.text.split_rule
+        ):  # it lacks the family's class, and reads the rule in tokenizer.json
+            settings["tokenizer_class"] = "Qwen2Tokenizer"
         return settings
 
 
