@@ -22,7 +22,7 @@ from foveal.runtime.devices.sessions import ort
 from foveal.runtime.host import usable_cores
 
 _GROUPS = {"RowProduct": "products", "BlockProduct": "products"}
-_GROUPS |= {"Attention": "attention", "CachedAttention": "attention"}
+_GROUPS |= {"Attention": "attention", "PagedAttention": "attention"}
 
 
 def profiled(model: str, scratch: Path) -> foveal.Model:
@@ -75,7 +75,7 @@ def main() -> None:
     steps, prompt = len(answer.token_ids) - 1, answer.prompt_tokens
     patches = model._job(DESCRIBE, [given.picture], {}).prompt.spans[0].layout.patches
     seeing, reading = tower_operations(manifest.tower, patches), prefill_operations(manifest.decoder, prompt)
-    weights, cache = manifest.files[f"{DECODER}.data"], (prompt + steps / 2) * graphs.memory.token_bytes
+    weights, cache = manifest.files[f"{DECODER}.data"], (prompt + steps / 2) * graphs.state.token_bytes
     phases = [
         ("Tower", tower, 1, [(kind, count * len(tower)) for kind, count in seeing.items()]),
         ("Prefill", decoder[:-steps], 1, list(reading.items())),

@@ -5,6 +5,7 @@
 #include "cached_attention.h"
 #include "coded_scores.h"
 #include "exact_scores.h"
+#include "paged_attention.h"
 #include "row_product.h"
 #include "table_product.h"
 
@@ -45,7 +46,7 @@ EXPORT void* RegisterCustomOps(void* options, const OrtApiBase* base) {
   [[maybe_unused]] static void* const* table = ort::api = base->table_for(ort::VERSION);
   return ort::status_of([&] {
     // It outlives every session.
-    static void* domain = domain_of<RowProduct, BlockProduct, TableProduct, Attention, CachedAttention>();
+    static void* domain = domain_of<RowProduct, BlockProduct, TableProduct, Attention, PagedAttention, CachedAttention>();
     ort::check(ort::call(ort::AddCustomOpDomain, options, domain));
   });
 }

@@ -51,9 +51,17 @@ def stage_file(index: int) -> str:
     return f"decoder.{index}.onnx" if index else DECODER
 
 
-def tuned(graph: Path) -> Path:
-    """The same graph for Foveal's CPU kernels. Raise the number when an operator's contract changes."""
-    return graph.with_name(f"{graph.name}.kernels1")
+def tuned(graph: Path, version: int = 2) -> Path:
+    """The same graph for Foveal's CPU kernels. Raise the version when an operator's contract changes.
+
+    A decoder has contiguous KV memory in version 1, and packed sequences over pages in version 2.
+    """
+    return graph.with_name(f"{graph.name}.kernels{version}")
+
+
+def find_tuned(graph: Path) -> Path | None:
+    """The newest version of `tuned` that the folder has."""
+    return next(filter(Path.is_file, (tuned(graph), tuned(graph, 1))), None)
 
 
 def ranking_file(drop: Drop) -> str:

@@ -100,7 +100,7 @@ def test_the_estimate_for_blocks_is_what_they_take(precision, llama, tmp_path, m
     monkeypatch.setattr(footprint, "request_footprint", lambda *given: asked.append(given[3]) or real(*given))
     app(["inspect", str(folder)], standalone_mode=False)
     with foveal.load(folder) as model:
-        assert asked == [model._engine.graphs.memory.token_bytes]
+        assert asked == [model._engine.graphs.state.token_bytes]
 
 
 def test_a_request_that_cannot_fit_is_refused_before_any_work(qwen, monkeypatch):
@@ -122,7 +122,7 @@ def test_an_answer_ends_where_the_memory_does(qwen, monkeypatch, caplog):
     model = foveal.load(qwen("qwen2_vl"))
     monkeypatch.setattr(model._engine.budget, "bytes_on", lambda _: 700_000)
     fits = model._job("Why?", [], {"max_tokens": 10**6})._max_tokens
-    assert 64 < fits < 700_000 / model._engine.graphs.memory.token_bytes
+    assert 64 < fits < 700_000 / model._engine.graphs.state.token_bytes
     assert f"an answer of {fits} tokens" in caplog.text
 
 

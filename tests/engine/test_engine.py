@@ -1,4 +1,5 @@
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 
@@ -8,7 +9,7 @@ from PIL import Image
 
 import foveal
 from tests.support.checkpoints import copy, edit_json, edit_tensors, noise
-from tests.support.engine import REQUESTS, count_work
+from tests.support.engine import REQUESTS, count_work, forced_together
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def test_a_dropped_stream_frees_its_slot(folder):
 def test_a_request_cancelled_inside_a_picture_leaves_nothing_behind(model, alone):
     work = count_work(model)
     with model.stream("Hello", [noise(90, 90, seed=99)]):
-        model._engine.run_until(lambda: work["passes"] == 2)
+        model._engine.run_until(lambda: work["passes"] >= 2)
     assert model.generate(**REQUESTS[1]).token_ids == alone[1]
 
 
@@ -111,9 +112,13 @@ def test_caches_stay_within_their_budget(folder):
     engine = model._engine
     for seed in range(40):
         model.logits("x" * 400, [noise(90, 90, seed)])
-    held = engine.vision.cached_bytes + sum(engine.graphs.memory.lengths) * engine.graphs.memory.token_bytes
+    held = engine.vision_cache.size_bytes + engine.graphs.state.parts[0].bytes_with({})
     assert 0.7 * 2**20 < held <= 2**20
-    assert engine.vision.cached_bytes == sum(each.nbytes for each in engine.vision._cache.values()) <= 2**18
+    assert (
+        engine.vision_cache.size_bytes
+        == sum(each.nbytes for each in engine.vision_cache._features.values())
+        <= 2**18
+    )
 
 
 def test_the_context_is_a_hard_limit(model):
@@ -196,3 +201,55 @@ def test_ctrl_c_in_the_middle_of_a_step_harms_no_other_request(inside, model, al
         model.generate("x" * 1500)
     assert running.answer.token_ids == alone[0]
     assert model.generate(**REQUESTS[1]).token_ids == alone[1]
+
+
+def test_a_text_request_is_answered_while_another_ones_picture_is_in_the_encoder(model, alone):
+    graphs, entered, go = model._engine.graphs, threading.Event(), threading.Event()
+    encode = graphs.encode
+    graphs.encode = lambda feed: entered.set() or (go.wait(60) and encode(feed))
+    with model.stream(**REQUESTS[2]) as slow:
+        model._engine.run_until(entered.is_set)
+        assert model.generate(**REQUESTS[0]).token_ids == alone[0]
+        assert not slow._job.token_ids
+        go.set()
+        assert slow.answer.token_ids == alone[2]
+
+
+def test_a_picture_is_answered_while_another_one_is_slow_to_decode(model, alone):
+    job, go = model._job("Hello", [noise(30, 30, seed=99)], {"max_tokens": 2}), threading.Event()
+    layout = job.next_layout
+    feeds = layout.feeds
+    object.__setattr__(layout, "feeds", lambda: go.wait(60) and feeds())
+    model._engine.submit(job)
+    assert model.generate(**REQUESTS[1]).token_ids == alone[1]
+    assert job.is_running and not job.token_ids
+    go.set()
+    model._engine.run_until(lambda: job.outcome)
+    assert job.outcome == "length"
+
+
+@pytest.mark.parametrize("precision", ["f32", "int8"])
+def test_requests_that_outgrow_the_memory_are_paused_and_none_fails(precision, vlm, monkeypatch):
+    model = foveal.load(vlm, precision=precision, prompt_lookup=False)
+    requests = [each | {"max_tokens": 230} for each in REQUESTS[:3]]
+    expected = [forced_together(model, [each])[0] for each in requests]
+    engine, stop, paused = model._engine, model._engine._steps.scheduler.sequences.stop, []
+    room = 64 * sum(
+        -(-len(model._job(each["prompt"], each["media"], {}).keys) // 64) + 1 for each in requests
+    )
+    limits = dict.fromkeys(engine.graphs.state.limits, room * engine.graphs.state.token_bytes)
+    monkeypatch.setattr(engine.budget, "state_limits", lambda *_: limits)
+    engine._steps.scheduler.sequences.stop = lambda job, keep: paused.append(not keep) or stop(job, keep=keep)
+    exact = engine.graphs.is_batch_invariant
+    np.testing.assert_allclose(forced_together(model, requests), expected, rtol=0, atol=0 if exact else 1e-3)
+    assert any(paused)
+
+
+def test_a_step_runs_only_the_live_tokens_and_still_guesses(vlm):
+    model = foveal.load(vlm, prompt_lookup=True)
+    work = count_work(model)
+    limits = [60, *[2] * 6, 60]
+    forced_together(model, [{"prompt": f"{at}", "media": [], "max_tokens": n} for at, n in enumerate(limits)])
+    assert work["runs"][0][0] == 8  # all eight prompts are read in one step
+    assert {sequences for sequences, _, _ in work["runs"][2:]} == {2}
+    assert 2 < max(tokens for _, tokens, _ in work["runs"][2:]) <= 8

@@ -13,7 +13,7 @@ import foveal
 from foveal.checkpoint.source import locate
 from foveal.compiler.cache import compiled
 from foveal.compiler.recipe import Recipe
-from foveal.engine.compression import evenly
+from foveal.engine.hico import evenly
 from foveal.families.videochat_flash.inputs import ClipInputs
 from foveal.media.pictures import Picture
 from foveal.media.videos import Video

@@ -64,9 +64,9 @@ def test_threads_render_at_once():
 def test_a_long_document_is_rendered_a_page_at_a_time(retriever, tmp_path, monkeypatch):
     Image.new("1", (8, 8)).save(path := tmp_path / "long.pdf", append_images=[Image.new("1", (8, 8))] * 5)
     model, events = foveal.load(retriever(), precision="f32"), []
-    render, see = Pdf._render, model._engine.vision._see
+    render, see = Pdf._render, model._engine.graphs.encode
     monkeypatch.setattr(Pdf, "_render", lambda *given: events.append("render") or render(*given))
-    model._engine.vision._see = lambda feed: events.append("see") or see(feed)
+    model._engine.graphs.encode = lambda feed: events.append("see") or see(feed)
     assert len(model.embed_pages([path])) == 6
     assert events == ["render", "see"] * 6
 

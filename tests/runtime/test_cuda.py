@@ -136,7 +136,7 @@ def test_a_tower_that_overflows_goes_on_in_f32(precision, load_cuda, qwen, tmp_p
 def test_features_and_embeddings_stay_on_the_gpu(load_cuda):
     engine = (model := load_cuda())._engine
     model.generate("Why?", [noise(80, 50)], max_tokens=2)
-    (features,) = engine.vision._cache.values()
+    (features,) = engine.vision_cache._features.values()
     assert features.device.id == engine.graphs.embed([5, 6]).device.id == 0
 
 

@@ -166,7 +166,7 @@ def watch_freeing(model, monkeypatch):
     watched = {
         "session": [stage._session, graphs.tower._session, graphs._embedding._session],
         "cache": stage.memory._arrays,
-        "features": engine.vision._cache.values(),
+        "features": engine.vision_cache._features.values(),
     }
 
     def note(kind):

@@ -213,6 +213,25 @@ def cached_attention(build, query, key, value, angles, steps):
     return np.concatenate(results, axis=1)
 
 
+def paged_attention(build, query, key, value, angles, steps):
+    """Feeds one sequence in `steps`, each packed after as many tokens of another. Their pages are mixed."""
+    heads, size = key.shape[2:]
+    pool = np.zeros((20, 2, 2 * heads, 64 * size), np.float16)
+    table = np.random.default_rng(0).permutation(20).reshape(2, 10).astype(np.int32)
+    opened, results, start = None, [], 0
+    for count in steps:
+        own = [each[:, start : start + count] for each in (query, key, value, angles)]
+        inputs, form = attention_inputs(*(np.concatenate([-each, each], axis=1) for each in own))
+        inputs |= {"pool": pool, "table": table, "offsets": np.int32([0, count, 2 * count])}
+        inputs |= {"past": np.int32([start, start])}
+        form |= {"kv_heads": heads, "scale": size**-0.5, "layer": 1}
+        opened = opened or session(build, "PagedAttention", inputs, form)
+        results.append(opened.run(None, inputs)[0][:, count:])
+        start += count
+    assert not pool[:, 0].any()
+    return np.concatenate(results, axis=1)
+
+
 @settings(max_examples=30)
 @given(
     random=seeds,
@@ -227,6 +246,7 @@ def test_a_decoders_attention_is_the_same_in_any_steps(build, random, steps, siz
     angles = normal(random, 1, tokens, size // 2)
     ours = cached_attention(build, query, key, value, angles, steps)
     assert np.array_equal(ours, cached_attention(build, query, key, value, angles, [tokens]))
+    assert np.array_equal(ours, paged_attention(build, query, key, value, angles, steps))
     key, value = (np.repeat(each, group, axis=2) for each in (turned(key, angles), value))
     exact = attended(turned(query, angles), key, value, np.tri(tokens, dtype=bool))
     np.testing.assert_allclose(ours, exact, rtol=0, atol=4e-3)  # f16 rounds a value of 4 by 2e-3
@@ -240,10 +260,11 @@ def test_a_key_too_large_for_the_cache_is_not_dropped(build):
     ).all()
 
 
-def test_a_length_past_the_cache_is_an_error(build):
+@pytest.mark.parametrize("attention", [cached_attention, paged_attention])
+def test_a_length_past_the_cache_is_an_error(attention, build):
     query = np.ones((1, 641, 1, 16), np.float32)
     with pytest.raises(Exception, match="a length is out of range"):
-        cached_attention(build, query, query, query, query[:, :, 0, :8], [641])
+        attention(build, query, query, query, query[:, :, 0, :8], [641])
 
 
 @settings(max_examples=25)

@@ -12,6 +12,7 @@ import pytest
 import foveal
 from foveal.manifest import tuned
 from foveal.runtime import kernels
+from foveal.runtime.runners.runner import Segment
 from tests.support.checkpoints import copy, edit_json, edit_tensors, noise, text_checkpoint
 from tests.support.engine import forced_together
 from tests.support.helpers import assert_refused, cli
@@ -76,18 +77,18 @@ def test_logits_are_the_same_to_the_bit_in_a_batch_and_in_a_prompt(build, precis
     assert np.array_equal(together, [forced_together(model, [each])[0] for each in REQUESTS])
 
     graphs = model._engine.graphs
-    embeddings, positions = graphs.embed(range(20, 320))[None], np.arange(300)[None, None]
-    for slot in (0, 1):
-        graphs.memory.free(slot)
-    whole = graphs.extend([0], embeddings, positions, [0], logits=True)
+    embeddings, positions = graphs.embed(range(20, 320)), np.arange(300)[None]
+    for sequence in (-1, -2):
+        graphs.state.start(sequence)
+    whole = graphs.run([Segment(-1, 300, logits=1)], embeddings, positions)
     for at in range(300):
-        last = graphs.extend([1], embeddings[:, [at]], positions[..., [at]], [0], logits=True)
+        last = graphs.run([Segment(-2, 1, logits=1)], embeddings[[at]], positions[:, [at]])
     assert np.array_equal(whole, last)
 
 
 def test_a_block_is_four_products_and_one_attention(int8):
     decoder, tower = (operators(tuned(int8 / name)) for name in ("decoder.onnx", "vision.onnx"))
-    assert (decoder["BlockProduct"], decoder["CachedAttention"]) == (9, 2)
+    assert (decoder["BlockProduct"], decoder["PagedAttention"]) == (9, 2)
     assert (tower["RowProduct"] >= 8, tower["Attention"]) == (True, 2)
     assert not decoder.keys() & {"MatMulNBits", "RotaryEmbedding", "QuickGelu", "Split", "Add"}
     assert not tower.keys() & {"MatMul", "FastGelu", "Split", "MultiHeadAttention"}
@@ -135,7 +136,7 @@ def test_every_family_is_fused_in_full(kind, vlm, qwen, tmp_path):
 
 def test_a_folder_without_tuned_graphs_runs_on_the_stock_operators(int8, monkeypatch, tmp_path):
     older = copy(int8, tmp_path / "older")
-    for path in older.glob("*.kernels1"):
+    for path in older.glob("*.kernels2"):
         path.unlink()
     manifest = json.loads((older / "foveal.json").read_text())
     files = {name: size for name, size in manifest["files"].items() if (older / name).exists()}

@@ -192,8 +192,8 @@ class Hold:
     """Stops the tower inside a pass."""
 
     def __init__(self, model):
-        self.entered, self.go, see = threading.Event(), threading.Event(), model._engine.vision._see
-        model._engine.vision._see = lambda feed: self.entered.set() or (self.go.wait(60) and see(feed))
+        self.entered, self.go, see = threading.Event(), threading.Event(), model._engine.graphs.encode
+        model._engine.graphs.encode = lambda feed: self.entered.set() or (self.go.wait(60) and see(feed))
 
 
 def test_a_stream_moves_during_a_pass_and_a_full_queue_says_when_to_retry(folder):
@@ -202,7 +202,7 @@ def test_a_stream_moves_during_a_pass_and_a_full_queue_says_when_to_retry(folder
         stream = served.chat("Hi", stream=True, **LONG)
         waiting = [pool.submit(served.chat, image(noise(40, 40, seed)), "Hi") for seed in range(2)]
         until(lambda: hold.entered.is_set() and served.metric("foveal_sequences_waiting") == 1)
-        (job,) = [each for each in model._engine._jobs if each.token_ids]
+        (job,) = [each for each in model._engine._steps.jobs if each.token_ids]
         so_far = len(job.token_ids)
         until(lambda: len(job.token_ids) > so_far + 3)
         with pytest.raises(openai.RateLimitError) as refused:
@@ -234,10 +234,10 @@ def test_a_client_that_leaves_frees_its_work_at_any_stage(stream, model):
         )
         assert served.metric("foveal_requests_total", status="499") == 2
 
-        work, extend = count_work(model), model._engine.graphs.extend
+        work, extend = count_work(model), model._engine.graphs.run
         hold.go.set()
         hold.go = threading.Event()
-        model._engine.graphs.extend = lambda *a, **k: (
+        model._engine.graphs.run = lambda *a, **k: (
             (len(work["runs"]) < 3 or hold.go.wait(60)) and extend(*a, **k)
         )
         leave("Hi")

@@ -25,18 +25,18 @@ def forced_together(model, requests):
 
 
 def count_work(model):
-    """Counts the tower's passes, and records the rows and tokens of each run of the decoder."""
-    engine, work = model._engine, {"passes": 0, "runs": []}
-    see, extend = engine.vision._see, engine.graphs.extend
+    """Counts the vision encoder's runs, and records the sequences, tokens and logits of each decoder run."""
+    graphs, work = model._engine.graphs, {"passes": 0, "runs": []}
+    encode, run = graphs.encode, graphs.run
 
-    def counted_see(feed):
+    def counted_encode(feed):
         work["passes"] += 1
-        return see(feed)
+        return encode(feed)
 
-    def counted_extend(slots, embeddings, *others, logits):
-        result = extend(slots, embeddings, *others, logits=logits)
-        work["runs"].append((*embeddings.shape[:2], len(result)))
-        return result
+    def counted_run(segments, embeddings, *others, **options):
+        results = run(segments, embeddings, *others, **options)
+        work["runs"].append((len(segments), len(embeddings), len(results[0])))
+        return results
 
-    engine.vision._see, engine.graphs.extend = counted_see, counted_extend
+    graphs.encode, graphs.run = counted_encode, counted_run
     return work

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from foveal.engine.engine import Engine
-from foveal.engine.scheduler import common_prefix
+from foveal.engine.prefixes import common_prefix
 from foveal.engine.vectors import Embedded, VectorJob
 from foveal.errors import ModelError, RequestError
 from foveal.manifest import Manifest, RetrievalPrompts

@@ -21,9 +21,9 @@ from foveal.manifest import (
     DecoderShape,
     TowerShape,
     block_type,
+    find_tuned,
     is_folder,
     read_whole_folder,
-    tuned,
 )
 from foveal.notices import warn
 from foveal.paths import user_path
@@ -95,7 +95,7 @@ def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[s
     if manifest.most_patches < math.inf:
         facts["most_patches"] = manifest.most_patches
     first = next((name for name, each in manifest.graphs.items() if each.context), DECODER)
-    on_kernels = facts["devices"][0] == "cpu" and tuned(folder / first).is_file()
+    on_kernels = facts["devices"][0] == "cpu" and find_tuned(folder / first) is not None
     facts["kernels"] = kernels.chosen() if on_kernels else None
     return {"kind": "folder", **facts}, inputs_of(folder, manifest), footprint.loaded_files(manifest)
 

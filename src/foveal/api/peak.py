@@ -15,6 +15,7 @@ from foveal.progress import bar
 from foveal.prompt.inputs import Framing
 from foveal.prompt.largest import largest_request
 from foveal.runtime.host import peak_bytes
+from foveal.runtime.runners.runner import Segment
 
 
 def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:
@@ -41,15 +42,16 @@ def _run(folder: str, context: int | None, framing: Framing) -> int:
     tokens = prompts.context
     features = np.empty((0, model._manifest.decoder.feature_width), np.float32)
     for layout in largest_request(prompts.seen_inputs, framing, tokens, model._manifest.most_patches):
-        seen = graphs.see(next(layout.feeds()))  # every other pass would use the same memory again
+        seen = graphs.encode(next(layout.feeds()))  # every other pass would use the same memory again
         features = np.resize(seen, (tokens, seen.shape[1]))
     positions = prompts.positions(tokens)
+    graphs.state.start(0)
     with bar("Measuring", tokens) as progress:
         for start in range(0, tokens, graphs.chunk):
             chunk = slice(start, min(start + graphs.chunk, tokens))
             visual = [(np.arange(len(features[chunk])), features[chunk])]
             embeddings = graphs.embed([0] * (chunk.stop - start), visual)
             logits = chunk.stop == tokens and not model._manifest.retrieval
-            graphs.extend([0], embeddings[None], positions[:, None, chunk], [0], logits=logits)
+            graphs.run([Segment(0, len(embeddings), int(logits))], embeddings, positions[:, chunk])
             progress.update(chunk.stop - start)
     return peak_bytes()

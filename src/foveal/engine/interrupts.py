@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from foveal.cancellation import cancelled_when
-
 
 @contextmanager
 def deferred_interrupt() -> Iterator[None]:
-    """Hold SIGINT back until the block ends, and end any wait for a worker process inside it at once."""
+    """Holds SIGINT back until the block ends."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -19,8 +17,7 @@ def deferred_interrupt() -> Iterator[None]:
     frames: list[FrameType | None] = []
     signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
     try:
-        with cancelled_when(lambda: frames):
-            yield
+        yield
     finally:
         signal.signal(signal.SIGINT, handler)
         if frames:

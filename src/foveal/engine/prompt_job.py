@@ -2,42 +2,75 @@
 
 from typing import Literal
 
-from foveal.engine.scheduler import Work
+import numpy as np
+
+from foveal.engine.work import ENCODING_COST, Work
 from foveal.errors import FovealError
-from foveal.prompt.inputs import Prompt
+from foveal.prompt.inputs import Layout, Positions, Prompt, Span
+from foveal.runtime.devices.backend import Array
 
 FinishReason = Literal["stop", "length"]
 
 
 class PromptJob(Work):
-    """A prompt that the engine reads."""
-
     def __init__(self, prompt: Prompt) -> None:
-        super().__init__(prompt.keys(), [range(span.rows[0], span.rows[-1] + 1) for span in prompt.spans])
+        media = [range(span.rows[0], span.rows[-1] + 1) for span in prompt.spans]
+        # Another question about the same media parts after them, and the next turn after the history.
+        branch_points = {*(each.stop for each in media[-1:]), prompt.history_length or len(prompt.token_ids)}
+        super().__init__(prompt.keys(), media, branch_points)
         self.prompt = prompt
         self.token_ids: list[int] = []  # of the answer
         self.warnings = [each for span in prompt.spans for each in span.layout.warnings]
-        self.passes = 0  # of the vision graph, so far
-        self.depth = 0.0  # of a compressed prompt: the share of the decoder's layers that it has passed
+        self.features: dict[int, Array] = {}  # of each medium that is encoded, until its tokens are read
+        self.read_share: float | None = None  # of its prefill, if that does not go by tokens alone
         self.cancelled = False  # anyone may set this; the engine sees it at its next step
         self.outcome: FinishReason | FovealError | None = None
         # Positions go on from the largest so far, which with several axes is not the prompt's length.
-        self._next_position = int(prompt.positions.max()) + 1
+        self._answer_offset = int(prompt.positions.max()) + 1 - self.prompt_length
 
     @property
-    def is_running(self) -> bool:
-        return self.slot >= 0
-
-    @property
-    def position(self) -> int:
-        """Of the newest generated token."""
-        return self._next_position + len(self.token_ids) - 1
+    def next_layout(self) -> Layout:
+        return self.prompt.spans[self.next_medium].layout
 
     @property
     def progress(self) -> float:
-        """The share of the prompt that is read, counting a visual token's tower pass as ten tokens."""
-        layouts = [span.layout for span in self.prompt.spans]
-        visual, passes = sum(each.tokens for each in layouts), sum(each.passes for each in layouts)
-        seen = 10 * visual * self.passes / max(passes, 1)
-        read = self.depth * len(self.prompt.token_ids) if self.prompt.compressed else self.computed
-        return min(1.0, (seen + read) / (10 * visual + len(self.prompt.token_ids)))
+        """The share of the work on its prompt that is done."""
+        sizes = [ENCODING_COST * len(each) for each in self.media]
+        done, left = sizes[: self.next_medium], sizes[self.next_medium :]
+        read = self.computed if self.read_share is None else self.read_share * self.prompt_length
+        encoded = sum(done) + self.encoded_share * sum(left[:1])
+        return min(1.0, (encoded + read) / (sum(sizes) + self.prompt_length))
+
+    def ids(self, tokens: range) -> list[int]:
+        """Some tokens of the prompt and the answer, which are counted as one sequence."""
+        start, stop = (max(0, each - self.prompt_length) for each in (tokens.start, tokens.stop))
+        return self.prompt.token_ids[tokens.start : tokens.stop] + self.token_ids[start:stop]
+
+    def positions(self, tokens: range) -> Positions:
+        in_prompt = self.prompt.positions[:, tokens.start : tokens.stop]
+        later = np.arange(max(tokens.start, self.prompt_length), tokens.stop) + self._answer_offset
+        return np.concatenate([in_prompt, later[None].repeat(len(in_prompt), axis=0)], axis=1)
+
+    def take_features(self, tokens: range) -> list[tuple[Array, Array]]:
+        """The visual tokens among these, as indices into `tokens` and their features.
+
+        A medium's features are let go with its last token.
+        """
+        visual = []
+        for medium, features in list(self.features.items()):
+            rows = self.prompt.spans[medium].rows
+            inside = slice(*np.searchsorted(rows, [tokens.start, tokens.stop]))
+            visual.append((rows[inside] - tokens.start, features[inside]))
+            if rows[-1] < tokens.stop:
+                del self.features[medium]
+        return visual
+
+
+class EncodeJob(PromptJob):
+    """Only encodes one medium. The decoder never reads it."""
+
+    def __init__(self, layout: Layout) -> None:
+        rows = np.arange(layout.tokens)
+        super().__init__(Prompt([0] * layout.tokens, rows[None], [Span(layout, rows)]))
+        self.keys, self.prompt_length, self.shares_prefix = [], 0, False
+        self.result: Array = np.empty(0)

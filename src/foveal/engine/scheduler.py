@@ -1,131 +1,196 @@
 """Decides what each step does. It holds no tensors, so it is tested without a model.
 
-A step decodes one token of every running sequence, and does one bounded piece of work on the
-oldest prompt: a pass of the vision tower, or a chunk of prefill. So answers keep moving while a
-long prompt is read. A finished sequence's slot keeps its contents, and is the prefix cache.
+A step decodes every running answer, and spends a budget of tokens on prompts. The prompt with the least work
+left goes first, so a short one passes a long one. The oldest prompt is never passed more than a few times
+in a row, so none starves.
 """
 
-from collections import deque
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Iterable
+from itertools import count
+from typing import Generic
 
-# Attention has another kernel for a lone token, which rounds differently, and int8 magnifies that.
-# With two or more, a prompt's result does not depend on where it was cut or how much was cached.
-_SHORTEST_CHUNK = 2
+from foveal.engine.prefixes import State, common_prefix
+from foveal.engine.sequences import SHORTEST_CHUNK, Sequences
+from foveal.engine.work import Piece, Plan, W
 
-
-@dataclass(eq=False)
-class Work:
-    """A sequence, as the scheduler sees it."""
-
-    keys: list[Hashable]  # one a token: the prompt's, then each generated token
-    media: Sequence[range] = ()  # from each medium's first visual token to its last
-    slot: int = field(default=-1, init=False)
-    computed: int = field(default=0, init=False)  # tokens whose KV entries are in the slot
-    reused: int = field(default=0, init=False)  # how many of them came from the prefix cache
-    next_medium: int = field(default=0, init=False)  # the earlier ones are encoded, or not needed
-
-
-class Memory(Protocol):
-    def share(self, source: int, target: int, tokens: int) -> None: ...
-    def truncate(self, slot: int, tokens: int) -> None: ...
-    def free(self, slot: int) -> None: ...
-
-
-W = TypeVar("W", bound=Work)
-
-
-@dataclass(frozen=True)
-class Plan(Generic[W]):
-    decode: list[W]
-    encode: W | None = None  # one pass over its next medium
-    prefill: tuple[W, range] | None = None  # an empty range gives more turns to a prompt with no token yet
+_MOST_PASSES = 3  # how often in a row the oldest prompt can be passed
+_PROMPTS_AHEAD = 2  # a prompt starts only behind fewer than this many, unless they fit in one step
+_WORTH_WAITING = 16  # tokens that a request must save by waiting for another to read their common prefix
+_GUESSING_TOKENS = 8  # guesses fill a decode step up to this many; past it, a step is not bound by memory
+_LONG_PROMPT_CHUNKS = 4
+_DECODES_BETWEEN_CHUNKS = 7  # steps in which a long prompt waits, so that answers do not crawl beside it
 
 
 class Scheduler(Generic[W]):
-    def __init__(self, memory: Memory, *, slots: int, chunk: int, cache_tokens: int) -> None:
-        self._memory = memory
-        self._chunk = chunk
-        self._cache_tokens = cache_tokens
-        self._waiting: deque[W] = deque()
-        self._reading: W | None = None
-        self._decoding: list[W] = []
-        self._empty = set(range(slots))
-        self._cached: dict[int, list[Hashable]] = {}  # idle slots, least recently used first
+    def __init__(
+        self, state: State, *, max_batch: int, chunk: int, cache_bytes: int, guesses: bool = False
+    ) -> None:
+        self.sequences = Sequences[W](state, max_batch=max_batch, cache_bytes=cache_bytes)
+        self._max_batch, self._chunk, self._guesses = max_batch, chunk, guesses
+        self._arrivals = count()
+        self._arrival: dict[W, int] = {}  # of every request, oldest first
+        self._waiting: list[W] = []
+        self._prompts: list[W] = []  # the running requests that are not decoding yet
+        # A prompt for which others wait: how many of its tokens they need, and the most urgent of them.
+        self._awaited: dict[W, tuple[int, float]] = {}
+        self._admissions_past_oldest = self._steps_past_oldest = self._decode_steps_owed = 0
 
     def add(self, work: W) -> None:
-        self._waiting.append(work)
+        self._arrival[work] = next(self._arrivals)
+        self._wait(work)
 
-    def plan(self) -> Plan[W]:
-        # Prompts are admitted one at a time, so each can reuse all that the one before it computed.
-        if self._reading is None and self._waiting and (self._empty or self._cached):
-            self._reading = self._admit(self._waiting.popleft())
-        work, decode = self._reading, list(self._decoding)
-        if work is None:
-            return Plan(decode)
-        stop = work.computed + self._chunk
-        chunk = range(work.computed, stop if stop + _SHORTEST_CHUNK <= len(work.keys) else len(work.keys))
-        if work.next_medium < len(work.media) and work.media[work.next_medium].start < chunk.stop:
-            return Plan(decode, encode=work)
-        return Plan(decode, prefill=(work, chunk))
+    def plan(self, encoding: W | None = None) -> Plan[W]:
+        """`encoding` is the request whose pass of the vision encoder is running beside the steps."""
+        paused: list[W] = []
+        self._admit()
+        while True:
+            plan = Plan(self._decodes(), paused=paused)
+            self._add_prompts(plan, encoding if encoding in self._prompts else None)
+            tokens = {piece.work: len(piece.tokens) + len(piece.guesses) for piece in plan.pieces}
+            # A request that is alone goes on, since it was checked against the memory when it was made.
+            if self.sequences.reserve(tokens) or len(self.sequences.running) <= 1:
+                self._count_turns(plan, encoding)
+                return plan
+            for piece in plan.pieces:
+                self.sequences.discard_rollback(piece)
+            paused.append(youngest := max(self.sequences.running, key=self._arrival.__getitem__))
+            self._stop(youngest, keep=False)
+            self._wait(youngest)
 
     def encoded(self, work: W) -> None:
-        work.next_medium += 1
-
-    def computed(self, work: W, tokens: int) -> None:
-        work.computed += tokens
+        work.next_medium, work.encoded_share, work.has_pixels = work.next_medium + 1, 0.0, False
 
     def generated(self, work: W, token: int) -> None:
         work.keys.append(token)
-        if work is self._reading:
-            self._reading = None
-            self._decoding.append(work)
+        if work in self._prompts:
+            self._prompts.remove(work)
+
+    def commit(self, piece: Piece[W], accepted: int = 0) -> None:
+        """Call this once a piece has run, with the number of its guesses that were right."""
+        self.sequences.commit(piece, accepted)
+
+    def failed(self, piece: Piece[W]) -> None:
+        """Call this in place of `commit` if the step failed. The request's state cannot be trusted."""
+        self.sequences.discard_rollback(piece)
+        piece.work.shares_prefix = False
 
     def remove(self, work: W) -> None:
-        """End a sequence, at any stage."""
-        if work.slot < 0:
+        """Ends a request, at any stage."""
+        if work.is_running:
+            self._stop(work, keep=True)
+        else:
             self._waiting.remove(work)
-            return
-        if work is self._reading:
-            self._reading = None
-        else:
-            self._decoding.remove(work)
-        self._cached[work.slot] = work.keys[: work.computed]
-        # The newest always stays: it took no more room while it ran, and a chat continues from it.
-        while len(self._cached) > 1 and sum(map(len, self._cached.values())) > self._cache_tokens:
-            self._empty.add(self._evict())
+        del self._arrival[work]
 
-    def _admit(self, work: W) -> W:
-        held = self._cached | {other.slot: other.keys[: other.computed] for other in self._decoding}
-        wanted = work.keys[:-_SHORTEST_CHUNK]  # the end always runs, for its logits
-        matches = {slot: common_prefix(keys, wanted) for slot, keys in held.items()}
-        best = max(
-            matches, key=lambda slot: (matches[slot], slot in self._cached, -len(held[slot])), default=-1
-        )
-        shared = matches.get(best, 0)
+    def _wait(self, work: W) -> None:
+        work.skip_to(self.sequences.best_match(work).reusable)  # an estimate, which ranks it in the queue
+        self._waiting.append(work)
 
-        oldest = None if self._empty else next(iter(self._cached))
-        if best in self._cached and (2 * shared >= len(held[best]) or best == oldest):
-            del self._cached[best]  # little of it is lost, or it was the next to go
-            work.slot = best
-            self._memory.truncate(best, shared)
-        else:
-            work.slot = min(self._empty) if self._empty else self._evict()
-            self._empty.discard(work.slot)
-            if shared:
-                self._memory.share(best, work.slot, shared)
-        work.computed = work.reused = shared
-        work.next_medium = sum(medium.stop <= shared for medium in work.media)
-        return work
+    def _stop(self, work: W, *, keep: bool) -> None:
+        self.sequences.stop(work, keep=keep)
+        if work in self._prompts:
+            self._prompts.remove(work)
 
-    def _evict(self) -> int:
-        slot = next(iter(self._cached))
-        del self._cached[slot]
-        self._memory.free(slot)
-        return slot
+    def _oldest(self, among: Iterable[W]) -> W | None:
+        return min(among, key=self._arrival.__getitem__, default=None)
 
+    def _urgency(self, work: W) -> tuple[float, int]:
+        """The lowest goes first. A prompt for which others wait is as urgent as they are."""
+        _, inherited = self._awaited.get(work, (0, work.remaining))
+        return min(work.remaining, inherited), self._arrival[work]
 
-def common_prefix(left: Sequence[Hashable], right: Sequence[Hashable]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
-    return next(differences, min(len(left), len(right)))
+    def _admit(self) -> None:
+        self._awaited = {}
+        while self._waiting and len(self.sequences.running) < self._max_batch and self._admit_one():
+            pass
+
+    def _admit_one(self) -> bool:
+        oldest = self._oldest([*self._waiting, *self._prompts])
+        paused = self._oldest(each for each in self._waiting if len(each.keys) > each.prompt_length)
+        overdue = oldest if self._admissions_past_oldest >= _MOST_PASSES else paused
+        for work in sorted(self._waiting, key=lambda each: (each is not overdue, self._urgency(each))):
+            match = self.sequences.best_match(work)
+            work.skip_to(match.reusable)
+            if self._awaits_prefix(work):
+                continue
+            ahead = [each.remaining for each in self._prompts if each.remaining <= work.remaining]
+            if work is not overdue and len(ahead) >= _PROMPTS_AHEAD and sum(ahead) >= self._chunk:
+                return False
+            if not self.sequences.admit(work, match):
+                return False
+            passed = work is not oldest and oldest in self._waiting
+            self._admissions_past_oldest = self._admissions_past_oldest + 1 if passed else 0
+            work.reused = work.computed if len(work.keys) == work.prompt_length else work.reused
+            self._waiting.remove(work)
+            self._prompts.append(work)
+            return True
+        return False
+
+    def _awaits_prefix(self, work: W) -> bool:
+        """Whether a prompt in progress is about to read a prefix of this one, which is then computed once."""
+        keys = work.keys[:-SHORTEST_CHUNK]
+        for other in self._prompts if work.shares_prefix else ():
+            shared = min(common_prefix(other.keys, keys), other.prompt_length - SHORTEST_CHUNK)
+            if other.shares_prefix and shared > other.computed and shared >= work.computed + _WORTH_WAITING:
+                tokens, urgency = self._awaited.get(other, (0, work.remaining))
+                self._awaited[other] = max(tokens, shared), min(urgency, work.remaining)
+                other.branch_points.add(shared)
+                return True
+        return False
+
+    def _decodes(self) -> list[Piece[W]]:
+        decoding = [each for each in self.sequences.running if each not in self._prompts]
+        pieces = [Piece(each, range(each.computed, len(each.keys))) for each in decoding]
+        most = _GUESSING_TOKENS // len(pieces) - 1 if pieces and self._guesses else 0
+        # Tokens that run again after a rollback get no guesses, or they might never be kept.
+        return [
+            self.sequences.with_guesses(piece, piece.work.guess(most))
+            if most > 0 and len(piece.tokens) == 1
+            else piece
+            for piece in pieces
+        ]
+
+    def _add_prompts(self, plan: Plan[W], encoding: W | None) -> None:
+        """Prefill and the vision encoder compete for the device, so both go by one order of urgency."""
+        overdue = self._oldest(self._prompts) if self._steps_past_oldest >= _MOST_PASSES else None
+        ranked = sorted(self._prompts, key=lambda each: (each is not overdue, self._urgency(each)))
+        plan.awaiting_media = [each for each in ranked if each.needs_encoder]
+        budget, yields_to_decodes = self._chunk, plan.pieces and self._decode_steps_owed
+        for work in ranked:
+            if encoding and work is not overdue and self._urgency(work) > self._urgency(encoding):
+                break
+            tokens = self._next_chunk(work)
+            if tokens is None:
+                if work.has_pixels and encoding is None:
+                    plan.encode = work if budget == self._chunk else None
+                    break
+            elif not (yields_to_decodes and self._is_long(work)):
+                cost = min(len(tokens), self._chunk) or self._chunk
+                if cost > budget:
+                    break
+                plan.pieces.append(Piece(work, tokens))
+                budget -= cost
+
+    def _next_chunk(self, work: W) -> range | None:
+        """None while it waits for its media. Until all are encoded, it reads only what others wait for."""
+        end = work.prompt_length if work.needs_more_prefill else len(work.keys)
+        if work.needs_encoder:
+            awaited, _ = self._awaited.get(work, (0, 0))
+            end = min(awaited, work.media[work.next_medium].start)
+            if end < min(awaited, work.computed + SHORTEST_CHUNK) or end <= work.computed:
+                return None
+        end = min(end, self.sequences.next_snapshot(work) or end)
+        stop = work.computed + self._chunk
+        return range(work.computed, stop if stop + SHORTEST_CHUNK <= end else end)
+
+    def _is_long(self, work: W) -> bool:
+        return len(work.keys) - work.reused > _LONG_PROMPT_CHUNKS * self._chunk
+
+    def _count_turns(self, plan: Plan[W], encoding: W | None) -> None:
+        prefilled = [piece.work for piece in plan.pieces if piece.work in self._prompts]
+        if self._oldest(self._prompts) in (*prefilled, plan.encode, encoding):
+            self._steps_past_oldest = 0
+        elif prefilled or plan.encode:
+            self._steps_past_oldest += 1
+        owed = max(0, self._decode_steps_owed - 1)
+        self._decode_steps_owed = _DECODES_BETWEEN_CHUNKS if any(map(self._is_long, prefilled)) else owed

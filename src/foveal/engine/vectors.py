@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.engine.finite import check_finite
 from foveal.engine.prompt_job import PromptJob
-from foveal.engine.vision import check_finite
 from foveal.errors import FovealError
 from foveal.prompt.inputs import Prompt
 from foveal.runtime.devices.backend import Array
@@ -22,7 +22,7 @@ class Embedded(NamedTuple):
 class VectorJob(PromptJob):
     def __init__(self, prompt: Prompt, *, keeps_states: bool) -> None:
         super().__init__(prompt)
-        self.keys[0] = object()  # every token must run, so no prefix is shared
+        self.shares_prefix = False  # every token must run, for its vector
         self.keeps_states = keeps_states
         self._vectors: list[Vectors] = []
         self._states: list[Array] = []

@@ -8,23 +8,22 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from foveal.graph.packing import finish_packing, index_input, is_state_output, shared_input
 from foveal.graph.patterns import CONTRIB, Op, anything, attributes_of, constant_of, made_by
 from foveal.graph.shortcuts import Shortcut
-from foveal.manifest import TUNED_HEAD_STEP, cache_names, mask_value
+from foveal.manifest import TUNED_HEAD_STEP, mask_value
 
 DOMAIN = "foveal"
 
 _PRODUCTS = ("RowProduct", "BlockProduct")
 _SCALES, _GAIN, _SHIFT, _ADDEND = 2, 4, 5, 6  # among a product's inputs
 _ANGLES = 3  # among an attention's: the query's cosines and sines, then the key's
-_NEW_LENGTHS = 16  # among GroupQueryAttention's
 _GELU = 2 * math.sqrt(2 / math.pi)  # in its tanh form
 
 _ANY = anything
@@ -91,6 +90,7 @@ def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
     graph = model.graph
     if not _can_hold_whole_cache(graph):
         return False
+    has_state = any(map(is_state_output, graph.outputs))
     graph.opset_imports[DOMAIN] = 1
     exact = [each for each in shortcuts if each.is_exact()]
     for each in reversed(exact):  # one can read the result of the one before
@@ -104,6 +104,8 @@ def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
             if node.graph is not None:
                 rewrite(node)
     RemoveUnusedNodesPass()(model)
+    if has_state:
+        finish_packing(graph)
     return True
 
 
@@ -112,12 +114,7 @@ def _can_hold_whole_cache(graph: ir.Graph) -> bool:
 
     So if one layer's attention must stay stock, the whole graph does.
     """
-    written = [
-        value.producer()
-        for value in graph.outputs
-        for _, present in cache_names("*")
-        if fnmatchcase(value.name or "", present)
-    ]
+    written = [value.producer() for value in graph.outputs if is_state_output(value)]
     return all(
         node is not None
         and _DECODER_ATTENTION.matches(node)
@@ -206,17 +203,19 @@ def _replace_tower_attention(node: ir.Node) -> None:
 
 
 def _replace_decoder_attention(node: ir.Node) -> None:
+    """Every layer's keys and values go into one pool of pages, which the kernel writes in place."""
     if not _DECODER_ATTENTION.matches(node):
         return
-    stock = attributes_of(node)
+    stock, graph = attributes_of(node), node.graph
+    assert graph is not None
     inputs, attributes = _heads(node, stock["num_heads"], stock["kv_num_heads"])
-    keys, values, last_indices = node.inputs[3:6]
-    for cache in (keys, values, *node.outputs[1:]):
-        assert cache is not None
-        cache.dtype = ir.DataType.FLOAT16
     attributes |= {"kv_heads": stock["kv_num_heads"], "scale": stock["scale"]}
-    inputs += [keys, values, node.inputs[_NEW_LENGTHS], last_indices]
-    _replace(node, "CachedAttention", inputs, attributes, outputs=3)
+    attributes["layer"] = sum(each.op_type == "PagedAttention" for each in graph)
+    inputs.append(shared_input(graph, "kv_pages", ir.DataType.FLOAT16, ["pages", "layers", "heads", "page"]))
+    inputs += [index_input(graph, name) for name in ("page_table", "token_offsets", "past_lengths")]
+    for present in filter(ir.Value.is_graph_output, node.outputs[1:]):
+        graph.outputs.remove(present)
+    _replace(node, "PagedAttention", inputs, attributes)
 
 
 def _heads(attention: ir.Node, heads: int, kv_heads: int) -> tuple[list[ir.Value | None], dict[str, Any]]:
@@ -307,14 +306,10 @@ def _set(node: ir.Node, **values: float) -> None:
 
 
 def _replace(
-    old: ir.Node,
-    kind: str,
-    inputs: Sequence[ir.Value | None],
-    attributes: Mapping[str, Any],
-    outputs: int = 1,
+    old: ir.Node, kind: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any]
 ) -> None:
-    new = ir.node(kind, inputs, attributes, domain=DOMAIN, num_outputs=outputs)
-    _swap(old, [new], old.outputs[:outputs], new.outputs)
+    new = ir.node(kind, inputs, attributes, domain=DOMAIN)
+    _swap(old, [new], old.outputs[:1], new.outputs)
 
 
 def _swap(old: ir.Node, new: Sequence[ir.Node], results: Sequence[ir.Value], by: Sequence[ir.Value]) -> None:

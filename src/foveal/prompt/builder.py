@@ -87,9 +87,7 @@ class PromptBuilder:
 
     def _prompt(self, ids: list[int], spans: Sequence[Span] = ()) -> Prompt:
         rope_choice = bisect_left(self.rope_steps, len(ids))
-        return Prompt(
-            ids, self.positions(len(ids), spans), spans, rope_choice, self.compresses and bool(spans)
-        )
+        return Prompt(ids, self.positions(len(ids), spans), spans, rope_choice)
 
     def positions(self, count: int, spans: Sequence[Span] = ()) -> Positions:
         return self.vision.inputs.positions(count, spans) if self.vision else running_positions(count)

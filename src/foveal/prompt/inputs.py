@@ -71,7 +71,6 @@ class Prompt:
     positions: Positions
     spans: Sequence[Span] = ()
     rope_choice: int = 0  # of the decoder's sets of rotary frequencies
-    compressed: bool = False  # the decoder drops some of its visual tokens
     # How many of its tokens the next turn of a chat will start with. A template can end a prompt with text,
     # such as "<think>", that it leaves out of earlier turns. None means all of them.
     history_length: int | None = None
@@ -82,8 +81,7 @@ class Prompt:
         for span in self.spans:
             for row in span.rows:
                 keys[row] = span.layout.key
-        # What later stages hold of a compressed prompt depends on its last token, so it matches no other.
-        keys[0] = object() if self.compressed else (self.rope_choice, keys[0])
+        keys[0] = (self.rope_choice, keys[0])
         return keys
 
 

@@ -1,4 +1,4 @@
-"""Whether a request fits in the tower's buckets, and in the memory of each device."""
+"""Whether a request fits in the vision encoder's buckets, and in the memory of each device."""
 
 from collections.abc import Sequence
 
@@ -6,27 +6,32 @@ from foveal.errors import RequestError
 from foveal.progress import log
 from foveal.prompt.builder import LESS_MEDIA
 from foveal.prompt.inputs import Layout
-from foveal.runtime.devices.backend import Backend
+from foveal.runtime.devices.backend import Backend, MemoryId
 from foveal.runtime.footprint import Footprint, request_footprint
 from foveal.runtime.graphs import Graphs
 from foveal.runtime.host import available_bytes
 
 _SHORT_ANSWER = 64
-_HOST = ("cpu", 0)
+_HOST: MemoryId = ("cpu", 0)
 
 
 class MemoryBudget:
     def __init__(self, graphs: Graphs) -> None:
         self._graphs, self._manifest = graphs, graphs.manifest
         backends = [*(stage.backend for stage in graphs.stages), graphs.tower_backend]
-        self._held_at_start = {each: each.held_bytes() for each in {_memory(b): b for b in backends}.values()}
+        self._held_at_start = {
+            each: each.held_bytes() for each in {b.memory_id: b for b in backends}.values()
+        }
 
     def bytes_on(self, backend: Backend) -> int:
-        """That one request could have: those that are free, and those that earlier ones took."""
+        """The bytes that requests can have: those that are free, and those that earlier ones took."""
         return backend.free_bytes() + max(0, backend.held_bytes() - self._held_at_start[backend])
 
     def fit(self, prompt: int, answer: int, layouts: Sequence[Layout]) -> int:
-        """The most tokens of the answer that fit. A request with no room for a short one is refused."""
+        """The most tokens of the answer that fit if the request runs alone.
+
+        A request with no room for a short answer is refused.
+        """
         if (patches := max((layout.patches for layout in layouts), default=0)) > self._manifest.most_patches:
             raise RequestError(
                 f"A picture or frame takes {patches:,} patches, and the largest vision bucket holds "
@@ -38,30 +43,42 @@ class MemoryBudget:
             log.warning("The free memory holds an answer of %d tokens, so it will end there at most.", fits)
         return fits
 
-    def scarcest(
-        self, tokens: int, layouts: Sequence[Layout], slots: int, cached: int, on_host: int
-    ) -> tuple[int, int]:
-        """The bytes needed and those at hand, where the least is left with such a request in each slot.
+    def state_limits(self, layouts: Sequence[Layout], cached: int) -> dict[MemoryId, float]:
+        """What each device can give to KV caches and recurrent states, while requests have those media.
 
-        Prompts are read one at a time. `cached` is for visual features, and `on_host` for all else.
+        `cached` is the size of the vision cache.
+        """
+        limits: dict[MemoryId, float] = {}
+        for backend in self._held_at_start:
+            need = self._footprint(backend, self._graphs.chunk, layouts)
+            others = need.features + need.tower + need.prefill + cached * self._holds_features(backend)
+            limits[backend.memory_id] = self.bytes_on(backend) - others
+        return limits
+
+    def scarcest(
+        self, tokens: int, layouts: Sequence[Layout], requests: int, cached: int, on_host: int
+    ) -> tuple[int, int]:
+        """The bytes needed and those at hand, on the device with the least left by that many such requests.
+
+        `cached` is for the vision cache, and `on_host` for all else.
         """
         needs = {_HOST: (on_host, available_bytes())}
         for backend in self._held_at_start:
-            need, host = self._footprint(backend, tokens, layouts), _memory(backend) == _HOST
-            kv = int(slots * need.kv_cache * (1 if host else 1.5))  # a GPU holds both sizes while slots grow
-            more = on_host * host + cached * (_memory(backend) == _memory(self._graphs.backend))
-            needs[_memory(backend)] = need.total - need.kv_cache + kv + more, self.bytes_on(backend)
+            need = self._footprint(backend, tokens, layouts)
+            more = on_host * (backend.memory_id == _HOST) + cached * self._holds_features(backend)
+            more += (requests - 1) * (need.kv_cache + need.recurrent_state)
+            needs[backend.memory_id] = need.total + more, self.bytes_on(backend)
         return min(needs.values(), key=lambda each: each[1] - each[0])
 
+    def _holds_features(self, backend: Backend) -> bool:
+        return backend.memory_id == self._graphs.backend.memory_id
+
     def _token_bytes(self, backend: Backend) -> int:
-        return sum(
-            each.memory.token_bytes
-            for each in self._graphs.stages
-            if _memory(each.backend) == _memory(backend)
-        )
+        parts = self._graphs.state.parts
+        return sum(each.token_bytes for each in parts if each.backend.memory_id == backend.memory_id)
 
     def _footprint(self, backend: Backend, tokens: int, layouts: Sequence[Layout]) -> Footprint:
-        tower = self._manifest.tower if _memory(self._graphs.tower_backend) == _memory(backend) else None
+        tower = self._manifest.tower if self._graphs.tower_backend.memory_id == backend.memory_id else None
         return request_footprint(
             self._graphs.shape, tower, type(backend), self._token_bytes(backend), tokens, layouts
         )
@@ -77,7 +94,3 @@ class MemoryBudget:
                 f"{LESS_MEDIA if layouts else 'Shorten it'}."
             )
         return min(answer, tokens - prompt + (room - need.total) // token_bytes) if token_bytes else answer
-
-
-def _memory(backend: Backend) -> tuple[str, int]:
-    return backend.memory_name, backend.number

@@ -19,6 +19,7 @@ class Footprint:
     """Of one request, in bytes. ONNX Runtime keeps what a graph has once used, so the parts add up."""
 
     kv_cache: int
+    recurrent_state: int
     features: int
     tower: int
     prefill: int
@@ -44,6 +45,7 @@ def request_footprint(
     prefill_row = 12 * decoder.feature_width + 8 * decoder.mlp_width
     return Footprint(
         kv_cache=tokens * token_bytes,
+        recurrent_state=4 * decoder.recurrent_values if tokens else 0,
         features=sum(layout.tokens for layout in layouts) * decoder.feature_width * size,
         tower=patches * tower_row * size,
         prefill=min(tokens, backend.prefill_chunk) * prefill_row * size,

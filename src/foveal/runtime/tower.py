@@ -1,6 +1,7 @@
 """The vision graph."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from foveal.manifest import VISION, WIDE_VISION
 from foveal.progress import log
 from foveal.runtime.devices.backend import Array, Backend
+
+_TILES_AT_ONCE = 8
 
 
 class Tower:
@@ -18,6 +21,11 @@ class Tower:
         backend.free_with(self)
         self._session = backend.open(folder / VISION)
         self._wider = folder / WIDE_VISION if (folder / WIDE_VISION).is_file() else None
+
+    @cached_property
+    def tiles_at_once(self) -> int:
+        """How many passes can run as one. A graph that takes a batch of tiles says so by its first axis."""
+        return _TILES_AT_ONCE if self._session.get_inputs()[0].shape[0] == "tiles" else 1
 
     def __call__(self, feed: Mapping[str, Array]) -> Array:
         with self._backend.active():

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from foveal.engine.vision import NotFiniteError
+from foveal.engine.finite import NotFiniteError
 from foveal.errors import ContextError, FovealError, ModelError, RequestError
 from foveal.progress import log
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from foveal.api.model import Model
+from foveal.engine.encoder import MEDIA_AT_ONCE, VIDEOS_AT_ONCE
 from foveal.errors import FovealError
 from foveal.media.workers.limits import FRAME_MEMORY_FACTOR, configured_limits, keep_to_plan
 from foveal.progress import log
@@ -15,8 +16,8 @@ from foveal.server.media_work import FILES_AT_ONCE
 from foveal.server.settings import Settings
 
 _LEAST_CONTEXT = 1024
-_WORKERS = FILES_AT_ONCE + 1  # the one more decodes for the prompt that the engine is reading
-_WORKER_SHARES = FILES_AT_ONCE + FRAME_MEMORY_FACTOR
+_WORKERS = FILES_AT_ONCE + MEDIA_AT_ONCE  # files that are being checked, and those that are being encoded
+_WORKER_SHARES = _WORKERS + VIDEOS_AT_ONCE * (FRAME_MEMORY_FACTOR - 1)
 _LEAST_WORKER_BYTES = 256 << 20
 _BYTES_A_PIXEL = 12  # a decoded picture, and its upright and resized copies
 _BODY_COPIES = 3  # as it came, parsed, and decoded
@@ -71,7 +72,7 @@ def _planned(model: Model, settings: Settings, context: int, worker_bytes: int) 
     on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
     layouts = largest_request(model._prompts.seen_inputs, framing, context, manifest.most_patches)
     patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
-    needed, free = engine.budget.scarcest(context, layouts, slots, engine.vision.limit, on_host)
+    needed, free = engine.budget.scarcest(context, layouts, slots, engine.vision_cache.max_bytes, on_host)
     return Plan(context, slots, patches, needed, free)
 
 

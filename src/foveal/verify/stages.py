@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from foveal.engine.vision import NotFiniteError
+from foveal.engine.finite import NotFiniteError
 from foveal.options import Precision
 from foveal.verify.trace import Array, FovealTrace, Trace
 

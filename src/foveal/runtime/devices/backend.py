@@ -14,6 +14,7 @@ from foveal.options import Device, Precision
 from foveal.runtime.host import usable_cores
 
 Array = NDArray[Any]  # NumPy's, or on a GPU CuPy's
+MemoryId = tuple[str, int]  # ONNX Runtime's name and number for a device's memory
 
 
 class Backend(ABC):
@@ -24,9 +25,14 @@ class Backend(ABC):
     in_f16 = False  # it computes in f16, whatever the graph says
     memory_name = "cpu"  # ONNX Runtime's name and number for the memory that holds its arrays
     number = 0
+    allocates_lazily = False  # an array from `zeros` takes memory only where it has been written
 
     def __init__(self, threads: int | None, unit: str = "") -> None:
         self.threads = threads or usable_cores()
+
+    @property
+    def memory_id(self) -> MemoryId:
+        return self.memory_name, self.number
 
     @property
     def replays(self) -> bool:
@@ -81,7 +87,7 @@ class Backend(ABC):
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Memory that is kept for long."""
+        """Memory that is kept for long. Raises MemoryError if there is not enough."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
@@ -90,8 +96,8 @@ class Backend(ABC):
     def address(self, array: Any) -> int: ...
 
     @abstractmethod
-    def discard(self, array: Any, index: int) -> None:
-        """`array[index]` is no longer needed, so its memory may go back to the system."""
+    def discard(self, array: Any, rows: range) -> None:
+        """Those rows of an array from `zeros` are not needed, so their memory can go back to the system."""
 
     @abstractmethod
     def wait(self) -> None:

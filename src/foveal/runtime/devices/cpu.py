@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from foveal.manifest import tuned
+from foveal.manifest import find_tuned
 from foveal.options import Precision
 from foveal.runtime import kernels
 from foveal.runtime.devices.backend import Array, Backend, on_host
@@ -21,6 +21,7 @@ class InMainMemory(Backend):
     dtype = np.dtype(np.float32)
     default_precision: Precision = "int8"
     prefill_chunk = 256
+    allocates_lazily = True
 
     def call(self, session: Any, feed: Mapping[str, Array]) -> list[Array]:
         return list(session.run(None, feed))
@@ -31,7 +32,10 @@ class InMainMemory(Backend):
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         # Mapped pages cost nothing until they are written. NumPy's own would be huge pages, which do.
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, **private)
+        try:
+            pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, **private)
+        except OSError as error:
+            raise MemoryError(str(error)) from error
         if hasattr(mmap, "MADV_NOHUGEPAGE"):
             pages.madvise(mmap.MADV_NOHUGEPAGE)
         return np.ndarray(shape, dtype, pages)
@@ -42,10 +46,11 @@ class InMainMemory(Backend):
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
 
-    def discard(self, array: Any, index: int) -> None:
-        size = array.strides[0]
-        if hasattr(mmap, "MADV_DONTNEED") and size % mmap.PAGESIZE == 0:
-            array.base.madvise(mmap.MADV_DONTNEED, index * size, size)
+    def discard(self, array: Any, rows: range) -> None:
+        start, stop = (each * array.strides[0] for each in (rows.start, rows.stop))
+        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+        if hasattr(mmap, "MADV_DONTNEED") and start < stop:
+            array.base.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def wait(self) -> None:
         pass
@@ -66,12 +71,12 @@ class Cpu(InMainMemory):
         self._kernels = kernels.chosen()
 
     def kernels_for(self, graph: Path) -> str | None:
-        if not tuned(graph).is_file():
+        if not find_tuned(graph):
             return None
         kernels.warn_if_unbuilt()
         return self._kernels
 
     def open(self, graph: Path, *, busy: bool = False) -> Any:
-        if build := self.kernels_for(graph):
-            return open_on_host(tuned(graph), self.threads, busy=busy, library=kernels.library(build))
+        if (build := self.kernels_for(graph)) and (tuned := find_tuned(graph)):
+            return open_on_host(tuned, self.threads, busy=busy, library=kernels.library(build))
         return open_on_host(graph, self.threads, busy=busy)

@@ -149,7 +149,7 @@ class Cuda(Backend):
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
-    def discard(self, array: Any, index: int) -> None:
+    def discard(self, array: Any, rows: range) -> None:
         pass
 
     def wait(self) -> None:

@@ -1,86 +1,67 @@
-"""KV memory in fixed blocks, which a table gives to each sequence."""
+"""The KV cache of graphs with fixed shapes: one pool of blocks, which are pages by another name."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from foveal.buckets import BLOCK
 from foveal.manifest import DecoderShape, cache_names
 from foveal.runtime.devices.backend import Array, Backend
+from foveal.runtime.state.memory import Growth, Memory
+from foveal.runtime.state.pages import PAGE, PageCopy, PageTables
 
-_EMPTY = 0  # the block that pads tables
 
+class BlockMemory(Memory):
+    """All that lies past a sequence's end is zero, so nothing under the mask can overflow or be NaN."""
 
-class BlockMemory:
-    """Sequences share their common blocks, but only whole ones, so a block that is written has one user.
-
-    All that lies past a sequence's end is zero. So nothing under the mask can overflow, or be NaN.
-    """
-
-    def __init__(
-        self, backend: Backend, shape: DecoderShape, layers: range, slots: int, blocks: int, dtype: str
-    ) -> None:
-        self.lengths = [0] * slots
+    def __init__(self, backend: Backend, shape: DecoderShape, layers: range, blocks: int, dtype: str) -> None:
+        self.backend = backend
         names = [name for layer in layers for name, _ in cache_names(layer)]
-        self._pool = backend.zeros(
-            (len(names) * shape.kv_heads, blocks, BLOCK, shape.head_size), np.dtype(dtype)
-        )
-        self.token_bytes = self._pool.nbytes // (blocks * BLOCK)
-        self.inputs = dict(
-            zip(names, self._pool.reshape(len(names), -1, BLOCK, shape.head_size), strict=True)
-        )
-        self._tables: list[list[int]] = [[] for _ in range(slots)]
-        self._users = Counter[int]()
-        self._unused = list(range(blocks - 1, _EMPTY, -1))  # the last freed is the first taken
+        pool = backend.zeros((len(names) * shape.kv_heads, blocks, PAGE, shape.head_size), np.dtype(dtype))
+        self.inputs = dict(zip(names, pool.reshape(len(names), -1, PAGE, shape.head_size), strict=True))
+        self._pages = pool[:, 1:]  # block 0 stays empty, and pads the tables
+        self._tables = PageTables()
+        self.lengths = self._tables.lengths
+        self.token_bytes = pool.nbytes // (blocks * PAGE)
+        self.capacity_bytes = self._pages.nbytes
 
-    def table(self, slots: Sequence[int], rows: int, context: int) -> Array:
-        table = np.full((rows, context // BLOCK), _EMPTY, np.int32)
-        for row, slot in enumerate(slots):
-            table[row, : len(self._tables[slot])] = self._tables[slot]
+    def start(self, sequence: int) -> None:
+        self._tables.start(sequence)
+
+    def fork(self, source: int, target: int, tokens: int) -> None:
+        self._copy(self._tables.fork(source, target, tokens))
+
+    def truncate(self, sequence: int, tokens: int) -> None:
+        self._copy(self._tables.truncate(sequence, tokens))
+        if tokens % PAGE:
+            self._pages[:, self._tables.tables[sequence][-1], tokens % PAGE :] = 0
+
+    def free(self, sequence: int) -> None:
+        self._tables.free(sequence)
+
+    def bytes_with(self, growth: Growth) -> int:
+        return self._tables.pages_with(growth) * PAGE * self.token_bytes
+
+    def bytes_to_fork(self, tokens: int) -> int:
+        return PAGE * self.token_bytes if tokens % PAGE else 0
+
+    def bytes_only_of(self, sequences: Collection[int]) -> int:
+        return self._tables.pages_only_of(sequences) * PAGE * self.token_bytes
+
+    def table(self, sequences: Sequence[int], rows: int, context: int) -> Array:
+        table = np.zeros((rows, context // PAGE), np.int32)
+        for row, sequence in enumerate(sequences):
+            pages = self._tables.tables[sequence]
+            table[row, : len(pages)] = np.add(pages, 1)
         return table
 
-    def append(self, slot: int, entries: Array) -> None:
-        """entries: [layers * 2 * kv heads, tokens, head size]"""
-        table, start = self._tables[slot], self.lengths[slot]
-        places = np.arange(start, start + entries.shape[1])
-        while len(table) * BLOCK <= places[-1]:
-            table.append(self._take())
-        with np.errstate(over="ignore"):  # the logits show it
-            self._pool[:, np.array(table)[places // BLOCK], places % BLOCK] = entries
-        self.lengths[slot] += len(places)
+    def append(self, sequence: int, entries: Array) -> None:
+        """`entries` is [layers * 2 * kv heads, tokens, head size]."""
+        places = self.lengths[sequence] + np.arange(entries.shape[1])
+        self._pages[:, self._tables.grow(sequence, len(places))] = 0
+        with np.errstate(over="ignore"):  # an overflow shows in the logits
+            self._pages[:, np.array(self._tables.tables[sequence])[places // PAGE], places % PAGE] = entries
 
-    def share(self, source: int, target: int, tokens: int) -> None:
-        """Start `target` with the first `tokens` of `source`."""
-        self.free(target)
-        self._tables[target], self.lengths[target] = list(self._tables[source]), self.lengths[source]
-        self._users.update(self._tables[source])
-        self.truncate(target, tokens)
-
-    def truncate(self, slot: int, tokens: int) -> None:
-        if tokens == self.lengths[slot] and self._owns_end(slot):
-            return
-        table, kept = self._tables[slot], tokens % BLOCK
-        ending = self._pool[:, table[tokens // BLOCK], :kept].copy() if kept else None
-        while len(table) > tokens // BLOCK:
-            self._release(table.pop())
-        self.lengths[slot] = tokens - kept
-        if ending is not None:
-            self.append(slot, ending)
-
-    def free(self, slot: int) -> None:
-        self.truncate(slot, 0)
-
-    def _owns_end(self, slot: int) -> bool:
-        return self.lengths[slot] % BLOCK == 0 or self._users[self._tables[slot][-1]] == 1
-
-    def _take(self) -> int:
-        block = self._unused.pop()
-        self._users[block] = 1
-        self._pool[:, block] = 0
-        return block
-
-    def _release(self, block: int) -> None:
-        self._users[block] -= 1
-        if not self._users[block]:
-            self._unused.append(block)
+    def _copy(self, copy: PageCopy | None) -> None:
+        if copy:
+            self._pages[:, copy.target, : copy.tokens] = self._pages[:, copy.source, : copy.tokens]
+            self._pages[:, copy.target, copy.tokens :] = 0

@@ -13,6 +13,8 @@ from foveal.runtime.static.angles import angles
 
 
 class StaticTower:
+    tiles_at_once = 1
+
     def __init__(self, folder: Path, manifest: Manifest, backend: Backend) -> None:
         self._backend = backend
         self._buckets = {

@@ -1,6 +1,6 @@
 """Decode steps as CUDA graphs. Each is recorded once, and then launched as a whole on the same arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -11,7 +11,7 @@ import numpy as np
 from foveal.progress import log
 from foveal.runtime.devices.backend import Array, Backend, on_host
 from foveal.runtime.devices.trial import FAR
-from foveal.runtime.memory import SlotMemory
+from foveal.runtime.state.contiguous import ContiguousMemory
 
 # The largest difference from a plain step, over a row's length. It is twenty times f16's relative step, as
 # the two may sum attention in another order. Rounding can also send a token to another expert, so a mixture
@@ -21,9 +21,9 @@ _TOLERANCE = 0.02
 
 @dataclass(frozen=True)
 class Step:
-    """One token for each of `slots`. The batch starts at slot 0, and its other rows are idle."""
+    """One token for each of `rows`. The batch starts at row 0, and its other rows are idle."""
 
-    slots: list[int]
+    rows: list[int]
     batch: range
     feed: Mapping[str, Array]
     output: str
@@ -43,23 +43,29 @@ class _Recording:
 class Recordings:
     """A recording is used only after one replay of it has agreed with a plain step."""
 
-    def __init__(self, backend: Backend, session: Any, memory: SlotMemory, *, has_experts: bool) -> None:
+    def __init__(
+        self, backend: Backend, session: Any, memory: ContiguousMemory, *, has_experts: bool
+    ) -> None:
         self.usable = True  # until a recording fails that check
         self._backend, self._session, self._memory = backend, session, memory
         self._tolerance = FAR if has_experts else _TOLERANCE
-        self._capacity = 0
+        self._moves = memory.moves
         self._numbers = count()  # none is used twice, as the CUDA provider ignores a release
         self._by_size: dict[int, _Recording] = {}
 
-    def batch(self, slots: Sequence[int]) -> range:
-        """From the first slot to a power of two, so that a few recordings serve every step."""
-        return range(min(1 << max(slots).bit_length(), len(self._memory.lengths)))
+    def rows_for(self, sequences: int) -> range:
+        """Up to a power of two, so that a few recordings serve every step.
+
+        A recurrent state would change in an idle row too, so a graph that has one gets no idle rows.
+        """
+        rows = sequences if self._memory.recurrent_bytes else 1 << (sequences - 1).bit_length()
+        return range(min(rows, self._memory.rows))
 
     def run(self, step: Step) -> Array:
         """The result holds until the next run."""
-        if self._capacity != self._memory.capacity:  # the KV memory has moved
+        if self._moves != self._memory.moves:
             self._drop(*self._by_size)
-            self._capacity = self._memory.capacity
+            self._moves = self._memory.moves
         try:
             if recording := self._by_size.get(len(step.batch)):
                 return self._launch(recording, step.feed)
@@ -71,13 +77,21 @@ class Recordings:
 
     def _record_and_check(self, step: Step) -> Array:
         """Returns the plain step's result. That runs last, so the KV memory holds its keys and values too."""
-        fault = None
+        fault, states = None, self._memory.recurrent_states(step.batch)
+        saved = [each.copy() for each in states]
+
+        def restore() -> None:  # each run advances a recurrent state
+            for state, before in zip(states, saved, strict=True):
+                state[...] = before
+
         try:
             recording = self._by_size[len(step.batch)] = self._bound(step)
             self._launch(recording, self._idle(step.feed))  # ONNX Runtime records within this one call
+            restore()
             replayed = self._effects(step, self._launch(recording, step.feed))
         except Exception as error:  # if the step itself is at fault, the plain one raises too
             fault = f"Recording a decode step as a CUDA graph failed ({error})"
+        restore()
         result = step.run_plainly()
         if fault is None:
             plain = self._effects(step, result)
@@ -106,20 +120,22 @@ class Recordings:
         No row has a new token. The lengths are one ahead, so even such a replay overwrites no earlier token.
         """
         idle = {name: np.zeros(values.shape, values.dtype) for name, values in feed.items()}
-        ahead = feed["last_indices"] + feed["new_lengths"]
-        return idle | {"last_indices": ahead.clip(max=self._capacity - 1)}
+        if "last_indices" in feed:
+            ahead = feed["last_indices"] + feed["new_lengths"]
+            idle["last_indices"] = ahead.clip(max=self._memory.capacity - 1)
+        return idle
 
     def _effects(self, step: Step, output: Array) -> list[Array]:
-        """Copies of what a step gave and of what it stored in the KV memory, with a row for each slot."""
-        rows = on_host(output).reshape(len(step.batch), -1)[step.slots]
-        return [each.astype(np.float64) for each in (rows, self._memory.next_keys(step.slots))]
+        """Copies of what a step gave and of what it stored, with a row for each sequence."""
+        rows = on_host(output).reshape(len(step.batch), -1)[step.rows]
+        return [each.astype(np.float64) for each in (rows, *self._memory.written(step.rows))]
 
     def _launch(self, recording: _Recording, feed: Mapping[str, Array]) -> Array:
-        for name, values in feed.items():
-            if isinstance(values, np.ndarray):
-                recording.inputs[name].set(values)
+        for name, array in recording.inputs.items():
+            if isinstance(feed[name], np.ndarray):
+                array.set(feed[name])
             else:
-                recording.inputs[name][...] = values
+                array[...] = feed[name]
         self._backend.run(self._session, recording.binding, recording.number)
         return recording.output
 
@@ -131,9 +147,11 @@ class Recordings:
 
     def _bound(self, step: Step) -> _Recording:
         backend, binding = self._backend, self._session.io_binding()
-        inputs = {name: backend.empty(values.shape, values.dtype) for name, values in step.feed.items()}
-        # The host reads `longest` while it records. It is only an upper bound.
-        backend.bind_inputs(binding, inputs | {"longest": np.array(self._capacity, np.int32)})
+        feed = {name: values for name, values in step.feed.items() if name != "longest"}
+        inputs = {name: backend.empty(values.shape, values.dtype) for name, values in feed.items()}
+        backend.bind_inputs(binding, inputs)
+        if "longest" in step.feed:  # the host reads it while it records, and it is only an upper bound
+            backend.bind_inputs(binding, {"longest": np.array(self._memory.capacity, np.int32)})
         output = backend.empty(step.shape, step.dtype)
         binding.bind_output(step.output, *backend.where(output))
         self._memory.bind(binding, step.batch)

@@ -1,0 +1,78 @@
+"""One medium on its way from a file to its features."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Executor, Future
+from itertools import islice
+
+import numpy as np
+
+from foveal.cancellation import cancelled_when
+from foveal.notices import collected_warnings
+from foveal.prompt.inputs import Feed, Layout
+from foveal.runtime.devices.backend import Array
+
+
+class Encoding:
+    """Its `loader` thread decodes the pixels for one run of the vision encoder ahead of time."""
+
+    def __init__(
+        self, layout: Layout, loader: Executor, batch: int, on_loaded: Callable[[object], object]
+    ) -> None:
+        self.layout, self.loader = layout, loader
+        self.warnings: list[str] = []
+        self.cancelled = False
+        self.passes_done = 0
+        self._batch, self._on_loaded = batch, on_loaded
+        self._feeds: Iterator[Feed] | None = None
+        self._pixel_keys: list[Hashable] = []  # of each pass so far; equal ones have the same features
+        self._parts: dict[Hashable, Array] = {}
+        self._running: list[Hashable] = []
+        self._loading: Future[list[tuple[Hashable, Feed]]] | None = self._load_next()
+
+    @property
+    def has_pixels(self) -> bool:
+        """Raises the error that decoding ended with, if any."""
+        return self._loading is not None and self._loading.done() and bool(self._loading.result())
+
+    def next_feed(self) -> Feed | None:
+        """The input for the next run, or None if these pixels have all been seen before."""
+        assert self._loading is not None
+        loaded = self._loading.result()
+        self._pixel_keys += [key for key, _ in loaded]
+        self._loading = self._load_next() if len(self._pixel_keys) < self.layout.passes else None
+        new = {key: feed for key, feed in loaded if key not in self._parts}
+        self._running, feeds = list(new), list(new.values())
+        if len(feeds) > 1:
+            return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+        return feeds[0] if feeds else None
+
+    def add(self, result: Array | None) -> Array | None:
+        """Takes the result of that run. Returns the medium's features once they are complete."""
+        if result is not None:
+            parts = result.reshape(len(self._running), -1, result.shape[1])
+            self._parts |= {key: parts[index] for index, key in enumerate(self._running)}
+        self.passes_done = len(self._pixel_keys)
+        if self.passes_done < self.layout.passes:
+            return None
+        features = np.concatenate([self._parts[key] for key in self._pixel_keys])
+        return features if self.layout.order is None else features[self.layout.order]
+
+    def _load_next(self) -> Future[list[tuple[Hashable, Feed]]]:
+        loading = self.loader.submit(self._load, len(self._pixel_keys))
+        loading.add_done_callback(self._on_loaded)
+        return loading
+
+    def _load(self, first: int) -> list[tuple[Hashable, Feed]]:
+        if self.cancelled:
+            return []
+        with cancelled_when(lambda: self.cancelled), collected_warnings() as warnings:
+            self._feeds = self._feeds or self.layout.feeds()
+            # The last load reads on to the end, where a decoder frees its file and reports any damage.
+            is_last = first + self._batch >= self.layout.passes
+            feeds = list(islice(self._feeds, None if is_last else self._batch))
+        self.warnings += warnings
+        assert len(feeds) == min(self._batch, self.layout.passes - first), "the layout miscounted its passes"
+        if self.layout.skips_repeats:
+            return [(hashlib.sha256(feed["pixel_values"].data).digest(), feed) for feed in feeds]
+        return list(enumerate(feeds, first))

@@ -1,0 +1,158 @@
+"""Gives running requests their state, within the memory that there is. It holds no tensors."""
+
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Generic
+
+from foveal.engine.prefixes import Held, Match, PrefixCache, State
+from foveal.engine.work import Piece, W
+
+# Stock attention has another kernel for a lone token, which rounds differently, and int8 magnifies that.
+# With two or more, a prompt's result does not depend on where it was cut or how much was cached.
+SHORTEST_CHUNK = 2
+_HEADROOM = 64  # a request is admitted only if every running one could then gain this many more tokens
+_SHORTEST_BRANCH = 64  # a snapshot where two prompts part must save the next one this many tokens
+_ENTRIES_PER_REQUEST = 2  # the prefix cache keeps this many prompts for each request of a full batch
+_STATES_PER_PROMPT = 3  # a recurrent model keeps those after the media, after the history and at the end
+
+
+class Sequences(Generic[W]):
+    def __init__(self, state: State, *, max_batch: int, cache_bytes: int) -> None:
+        self.running: list[W] = []
+        entries = _ENTRIES_PER_REQUEST * max_batch * (_STATES_PER_PROMPT if state.is_recurrent else 1)
+        self.cache = PrefixCache(state, max_bytes=cache_bytes, max_entries=entries)
+        self._state = state
+        self._numbers = count()
+
+    def best_match(self, work: W) -> Match:
+        if not work.shares_prefix:
+            return Match()
+        # The end always runs, for its logits.
+        return self.cache.best_match(work.keys[:-SHORTEST_CHUNK], self._running_states())
+
+    def admit(self, work: W, match: Match) -> bool:
+        """Starts it from the matched prefix, if there is memory for all prompts that are then in progress.
+
+        A request that would run alone always starts.
+        """
+        source, reused, sequence = match.source, match.reusable, next(self._numbers)
+        growth = self._growth({each: len(each.keys) - each.computed + _HEADROOM for each in self.running})
+        rest = len(work.keys) - reused + _HEADROOM
+        if source is None:
+            if not self._make_room(growth | {sequence: rest}) and self.running:
+                return False
+            self._state.start(sequence)
+        elif not self._fork(source, reused, sequence, growth, rest):
+            # The request takes the cached state itself, which needs no memory for a copy.
+            growth[source.sequence] = max(0, reused + rest - source.length)
+            if source.sequence not in self.cache or (not self._make_room(growth, source) and self.running):
+                return False
+            self._state.truncate(sequence := self.cache.take(source.sequence), reused)
+        work.sequence = sequence
+        work.skip_to(reused)
+        if match.shared >= reused + _SHORTEST_BRANCH:
+            work.branch_points.add(match.shared)
+        self.running.append(work)
+        return True
+
+    def reserve(self, tokens: Mapping[W, int]) -> bool:
+        """Makes room for a step, at the cost of cached prefixes. False if that is not enough."""
+        growth = self._growth(tokens)
+        while not self._state.reserve(growth):
+            if not self.cache.evict():
+                return False
+        return True
+
+    def next_snapshot(self, work: W) -> int | None:
+        """The length at which its prefill must stop next, so that its recurrent state can be saved."""
+        if not self._state.is_recurrent:
+            return None
+        return min((each for each in self._snapshot_lengths(work) if each > work.computed), default=None)
+
+    def with_guesses(self, piece: Piece[W], guesses: list[int]) -> Piece[W]:
+        """A recurrent state cannot be cut, so guessing needs a copy to go back to."""
+        if not guesses or not self._state.is_recurrent:
+            return Piece(piece.work, piece.tokens, guesses)
+        rollback = self._copy(piece.work)
+        return piece if rollback is None else Piece(piece.work, piece.tokens, guesses, rollback)
+
+    def discard_rollback(self, piece: Piece[W]) -> None:
+        if piece.rollback is not None:
+            self._state.free(piece.rollback)
+
+    def commit(self, piece: Piece[W], accepted: int) -> None:
+        """Keeps the piece's tokens and its first `accepted` guesses.
+
+        After a wrong guess a recurrent state goes back to before the step. The next step runs the
+        accepted tokens again, along with the new one.
+        """
+        work = piece.work
+        assert work.sequence is not None
+        if accepted < len(piece.guesses) and piece.rollback is not None:
+            self._state.free(work.sequence)
+            work.sequence = piece.rollback
+            return
+        self.discard_rollback(piece)
+        work.computed = piece.tokens.stop + accepted
+        self._state.truncate(work.sequence, work.computed)
+        wanted = (
+            self._state.is_recurrent and self.cache.is_on and work.computed in self._snapshot_lengths(work)
+        )
+        if wanted and (snapshot := self._copy(work)) is not None:
+            self.cache.add(snapshot, work.keys[: work.computed])
+            self.cache.trim()
+
+    def stop(self, work: W, *, keep: bool) -> None:
+        """With `keep`, its state goes to the prefix cache."""
+        assert work.sequence is not None
+        self.running.remove(work)
+        if keep and work.shares_prefix and work.computed:
+            self.cache.add(work.sequence, work.keys[: work.computed])
+            if self._state.is_recurrent and (lengths := self._snapshot_lengths(work)):
+                # The next turn is likelier to go on from the last snapshot than from the end of the answer.
+                self.cache.touch(self.cache.best_match(work.keys[: max(lengths)]).source)
+        else:
+            self._state.free(work.sequence)
+        work.sequence = None
+        self.cache.trim()
+        self._state.release()
+
+    def _fork(self, source: Held, tokens: int, target: int, growth: dict[int, int], rest: int) -> bool:
+        """Starts `target` as a copy, unless taking over a cached KV cache would lose nothing."""
+        if source.sequence in self.cache and tokens == source.length and not self._state.is_recurrent:
+            return False
+        self.cache.touch(source)
+        while not self._state.fork(source.sequence, target, tokens, growth):
+            if not self.cache.evict(spare=source):
+                return False
+        if not (fits := self._make_room(growth | {target: rest}, source)):
+            self._state.free(target)
+        return fits
+
+    def _make_room(self, growth: Mapping[int, int], spare: Held | None = None) -> bool:
+        while not self._state.has_room(growth):
+            if not self.cache.evict(spare=spare):
+                return False
+        return True
+
+    def _copy(self, work: W) -> int | None:
+        assert work.sequence is not None
+        copy = next(self._numbers)
+        while not self._state.fork(work.sequence, copy, work.computed, self._growth({})):
+            if not self.cache.evict():
+                return None
+        return copy
+
+    def _growth(self, tokens: Mapping[W, int]) -> dict[int, int]:
+        return {each.sequence: tokens.get(each, 0) for each in self.running if each.sequence is not None}
+
+    def _running_states(self) -> Iterator[Held]:
+        for each in self.running:
+            if each.sequence is not None and each.shares_prefix:
+                yield Held(each.sequence, each.keys, each.computed)
+
+    @staticmethod
+    def _snapshot_lengths(work: W) -> set[int]:
+        """The same prompt must be able to use them too, so none is at its very end."""
+        lengths = {min(each, work.prompt_length - SHORTEST_CHUNK) for each in work.branch_points}
+        return {each for each in lengths if each >= SHORTEST_CHUNK and work.shares_prefix}

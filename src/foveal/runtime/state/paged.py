@@ -1,0 +1,128 @@
+"""The state of a graph for the CPU kernels: a pool of KV pages, and a pool of recurrent states."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from foveal.manifest import DecoderShape
+from foveal.runtime.devices.backend import Array, Backend
+from foveal.runtime.kernels import CACHE_TYPE
+from foveal.runtime.state.memory import Growth, Memory
+from foveal.runtime.state.pages import PAGE, Numbers, PageCopy, PageTables
+
+_FIRST_PAGES = 128
+_FIRST_STATES = 8
+_STATE_STEP = 1024  # values, so that each state fills whole pages of the operating system
+
+
+class _Pool:
+    """Rows of one size in mapped memory, of which only those that have been written are resident."""
+
+    def __init__(self, backend: Backend, row: tuple[int, ...], dtype: np.dtype[Any], first_rows: int) -> None:
+        self.array: Array = np.empty((0, *row), dtype)
+        self.row_bytes = math.prod(row) * dtype.itemsize
+        self._backend, self._first_rows = backend, first_rows
+
+    def hold(self, rows: int, in_use: Numbers) -> None:
+        """Grows to at least that many rows. The old rows move one by one, so they are never held twice."""
+        old = self.array
+        if rows <= len(old):
+            return
+        shape = (max(rows, 2 * len(old), self._first_rows), *old.shape[1:])
+        if not self.row_bytes:
+            self.array = np.empty(shape, old.dtype)
+            return
+        self.array = self._backend.zeros(shape, old.dtype)
+        for row in set(range(in_use.end)).difference(*in_use.free_runs()):
+            self.array[row] = old[row]
+            self._backend.discard(old, range(row, row + 1))
+
+    def release(self, in_use: Numbers) -> None:
+        for run in in_use.free_runs() if self.row_bytes else ():
+            self._backend.discard(self.array, run)
+
+
+class PagedMemory(Memory):
+    """The layouts of a page and of a recurrent state are the kernels' own."""
+
+    def __init__(self, backend: Backend, shape: DecoderShape, layers: range) -> None:
+        self.backend = backend
+        page = (len(shape.cached_layers(layers)), 2 * shape.kv_heads, PAGE * shape.head_size)
+        values = sum(state.values for state in shape.recurrent_layers(layers).values())
+        state = (math.ceil(values / _STATE_STEP) * _STATE_STEP,)
+        self._pages = _Pool(backend, page, CACHE_TYPE, _FIRST_PAGES)
+        self._states = _Pool(backend, state, np.dtype(np.float32), _FIRST_STATES)
+        self._tables = PageTables()
+        self._slots: dict[int, int] = {}  # each sequence's row among the states, from its first token on
+        self._slots_in_use = Numbers()
+        self.lengths = self._tables.lengths
+        self.token_bytes, self.recurrent_bytes = self._pages.row_bytes // PAGE, self._states.row_bytes
+
+    def start(self, sequence: int) -> None:
+        self._tables.start(sequence)
+
+    def fork(self, source: int, target: int, tokens: int) -> None:
+        self._hold(len(self._tables.in_use) + 1, len(self._slots) + 1)
+        self._copy(self._tables.fork(source, target, tokens))
+        self._slots[target] = self._slots_in_use.take()
+        self._states.array[self._slots[target]] = self._states.array[self._slots[source]]
+
+    def truncate(self, sequence: int, tokens: int) -> None:
+        self._hold(len(self._tables.in_use) + 1, 0)
+        self._copy(self._tables.truncate(sequence, tokens))
+
+    def free(self, sequence: int) -> None:
+        self._tables.free(sequence)
+        if sequence in self._slots:
+            self._slots_in_use.give_back(self._slots.pop(sequence))
+
+    def bytes_with(self, growth: Growth) -> int:
+        return self._bytes(self._tables.pages_with(growth), len(self._slots.keys() | growth))
+
+    def bytes_to_fork(self, tokens: int) -> int:
+        return self._bytes(bool(tokens % PAGE), 1)
+
+    def bytes_only_of(self, sequences: Collection[int]) -> int:
+        return self._bytes(self._tables.pages_only_of(sequences), len(sequences))
+
+    def reserve(self, growth: Growth, spare_bytes: float) -> None:
+        self._hold(self._tables.pages_with(growth), len(self._slots.keys() | growth))
+
+    def release(self) -> None:
+        self._pages.release(self._tables.in_use)
+        self._states.release(self._slots_in_use)
+
+    def extend(self, sequences: Sequence[int], counts: Sequence[int]) -> dict[str, Array]:
+        """Makes each sequence longer by its count. Returns the graph's inputs for writing those tokens."""
+        self.reserve(dict(zip(sequences, counts, strict=True)), 0)
+        past = [self.lengths[each] for each in sequences]
+        for sequence, count in zip(sequences, counts, strict=True):
+            self._tables.grow(sequence, count)
+            if sequence not in self._slots:
+                self._slots[sequence] = self._slots_in_use.take()
+                self._states.array[self._slots[sequence]] = 0
+        tables = [self._tables.tables[each] for each in sequences]
+        page_table = np.zeros((len(tables), max(map(len, tables))), np.int32)
+        for row, table in zip(page_table, tables, strict=True):
+            row[: len(table)] = table
+        return {
+            "token_offsets": np.cumsum([0, *counts], dtype=np.int32),
+            "past_lengths": np.array(past, np.int32),
+            "page_table": page_table,
+            "kv_pages": self._pages.array,
+            "state_slots": np.array([self._slots[each] for each in sequences], np.int32),
+            "recurrent_states": self._states.array,
+        }
+
+    def _bytes(self, pages: int, states: int) -> int:
+        return pages * self._pages.row_bytes + states * self._states.row_bytes
+
+    def _hold(self, pages: int, states: int) -> None:
+        self._pages.hold(pages, self._tables.in_use)
+        self._states.hold(states, self._slots_in_use)
+
+    def _copy(self, copy: PageCopy | None) -> None:
+        if copy:
+            self._pages.array[copy.target] = self._pages.array[copy.source]
