@@ -11,6 +11,7 @@ from ray import serve
 
 import foveal
 from foveal.api.cluster import gpus_needed
+from foveal.api.settings import LoadSettings
 
 
 def build(arguments: dict[str, str]) -> serve.Application:
@@ -29,7 +30,7 @@ def build(arguments: dict[str, str]) -> serve.Application:
 
     @serve.deployment(
         num_replicas=int(arguments.get("replicas", 2)),
-        ray_actor_options={"num_cpus": loading["threads"], "num_gpus": gpus_needed(loading)},
+        ray_actor_options={"num_cpus": loading["threads"], "num_gpus": gpus_needed(LoadSettings(**loading))},
         max_ongoing_requests=8,  # a full batch; the router then turns to another replica
         max_queued_requests=64,  # past these, Serve answers 503
         graceful_shutdown_timeout_s=300,

@@ -6,12 +6,13 @@ The names below are the public interface. Submodules are private.
 TYPE_CHECKING = False  # as in `typing`, which takes time to import
 
 if TYPE_CHECKING:
+    from foveal.api.batches.running import BatchReport, run_batch
     from foveal.api.index import Index
     from foveal.api.loading import export, load
     from foveal.api.model import Model
-    from foveal.api.stream import Stream
-    from foveal.engine.job import Answer
     from foveal.errors import ContextError, FovealError, MediaError, ModelError, RequestError
+    from foveal.frontend.answers import Answer, Delta, Logprob
+    from foveal.frontend.stream import Stream
     from foveal.media.encoded import EncodedMedium
     from foveal.prompt.boxes import Box
     from foveal.retrieval.scores import maxsim
@@ -21,13 +22,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Answer",
+    "BatchReport",
     "Box",
     "ContextError",
+    "Delta",
     "EncodedMedium",
     "FovealError",
     "Hit",
     "Index",
     "IndexReport",
+    "Logprob",
     "MediaError",
     "Model",
     "ModelError",
@@ -37,28 +41,33 @@ __all__ = [
     "export",
     "load",
     "maxsim",
+    "run_batch",
 ]
 
 # Imported on first use, so that `foveal --help` does not wait for NumPy and ONNX Runtime, and so that a
 # command can handle Ctrl-C from its first moment.
 _HOMES = {
-    "Answer": "foveal.engine.job",
+    "Answer": "foveal.frontend.answers",
+    "BatchReport": "foveal.api.batches.running",
     "Box": "foveal.prompt.boxes",
     "ContextError": "foveal.errors",
+    "Delta": "foveal.frontend.answers",
     "EncodedMedium": "foveal.media.encoded",
     "FovealError": "foveal.errors",
     "Hit": "foveal.retrieval.search",
     "Index": "foveal.api.index",
     "IndexReport": "foveal.retrieval.update",
+    "Logprob": "foveal.frontend.answers",
     "MediaError": "foveal.errors",
     "Model": "foveal.api.model",
     "ModelError": "foveal.errors",
     "RequestError": "foveal.errors",
-    "Stream": "foveal.api.stream",
+    "Stream": "foveal.frontend.stream",
     "create_app": "foveal.server.app",
     "export": "foveal.api.loading",
     "load": "foveal.api.loading",
     "maxsim": "foveal.retrieval.scores",
+    "run_batch": "foveal.api.batches.running",
 }
 
 if not TYPE_CHECKING:

@@ -25,10 +25,11 @@ Target = Literal["cpu", "cuda", "static", "genai"]
 Device = Literal["cpu", "cuda", "qnn", "openvino"]
 Form = Literal["cpu", "cuda", "static"]  # in which one graph is written
 Detail = Literal["full", "auto", "low"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
 
 class LoadOptions(TypedDict, total=False):
-    """Those arguments of `load` that bear on a retriever."""
+    """The arguments of `load` that apply to a retriever."""
 
     precision: Precision | None
     device: str | Sequence[str] | None
@@ -71,7 +72,13 @@ class DocumentOptions(MediaOptions, total=False):
 
 
 class PromptOptions(DocumentOptions, total=False):
+    """The options that shape the prompt."""
+
     thinking: bool | None
+    reasoning_effort: ReasoningEffort | None
+    preserve_thinking: bool | None
+    continue_final_message: bool | None
+    tools: Sequence[Mapping[str, Any]] | None
 
 
 class Options(PromptOptions, total=False):
@@ -90,3 +97,18 @@ class Options(PromptOptions, total=False):
     include_stop_str_in_output: bool | None
     skip_special_tokens: bool | None
     schema: "Mapping[str, Any] | type[BaseModel] | None"
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    logprobs: bool | None
+    top_logprobs: int | None
+    n: int | None
+
+
+class BatchOptions(Options, LoadOptions, total=False):
+    """The options of every request of a batch, and the arguments of `load`."""
+
+    max_batch: int | None
+    cache_mb: int | None
+    context: int | None
+    hico: bool | None
+    prompt_lookup: bool | None

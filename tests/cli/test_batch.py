@@ -12,12 +12,15 @@ import pytest
 import safetensors.torch
 
 import foveal
-from foveal.cli import batch as batches
-from foveal.cli.answers import answer_fields
-from foveal.cli.batch_input import read_lines
-from foveal.cli.fingerprints import Fingerprinter
+from foveal.api.batches import running
+from foveal.api.batches.fingerprints import Fingerprinter
+from foveal.api.batches.lines import read_lines
+from foveal.api.batches.results import open_results
+from foveal.api.loading import load_model
+from foveal.api.settings import LoadSettings
 from foveal.cli.main import app
-from foveal.cli.results import open_results
+from foveal.frontend.answers import answer_fields
+from foveal.frontend.settings import RequestSettings
 from foveal.home import home
 from foveal.options import Options
 from tests.support.checkpoints import noise
@@ -145,7 +148,7 @@ def rerun(folder, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path / "work")
     caplog.set_level("INFO", "foveal")
     loads = []
-    monkeypatch.setattr(batches, "load", lambda **loading: loads.append(1) or foveal.load(**loading))
+    monkeypatch.setattr(running, "load_model", lambda loading: loads.append(1) or load_model(loading))
 
     def answers():
         results = read(Path("out.jsonl")) if Path("out.jsonl").exists() else []
@@ -208,7 +211,9 @@ def test_a_moved_batch_redoes_only_what_changed(rerun, folder, model, tmp_path, 
 
 def test_every_option_of_a_request_counts_but_the_password(model):
     def fingerprint(request=(), loading=(), **options):
-        fingerprinter = Fingerprinter(model._manifest, {"model": "any", **dict(loading)}, options)
+        fingerprinter = Fingerprinter(
+            model._manifest, LoadSettings(**dict(loading)), RequestSettings.from_options(options)
+        )
         return fingerprinter.of({"prompt": "Hi", "media": [], **dict(request)})
 
     def counts(name, value):
@@ -217,10 +222,15 @@ def test_every_option_of_a_request_counts_but_the_password(model):
         except foveal.RequestError:
             return False
 
+    tools = [{"type": "function", "function": {"name": "f"}}]
     for name in Options.__optional_keys__ - {"password"}:
-        assert any(counts(name, value) for value in (2, 0.5, "low", True, False)), name
+        assert any(counts(name, value) for value in (2, 0.5, "low", True, False, tools, {})), name
     assert fingerprint(schema={"a": 1, "b": 2}) != fingerprint(schema={"b": 2, "a": 1})
-    assert fingerprint(loading={"an_option_of_tomorrow": 1}) != fingerprint()
+    assert fingerprint(loading={"context": 100}) != fingerprint()
+    # A new load setting must be added either to the fingerprint or to one of these.
+    choose_the_model = {"model", "base", "revision", "precision", "hico", "stages", "token", "offline"}
+    choose_the_speed = {"device", "tower_device", "threads", "max_batch", "cache_mb", "prompt_lookup"}
+    assert LoadSettings.model_fields.keys() - choose_the_model - choose_the_speed == {"context"}
 
     assert fingerprint(password="secret") == fingerprint({"password": "other"}) == fingerprint()
 
@@ -378,6 +388,25 @@ def test_the_summary_counts_cut_answers_apart_and_covers_earlier_runs(rerun, cap
     for _ in range(2):
         rerun()
         assert "4 of 4 lines: 1 done, 2 cut by --max-tokens or the context, 1 with an error" in caplog.text
+
+
+def test_python_and_the_command_resume_each_others_output(rerun, model, folder):
+    lines = [{"id": 1, "prompt": "Hi", "n": 2, "top_logprobs": 1}, {"id": 2, "prompt": "Cats"}]
+    write(Path("in.jsonl"), [*lines, {"id": 3, "prompt": "Hi", "ignore_eos": True}])
+    report = foveal.run_batch("in.jsonl", "out.jsonl", model, max_tokens=6)
+    assert report == foveal.BatchReport(done=0, cut=2, failed=1)
+    first, _, failed = read(Path("out.jsonl"))
+    assert [each["token_id"] for each in first["alternatives"][0]["logprobs"]] == first["token_ids"]
+    assert "ignore_eos is not a known name" in failed["error"]
+    assert rerun() == []
+    assert foveal.run_batch("in.jsonl", "out.jsonl", model, max_tokens=6) == report
+    assert read(Path("out.jsonl"))[0] == first
+
+    results = []
+    foveal.run_batch("in.jsonl", results.append, folder, max_tokens=6, threads=1)
+    assert {each["id"]: each.get("fingerprint") for each in results}[1] == first["fingerprint"]
+    with pytest.raises(foveal.RequestError, match="threads is for loading"):
+        foveal.run_batch("in.jsonl", "out.jsonl", model, threads=1)
 
 
 def test_warnings_are_in_a_line_only_if_there_are_any(model):

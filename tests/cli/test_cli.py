@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import foveal
+from foveal.api.settings import LoadSettings
 from foveal.cli import chat
+from foveal.frontend.settings import RequestSettings
 from tests.support.checkpoints import noise
 from tests.support.engine import count_work
 from tests.support.helpers import FOVEAL, assert_refused, cli, cli_process
@@ -69,8 +71,8 @@ def test_chat_keeps_its_history_and_does_no_work_twice(folder, model, picture, m
     work = count_work(fresh := foveal.load(folder))
     lines = f"One\n\n/image absent.png\n/usr is what?\n/clear\n/image '{picture}'\nThree\n/exit\nUnread\n"
     monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
-    monkeypatch.setattr(chat, "load", lambda **_: fresh)
-    chat.run_chat([str(picture)], {}, {"max_tokens": 5})
+    monkeypatch.setattr(chat, "load_model", lambda _: fresh)
+    chat.run_chat([str(picture)], LoadSettings(), RequestSettings(max_tokens=5))
     assert capsys.readouterr().out == f"{first.text}\n{second.text}\n{third.text}\n"
     assert "absent.png does not exist" in caplog.text
     assert work["passes"] == 7  # six tiles and the whole, once

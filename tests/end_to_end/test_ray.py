@@ -18,6 +18,7 @@ import foveal
 from foveal import notices
 from foveal.api import cluster as clusters
 from foveal.api import index as indexing
+from foveal.api.settings import LoadSettings
 from tests.support.checkpoints import noise
 from tests.support.helpers import ROOT, cli_process
 from tests.support.indexes import stored, write_documents
@@ -152,7 +153,7 @@ def test_a_batch_gives_the_same_answers(where, folder, model, request, tmp_path)
 @pytest.mark.proof
 def test_a_task_that_kills_every_worker_ends_the_run(two_nodes, folder):
     with (
-        clusters.connected(two_nodes, {"model": folder}) as cluster,
+        clusters.connected(two_nodes, LoadSettings(model=folder)) as cluster,
         pytest.raises(foveal.FovealError, match="5 workers died"),
     ):
         list(cluster.map(lambda *_: os.kill(os.getpid(), signal.SIGKILL), [1], 1))
@@ -215,7 +216,7 @@ def test_no_local_cluster_starts_if_ray_lacks_what_is_patched(name, folder, monk
     monkeypatch.delattr(name)
     with (
         pytest.raises(foveal.FovealError, match=f"has no {name}.*no cluster was started"),
-        clusters.connected("local", {"model": folder}),
+        clusters.connected("local", LoadSettings(model=folder)),
     ):
         pass
 
@@ -245,7 +246,7 @@ def test_a_dead_address_is_reported_at_once(folder):
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         with (
             pytest.raises(foveal.FovealError, match="Cannot reach Ray"),
-            clusters.connected(address, {"model": folder}),
+            clusters.connected(address, LoadSettings(model=folder)),
         ):
             pass
 

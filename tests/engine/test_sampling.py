@@ -32,7 +32,9 @@ def test_chances_are_those_of_transformers(seed, temperature, top_k, top_p, min_
     settings = Sampling(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=penalty
     )
-    np.testing.assert_allclose(Sampler(settings, prompt).chances(logits), scores.softmax(-1)[0], atol=1e-5)
+    np.testing.assert_allclose(
+        Sampler(settings, prompt).probabilities(logits), scores.softmax(-1)[0], atol=1e-5
+    )
 
 
 def draws(count, logits=(2, 1, 0), **settings):

@@ -11,7 +11,9 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 import foveal
+from foveal.api.settings import LoadSettings
 from foveal.cli import chat
+from foveal.frontend.settings import RequestSettings
 from foveal.media.documents import document_in
 from tests.support.checkpoints import noise
 from tests.support.helpers import assert_refused, cli
@@ -172,7 +174,7 @@ def test_chat(folder, model, tmp_path, monkeypatch, capsys, caplog):
     lines = ["One", "/clear", "/pages", f"/file {cut}", "Lost", f"/file {path}"]
     lines += ["/pages x", "/pages 9", "None", "/pages 3", "Two"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    chat.run_chat([str(path)], {"model": folder}, {"max_tokens": 5, "pages": "1-2"})
+    chat.run_chat([str(path)], LoadSettings(model=folder), RequestSettings(max_tokens=5, pages="1-2"))
     answers = [model.generate(*each, max_tokens=5).text for each in (("One", SCANS[:2]), ("Two", SCANS[2:3]))]
     assert capsys.readouterr().out == "".join(f"{each}\n" for each in answers)
     assert all(words in caplog.text for words in ("media are left out", "pages count from 1", "no page 9"))

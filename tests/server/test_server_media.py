@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import foveal
+from foveal.api.model import frontend_of
 from foveal.media import opening
 from foveal.media.workers import limits, pool
 from foveal.server.plan import plan
@@ -136,10 +137,10 @@ def test_the_plan_counts_the_workers_and_shrinks_them_but_not_the_context(model,
     room = model._engine.budget
     scarcest, free = room.scarcest, 1 << 40
     monkeypatch.setattr(room, "scarcest", lambda *given: (scarcest(*given)[0], free))
-    roomy = plan(model, Settings(), may_shorten=True)
+    roomy = plan(frontend_of(model), Settings(), may_shorten=True)
     assert limits.current_limits().memory_bytes == 1024 << 20
     free = roomy.needed - 1
-    tight = plan(model, Settings(), may_shorten=True)
+    tight = plan(frontend_of(model), Settings(), may_shorten=True)
     assert (tight.context, roomy.needed - tight.needed) == (roomy.context, 4 * 512 << 20)
     assert limits.current_limits().memory_bytes == 512 << 20
     assert "only 512 MB" in caplog.text

@@ -6,13 +6,10 @@ import jsonschema
 import openai
 import pytest
 import transformers as hf
-from hypothesis import given
-from hypothesis import strategies as st
 
 import foveal
-from foveal.server import service
-from foveal.server.replies import Sorter
 from tests.support.checkpoints import copy
+from tests.support.dictation import dictate
 from tests.support.helpers import PUBLISHED, needs_published
 from tests.support.schemas import record
 from tests.support.serving import serving, text_of, user
@@ -33,21 +30,24 @@ TAGGED = (
     "<|im_end|>{% endfor %}<|im_start|>assistant\n"
     "{% if enable_thinking %}<think>\n{% else %}<think></think>{% endif %}"
 )
+PUBLISHED_BY = {"keyed": "HyperCLOVAX-SEED-Think-32B", "xml": "Qwen3.5-0.8B"}
 WRITTEN = {
+    "xml": "<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n"
+    "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
     "tagged": f"<tool_call>\n{CALL}\n</tool_call>",
     "keyed": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>12</arg_value>\n"
     "<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n</tool_call>",
 }
 
 
-@pytest.fixture(params=["tagged", pytest.param("keyed", marks=needs_published)])
+@pytest.fixture(params=["tagged", *(pytest.param(each, marks=needs_published) for each in PUBLISHED_BY)])
 def taught(request, llama, tmp_path):
-    """The keyed form has HyperCLOVAX's published template, and its marks are control tokens."""
+    """The keyed and xml formats have published templates. HyperCLOVAX's tags are control tokens."""
     checkpoint, tokenizer = copy(llama, tmp_path / "taught"), hf.AutoTokenizer.from_pretrained(llama)
     tokenizer.chat_template = TAGGED
-    if request.param == "keyed":
+    if request.param in PUBLISHED_BY:
         tokenizer.chat_template = (
-            PUBLISHED / "HyperCLOVAX-SEED-Think-32B" / "chat_template.jinja"
+            PUBLISHED / PUBLISHED_BY[request.param] / "chat_template.jinja"
         ).read_text()
     tokenizer.add_tokens(
         ["<think>", "</think>", "<tool_call>", "</tool_call>"], special_tokens=request.param == "keyed"
@@ -55,19 +55,6 @@ def taught(request, llama, tmp_path):
     tokenizer.save_pretrained(checkpoint)
     with serving(foveal.load(checkpoint, precision="f32")) as served:
         yield served, tokenizer, WRITTEN[request.param]
-
-
-def dictate(monkeypatch, tokenizer, text, then_ends=True):
-    tokens = tokenizer.encode(text, add_special_tokens=False) + [tokenizer.eos_token_id] * then_ends
-    prompts = []
-
-    def sampler(settings, prompt, bias):
-        prompts.append(prompt)
-        left = iter(tokens)
-        return lambda logits: next(left, int(logits.argmax()))
-
-    monkeypatch.setattr(service, "Sampler", sampler)
-    return prompts
 
 
 def test_a_call_and_its_result(taught, monkeypatch):
@@ -108,7 +95,7 @@ def test_a_call_and_its_result(taught, monkeypatch):
 
 
 def test_a_forced_call_and_a_schema_wait_for_the_reasoning(taught, monkeypatch):
-    served, tokenizer, _ = taught
+    served, tokenizer, written = taught
     dictate(monkeypatch, tokenizer, "Hmm {.</think>", then_ends=False)
     options = {"max_tokens": 200, "reasoning_effort": "high"}
     (choice,) = served.chat(
@@ -123,7 +110,8 @@ def test_a_forced_call_and_a_schema_wait_for_the_reasoning(taught, monkeypatch):
     )
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": PARAMETERS}}
     jsonschema.validate(json.loads(text_of(served.chat("Hi", response_format=form, **options))), PARAMETERS)
-    for text, calls in [(CALL, 1), (json.dumps(ARGUMENTS), 0)]:  # either may come, when both are asked for
+    call = written if "<function=" in written else CALL
+    for text, calls in [(call, 1), (json.dumps(ARGUMENTS), 0)]:  # either may come, when both are asked for
         dictate(monkeypatch, tokenizer, text)
         message = served.chat("Hi", tools=TOOLS, response_format=form, max_tokens=200).choices[0].message
         assert (len(message.tool_calls or ()), message.content) == (calls, None if calls else text)
@@ -135,42 +123,3 @@ def test_a_forced_call_and_a_schema_wait_for_the_reasoning(taught, monkeypatch):
         served.chat(
             messages=[user("Hi")], tools=TOOLS, tool_choice={"type": "function", "function": {"name": "g"}}
         )
-
-
-def sorted_out(pieces, **options):
-    sorter = Sorter(functions={"weather": PARAMETERS}, **options)
-    found = [*(each for piece in pieces for each in sorter.push(piece)), *sorter.finish()]
-    texts = ["".join(piece for kind, piece in found if kind == name) for name in ("reasoning", "content")]
-    return *texts, [piece["function"] for kind, piece in found if kind == "call"]
-
-
-@given(
-    st.lists(
-        st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "<", "a", " ", "\n"]),
-        max_size=10,
-    ),
-    st.booleans(),
-    st.sampled_from([None, "tagged", "keyed", "bare"]),
-)
-def test_how_the_text_is_cut_changes_nothing(words, thinking, form):
-    text, options = "".join(words), {"thinking": thinking, "may_think": True, "form": form}
-    assert sorted_out([text], **options) == sorted_out(text, **options) == sorted_out(words, **options)
-
-
-@pytest.mark.parametrize(
-    ("form", "text", "expected"),
-    [
-        ("tagged", "<think>\nSo.\n</think>\n\nYes <b> ", ("So.", "Yes <b> ", 0)),
-        (
-            "tagged",
-            '<tool_call>{"name": "other"}</tool_call>',
-            ("", '<tool_call>{"name": "other"}</tool_call>', 0),
-        ),
-        ("tagged", '<tool_call>{"name": "wea', ("", '<tool_call>{"name": "wea', 0)),
-        ("bare", CALL.replace("arguments", "parameters"), ("", "", 1)),
-        ("bare", '{"a": 1}', ("", '{"a": 1}', 0)),
-    ],
-)
-def test_what_is_no_call_stays_content(form, text, expected):
-    reasoning, content, calls = sorted_out(text, thinking=False, may_think=True, form=form)
-    assert (reasoning, content, len(calls)) == expected

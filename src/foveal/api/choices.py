@@ -3,32 +3,32 @@
 from dataclasses import replace
 from pathlib import Path
 
+from foveal.api.settings import LoadSettings
 from foveal.buckets import Buckets
 from foveal.compiler.recipe import Recipe
 from foveal.errors import ModelError, RequestError
 from foveal.manifest import Manifest
-from foveal.options import Precision, Target
+from foveal.options import Target
 from foveal.placement import Placement, PlacementOptions, usual
 from foveal.runtime.devices import BACKENDS
 from foveal.runtime.devices.backend import Backend
 
 
 def recipe_for(
-    requested: PlacementOptions,
-    target: Target | None,
-    precision: Precision | None,
+    settings: LoadSettings,
+    target: Target | None = None,
     *,
-    hico: bool | None,
     text_only: bool = False,
     buckets: Buckets | None = None,
 ) -> Recipe:
+    requested = settings.placement
     placement, target = requested.settled(usual(target or "cpu")), target or requested.target()
     placement.check(target)
     if target != "static" and buckets and (given := buckets.model_fields_set):
         raise RequestError(f"--{min(given).replace('_', '-')} is for fixed shapes. Add --target static.")
-    precision = precision or BACKENDS[placement.devices[0]].default_precision
+    precision = settings.precision or BACKENDS[placement.devices[0]].default_precision
     fixed = (buckets or Buckets()) if target == "static" else None
-    return Recipe(precision, target, placement, fixed, hico, text_only)
+    return Recipe(precision, target, placement, fixed, settings.hico, text_only)
 
 
 def placed_folder(folder: Path, manifest: Manifest, requested: PlacementOptions) -> Placement:
@@ -52,26 +52,20 @@ def placed_folder(folder: Path, manifest: Manifest, requested: PlacementOptions)
 
 
 def started(placement: Placement, threads: int | None) -> list[Backend]:
-    """For each stage, and then for the tower."""
+    """Start a backend for each stage, and then one for the vision encoder."""
     places = [*placement.stages, placement.tower]
     backends = {place: BACKENDS[place.device](threads, place.unit) for place in dict.fromkeys(places)}
     return [backends[place] for place in places]
 
 
-def check_choices(
-    folder: Path,
-    manifest: Manifest,
-    precision: Precision | None,
-    hico: bool | None,
-    revision: str | None,
-    base: object = None,
-) -> None:
-    if base is not None:
+def check_choices(folder: Path, manifest: Manifest, settings: LoadSettings) -> None:
+    """Refuse settings that a folder was not compiled with."""
+    if settings.base is not None:
         raise ModelError(f"--base is for a LoRA adapter, but {folder} is already compiled. Leave --base out.")
     for name, asked, held in (
-        ("precision", precision, manifest.precision),
-        ("hico", hico, bool(manifest.decoder.drops)),
-        ("revision", revision, manifest.revision),
+        ("precision", settings.precision, manifest.precision),
+        ("hico", settings.hico, bool(manifest.decoder.drops)),
+        ("revision", settings.revision, manifest.revision),
     ):
         if asked not in (None, held):
             raise ModelError(

@@ -14,9 +14,9 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from foveal.api.choices import placed_folder, recipe_for
-from foveal.api.loading import load, placement_options_in
+from foveal.api.loading import load_model
 from foveal.api.model import Model
-from foveal.api.settings import LoadSettings, checked
+from foveal.api.settings import LoadSettings
 from foveal.errors import FovealError, extra
 from foveal.manifest import is_folder, read_manifest
 from foveal.paths import user_path
@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 LOCAL = "local"
 _MOST_TRIES = 5  # Ray tries a dead worker's task for ever, even one that kills each worker
 _MOST_BLOCKS = 4096
-_KNOCK_S = 5
+_CONNECT_TIMEOUT_S = 5
 # Ray has no public setting for either of these.
 _LOOPBACK_PATCHES: dict[str, object] = {
     # With no dashboard and no statistics, this server would still call the clouds' metadata addresses.
@@ -74,8 +74,8 @@ def _reply_of(work: Callable[[], Result]) -> _Reply[Result]:
 
 
 class Cluster:
-    def __init__(self, ray: Any, loading: Mapping[str, Any]) -> None:
-        self._ray, self._loading = ray, dict(loading)
+    def __init__(self, ray: Any, loading: LoadSettings) -> None:
+        self._ray = ray
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = gpus_needed(loading)
         cores = [
@@ -83,9 +83,9 @@ class Cluster:
             for each in nodes
             if each.get("GPU", 0) >= gpus
         ]
-        threads = loading.get("threads") or min(filter(None, cores), default=1)
+        threads = loading.threads or min(filter(None, cores), default=1)
         self._needs = {"num_cpus": threads, "num_gpus": gpus}
-        self._loading["threads"] = threads
+        self._loading = loading.model_copy(update={"threads": threads})
         self.workers = sum(
             int(min(each.get("CPU", 0) // threads, each.get("GPU", 0) // gpus if gpus else float("inf")))
             for each in nodes
@@ -96,8 +96,8 @@ class Cluster:
                 "Start one, or change --threads or --device."
             )
 
-    def call(self, work: Callable[[Mapping[str, Any]], Result]) -> Result:
-        """On a node that can run the model, with the arguments of `load`."""
+    def call(self, work: Callable[[LoadSettings], Result]) -> Result:
+        """Call `work` with the load settings, on a node that can run the model."""
         with self._faults():
             reply: _Reply[Result] = self._ray.get(
                 self._ray.remote(**self._needs)(_call).remote(work, self._loading, Path.cwd())
@@ -137,9 +137,7 @@ class Cluster:
             ) from error
 
 
-def _call(
-    work: Callable[[Mapping[str, Any]], Result], loading: Mapping[str, Any], here: Path
-) -> _Reply[Result]:
+def _call(work: Callable[[LoadSettings], Result], loading: LoadSettings, here: Path) -> _Reply[Result]:
     _go_to(here)
     return _reply_of(lambda: work(loading))
 
@@ -160,7 +158,7 @@ class _Tries:
 
 class _Worker:
     def __init__(
-        self, loading: Mapping[str, Any], work: Callable[..., Iterable[Any]], here: Path, tries: Any
+        self, loading: LoadSettings, work: Callable[..., Iterable[Any]], here: Path, tries: Any
     ) -> None:
         self._loading, self._work, self._tries = loading, work, tries
         self._model: Model | None = None
@@ -177,14 +175,13 @@ class _Worker:
                 f"{_MOST_TRIES} workers died on the same task, perhaps for memory. What was done is "
                 "kept. Run the command without --ray to see where it stops."
             )
-        self._model = self._model or load(**self._loading)
+        self._model = self._model or load_model(self._loading)
         return list(self._work(self._model, pickle.loads(row["items"])))
 
 
 @contextmanager
-def connected(address: str, loading: Mapping[str, Any]) -> Iterator[Cluster]:
-    """A program that is already connected to Ray stays so."""
-    checked(LoadSettings, {"cache_mb": 0, **loading})
+def connected(address: str, loading: LoadSettings) -> Iterator[Cluster]:
+    """Connect to a cluster for the block. A program that was already connected to Ray stays connected."""
     with ExitStack() as stack:
         # Ray's core prints errors about how Ray Data uses it.
         stack.enter_context(patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ}))
@@ -196,7 +193,7 @@ def connected(address: str, loading: Mapping[str, Any]) -> Iterator[Cluster]:
         if not ray.is_initialized():
             own = {"include_dashboard": False, "num_cpus": usable_cores()} if address == LOCAL else {}
             try:
-                _knock(address)
+                _check_reachable(address)
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
             except (OSError, ValueError, RuntimeError) as error:
                 raise FovealError(
@@ -212,13 +209,13 @@ def connected(address: str, loading: Mapping[str, Any]) -> Iterator[Cluster]:
         yield cluster
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray would try a dead address for a quarter of an hour."""
     if address not in (LOCAL, "auto"):
         place = urlsplit(address if "://" in address else f"//{address}")
         if not place.hostname or not place.port:
             raise ValueError("it has no host or no port")
-        socket.create_connection((place.hostname, place.port), _KNOCK_S).close()
+        socket.create_connection((place.hostname, place.port), _CONNECT_TIMEOUT_S).close()
 
 
 @contextmanager
@@ -240,16 +237,15 @@ def on_loopback() -> Iterator[None]:
         yield
 
 
-def gpus_needed(loading: Mapping[str, Any]) -> int:
-    """How many GPUs Ray must reserve for a process that calls `load` with these arguments.
+def gpus_needed(loading: LoadSettings) -> int:
+    """How many GPUs Ray must reserve for a process that loads a model with these settings.
 
     Ray numbers a process's GPUs from 0, so one that uses cuda:1 needs two.
     """
-    requested = placement_options_in(loading)
-    folder = user_path(loading["model"])
+    folder = user_path(loading.model)
     if is_folder(folder):
-        placement = placed_folder(folder, read_manifest(folder), requested)
+        placement = placed_folder(folder, read_manifest(folder), loading.placement)
     else:
-        placement = recipe_for(requested, None, None, hico=None).placement
+        placement = recipe_for(loading).placement
     places = (*placement.stages, placement.tower)
     return max((int(each.unit or 0) + 1 for each in places if each.device == "cuda"), default=0)

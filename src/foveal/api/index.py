@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from foveal.api.cluster import connected
-from foveal.api.loading import full_name, load
+from foveal.api.loading import full_name, load_model
 from foveal.api.model import Model
 from foveal.api.pages import Retriever, describe, embed_wanted, embedder_for, heat_of, typed_vectors
-from foveal.api.settings import IndexSettings, LoadSettings, checked, listed, stated
-from foveal.engine.job import Answer
+from foveal.api.settings import IndexSettings, LoadSettings
 from foveal.errors import FovealError, MediaError, ModelError, RequestError
+from foveal.frontend.answers import Answer
+from foveal.frontend.validation import checked, listed, stated
 from foveal.manifest import is_folder
 from foveal.media.documents import open_document
 from foveal.media.pictures import Picture
 from foveal.options import DEFAULT_HITS, Detail, LoadOptions, Options
 from foveal.paths import user_path
 from foveal.progress import log
+from foveal.prompt.messages import Messages
 from foveal.retrieval.html import Card, render
 from foveal.retrieval.record import Record
 from foveal.retrieval.search import Hit, Searcher
@@ -45,13 +47,10 @@ class Index:
         model: Model | str | os.PathLike[str] | None = None,
         **options: Unpack[LoadOptions],
     ) -> None:
-        self._options = stated(options)
-        if stray := self._options.keys() - (
-            {} if isinstance(model, Model) else LoadOptions.__optional_keys__
-        ):
+        allowed = frozenset() if isinstance(model, Model) else LoadOptions.__optional_keys__
+        if stray := stated(options).keys() - allowed:
             raise RequestError(f"Wrong option: {min(stray)} is unknown, or is not for a loaded model.")
-        self._options["cache_mb"] = 0  # no page comes twice
-        checked(LoadSettings, self._options)
+        self._settings = checked(LoadSettings, stated(options) | {"cache_mb": 0})  # no page comes twice
         self._folder = user_path(folder).absolute()
         self._searcher = Searcher(Store(self._folder), options.get("threads"))
         self._given, self._own = model, list[Model]()
@@ -90,7 +89,7 @@ class Index:
                 )
                 held = None
             if held:
-                held.check_settings(**asked.model_dump(), precision=loading.get("precision"))
+                held.check_settings(**asked.model_dump(), precision=loading.precision)
             if isinstance(self._given, Model):
                 retriever = Retriever.loaded(self._given)
             else:
@@ -128,17 +127,8 @@ class Index:
         return render(query, cards, answer)
 
     def answer(self, query: str, hits: Sequence[Hit], model: Model, **options: Unpack[Options]) -> Answer:
-        """What a generating model makes of these pages. It is asked to cite `hits[0]` as [1], and so on."""
-        if not hits:
-            raise RequestError("There is no page to answer from. Add some to the index.")
-        parts: list[dict[str, Any]] = []
-        for number, hit in enumerate(hits, 1):
-            parts += [
-                {"type": "text", "text": f"[{number}] "},
-                {"type": "image", "image": self._picture(hit)},
-            ]
-        parts.append({"type": "text", "text": f"{_CITE}\n{query}"})
-        return model.generate([{"role": "user", "content": parts}], **options)
+        """Have `model` answer from these pages. It is asked to cite `hits[0]` as [1], and so on."""
+        return model.generate(question_about(self, query, hits), **options)
 
     def close(self) -> None:
         """Free the codes, and the model if the index loaded it."""
@@ -158,25 +148,27 @@ class Index:
         lancedb()
         return record
 
-    def _loading(self, record: Record | None) -> dict[str, Any]:
+    def _loading(self, record: Record | None) -> LoadSettings:
         if isinstance(self._given, Model):
-            return Retriever.loaded(self._given).origin | {"precision": self._given._manifest.precision}
+            retriever = Retriever.loaded(self._given)
+            return LoadSettings(**retriever.origin, precision=retriever.manifest.precision, cache_mb=0)
         if record is None:
             if self._given is None:
                 raise RequestError("A new index needs a model. Give one, as in -m vidore/colSmol-256M.")
-            return {"model": self._given, **self._options}
+            return self._settings.model_copy(update={"model": self._given})
         name = record.model if self._given is None else os.fspath(self._given)
         if self._given is None and Path(name).is_absolute() and not Path(name).exists():
             raise ModelError(f"The index's model was at {name}, which is gone. Give its new place with -m.")
         is_recorded = record.model in (name, full_name(name))
         usual: dict[str, Any] = {"revision": record.revision, "base": record.base} if is_recorded else {}
         usual |= {} if is_folder(user_path(name)) else {"precision": record.precision}
-        return {"model": name, **usual, **self._options}
+        left_open = {key: usual[key] for key in usual.keys() - self._settings.model_fields_set}
+        return self._settings.model_copy(update={"model": name, **left_open})
 
     def _model(self, record: Record) -> Model:
         with self._loading_lock:
             if not isinstance(self._given, Model) and not self._own:
-                self._own.append(load(**self._loading(record)))
+                self._own.append(load_model(self._loading(record)))
         return self._given if isinstance(self._given, Model) else self._own[0]
 
     def _picture(self, hit: Hit) -> Picture:
@@ -184,3 +176,13 @@ class Index:
         if document.digest != self._searcher.digest(self._record(), hit):
             raise MediaError(f"{hit.path} has changed since it was indexed. Run foveal index again.")
         return document.page(hit.page - 1)
+
+
+def question_about(index: Index, query: str, hits: Sequence[Hit]) -> Messages:
+    """The message that shows a generating model these pages, and asks it to answer from them."""
+    if not hits:
+        raise RequestError("There is no page to answer from. Add some to the index.")
+    parts: list[dict[str, Any]] = []
+    for number, hit in enumerate(hits, 1):
+        parts += [{"type": "text", "text": f"[{number}] "}, {"type": "image", "image": index._picture(hit)}]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": f"{_CITE}\n{query}"}]}]

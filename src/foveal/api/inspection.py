@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from foveal.api.choices import check_choices, recipe_for
 from foveal.api.loading import located
 from foveal.api.peak import measured_peak
-from foveal.api.settings import checked, stated, usable_context
+from foveal.api.settings import LoadSettings
 from foveal.checkpoint.tensors import AssumedTensors
 from foveal.errors import RequestError
 from foveal.families.registry import family_of, inputs_of
@@ -27,7 +27,6 @@ from foveal.manifest import (
 )
 from foveal.notices import warn
 from foveal.paths import user_path
-from foveal.placement import PlacementOptions
 from foveal.prompt.builder import LESS_MEDIA
 from foveal.prompt.inputs import Inputs
 from foveal.prompt.largest import largest_request
@@ -40,12 +39,9 @@ from foveal.runtime.host import available_bytes
 Facts = dict[str, Any]
 
 
-def describe(
-    loading: Mapping[str, Any], media: Sequence[str], options: Mapping[str, Any], *, measure: bool
-) -> Facts:
-    framing = checked(Viewing, stated(options))
+def describe(loading: LoadSettings, media: Sequence[str], framing: Viewing, *, measure: bool) -> Facts:
     facts, inputs, files = (
-        _of_folder(loading) if is_folder(user_path(loading["model"])) else _of_checkpoint(loading)
+        _of_folder(loading) if is_folder(user_path(loading.model)) else _of_checkpoint(loading)
     )
     decoder = DecoderShape.model_validate(facts["decoder"])
     inputs = None if facts["text_only"] else inputs
@@ -54,7 +50,7 @@ def describe(
         if inputs
         else None
     )
-    context = usable_context(loading["context"], facts.get("context", decoder.context))
+    context = loading.usable_context(facts.get("context", decoder.context))
     if media:
         facts["media"] = [_of_medium(path, vision, framing, context) for path in media]
 
@@ -78,12 +74,10 @@ def describe(
     return facts
 
 
-def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[str, int]]:
-    folder = user_path(loading["model"])
+def _of_folder(loading: LoadSettings) -> tuple[Facts, Inputs | None, dict[str, int]]:
+    folder = user_path(loading.model)
     manifest = read_whole_folder(folder)
-    check_choices(
-        folder, manifest, loading["precision"], loading["hico"], loading["revision"], loading.get("base")
-    )
+    check_choices(folder, manifest, loading)
     facts = manifest.model_dump(
         mode="json", exclude={"files", "checksums", "special_tokens", "graphs", "placement"}
     )
@@ -100,12 +94,11 @@ def _of_folder(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[s
     return {"kind": "folder", **facts}, inputs_of(folder, manifest), footprint.loaded_files(manifest)
 
 
-def _of_checkpoint(loading: Mapping[str, Any]) -> tuple[Facts, Inputs | None, dict[str, int]]:
+def _of_checkpoint(loading: LoadSettings) -> tuple[Facts, Inputs | None, dict[str, int]]:
     from foveal.compiler.graphs import sketch_graphs  # the graph libraries take a second to import
 
     checkpoint = located(loading)
-    family = family_of(checkpoint)
-    recipe = recipe_for(PlacementOptions(), None, loading["precision"], hico=loading["hico"])
+    family, recipe = family_of(checkpoint), recipe_for(loading)
     blueprint, tensors = recipe.applied_to(family.read(checkpoint)), AssumedTensors()
     precision, files = recipe.precision, sketch_graphs(blueprint, tensors, recipe)
     tunable = precision in ("int8", "int4") and blueprint.decoder.head_size % TUNED_HEAD_STEP == 0

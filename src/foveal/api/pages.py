@@ -1,6 +1,6 @@
 """What a model does for an index. Some of it runs on the workers of a cluster."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.api.embedding import Embedder, retrieval_prompts
 from foveal.api.loading import full_name, prepared
-from foveal.api.model import Model
-from foveal.api.settings import IndexSettings
+from foveal.api.model import Model, frontend_of
+from foveal.api.settings import IndexSettings, LoadSettings
 from foveal.engine.vectors import Vectors
 from foveal.errors import MediaError, RequestError
 from foveal.families.registry import inputs_of
+from foveal.frontend.embedding import Embedder, retrieval_prompts
 from foveal.manifest import Manifest, read_whole_folder
 from foveal.media.documents import open_document
 from foveal.media.pdfs import DPI
@@ -33,7 +33,7 @@ _ANY_PAGE = (1654, 2339)  # A4
 
 
 class Retriever(NamedTuple):
-    """What is known of one without loading it."""
+    """What is known of a retriever without loading it."""
 
     name: str
     manifest: Manifest
@@ -41,17 +41,20 @@ class Retriever(NamedTuple):
     base: str | None  # of an adapter, if the user chose it
 
     @classmethod
-    def found(cls, loading: Mapping[str, Any]) -> "Retriever":
+    def found(cls, loading: LoadSettings) -> "Retriever":
         manifest = read_whole_folder(folder := prepared(loading))
         retrieval_prompts(manifest)
         inputs = inputs_of(folder, manifest)
         assert inputs is not None
-        base = loading.get("base")
-        return cls(full_name(loading["model"]), manifest, inputs, full_name(base) if base else None)
+        return cls(
+            full_name(loading.model), manifest, inputs, full_name(loading.base) if loading.base else None
+        )
 
     @classmethod
     def loaded(cls, model: Model) -> "Retriever":
-        return cls(model._given, model._manifest, model._embedder.inputs, model._given_base)
+        frontend, loading = frontend_of(model), model._settings
+        base = str(loading.base) if loading.base else None
+        return cls(str(loading.model), frontend.manifest, frontend.embedder.inputs, base)
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -120,7 +123,7 @@ def embed_wanted(model: Model, wanted: Sequence[Wanted], record: Record) -> Iter
 
 
 def typed_vectors(embedder: Embedder, query: str) -> Vectors:
-    """Of the words that the user typed."""
+    """The vectors of the words that the user typed."""
     prompt = embedder.query_prompt(query)
     return embedder.run(prompt).vectors[embedder.typed_part(prompt)]
 

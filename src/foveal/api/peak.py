@@ -2,14 +2,13 @@
 
 import multiprocessing
 import signal
-from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
 
 import numpy as np
 
 from foveal.api.loading import load, prepared
+from foveal.api.settings import LoadSettings
 from foveal.errors import RequestError
 from foveal.progress import bar
 from foveal.prompt.inputs import Framing
@@ -18,15 +17,15 @@ from foveal.runtime.host import peak_bytes
 from foveal.runtime.runners.runner import Segment
 
 
-def measured_peak(loading: Mapping[str, Any], framing: Framing) -> int:
-    """In bytes, of a new process that loads the compiled model and reads that request."""
+def measured_peak(loading: LoadSettings, framing: Framing) -> int:
+    """The peak bytes of a new process that loads the compiled model and reads that request."""
     folder = prepared(loading)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             # The child inherits the mask, so Ctrl-C cannot make it print a traceback.
             before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             try:
-                trial = pool.submit(_run, str(folder), loading["context"], framing)
+                trial = pool.submit(_run, str(folder), loading.context, framing)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
             return trial.result()

@@ -1,46 +1,54 @@
 """One prompt, and how an answer is printed."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from foveal.api.loading import load
-from foveal.api.settings import checked, stated
-from foveal.api.stream import Stream
+from foveal.api.loading import load_model
+from foveal.api.model import frontend_of
+from foveal.api.settings import LoadSettings
 from foveal.cli.drawing import draw_boxes, picture_to_draw_on
 from foveal.cli.output import emit
-from foveal.engine.job import Answer
 from foveal.errors import FovealError
+from foveal.frontend.answers import Answer, answer_fields
+from foveal.frontend.settings import RequestSettings
+from foveal.frontend.stream import Stream
 from foveal.media.outline import Outline
 from foveal.progress import log
-from foveal.prompt.messages import Viewing, read_shown
-
-_FIELDS = ("text", "token_ids", "prompt_tokens", "finish_reason", "timings")
-_FIELDS_UNLESS_EMPTY = ("boxes", "warnings")
+from foveal.prompt.messages import read_shown
 
 
 def answer_once(
     prompt: str,
     media: Sequence[str],
-    loading: Mapping[str, Any],
-    options: Mapping[str, Any],
+    loading: LoadSettings,
+    settings: RequestSettings,
     *,
+    prefill: str | None,
     as_json: bool,
     draw: Path | None,
 ) -> None:
+    if settings.wants_logprobs and not as_json:
+        raise FovealError("Log-probabilities are printed only in JSON. Add --json.")
+    messages = [{"role": "user", "content": prompt}]
+    if prefill is not None:
+        messages.append({"role": "assistant", "content": prefill})
+        settings = settings.overridden_by(RequestSettings(continue_final_message=True))
+    elif settings.continue_final_message:
+        raise FovealError(
+            "--continue-final-message is for a batch. Give the start of the answer with --prefill."
+        )
     # A wrong path is reported before a model is downloaded and compiled.
-    viewing = checked(Viewing, stated(options))
-    opened: list[Any] = [each for path in media for each in read_shown(path, viewing)]
+    opened: list[Any] = [each for path in media for each in read_shown(path, settings)]
     picture = draw and picture_to_draw_on(draw, media, opened)
-    with load(**{**loading, "max_batch": min(1, loading["max_batch"])}) as model:
-        vision = model._prompts.vision
+    with load_model(loading.model_copy(update={"max_batch": min(settings.n, loading.max_batch)})) as model:
+        vision = frontend_of(model).prompts.vision
         if draw and not (vision and vision.inputs.box_space(Outline((1, 1, 1)))):
             raise FovealError(
                 "Foveal knows no format of boxes for this model. Leave --draw out, or choose a Qwen."
             )
-        with model.stream(prompt, opened, **options) as stream:
+        with frontend_of(model).stream(messages, opened, settings) as stream:
             if as_json:
                 emit(json.dumps(answer_fields(stream.answer)) + "\n")
             else:
@@ -49,16 +57,17 @@ def answer_once(
                 draw_boxes(picture, stream.answer.boxes, draw)
 
 
-def answer_fields(answer: Answer) -> dict[str, Any]:
-    fields = asdict(replace(answer, parsed=None))
-    return {name: fields[name] for name in (*_FIELDS, *filter(fields.get, _FIELDS_UNLESS_EMPTY))}
-
-
 def print_stream(stream: Stream) -> None:
+    """Print the answer as it is written, and then any alternatives, each after a blank line."""
     for piece in stream:
         emit(piece)
     emit("\n")
-    if stream.answer.finish_reason == "length":
-        log.warning(
-            "The answer was cut at %d tokens, by --max-tokens or the context.", len(stream.answer.token_ids)
-        )
+    _warn_if_cut(stream.answer)
+    for other in stream.answer.alternatives:
+        emit(f"\n{other.text}\n")
+        _warn_if_cut(other)
+
+
+def _warn_if_cut(answer: Answer) -> None:
+    if answer.finish_reason == "length":
+        log.warning("The answer was cut at %d tokens, by --max-tokens or the context.", len(answer.token_ids))

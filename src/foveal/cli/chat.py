@@ -2,26 +2,29 @@
 
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from foveal.api.loading import load
-from foveal.api.model import Model
-from foveal.api.settings import checked, stated
+from foveal.api.loading import load_model
+from foveal.api.model import Model, frontend_of
+from foveal.api.settings import LoadSettings
 from foveal.cli.answers import print_stream
 from foveal.errors import MediaError, RequestError
+from foveal.frontend.settings import RequestSettings
+from foveal.frontend.validation import checked
 from foveal.media.documents import Document
 from foveal.media.opening import Opened
+from foveal.media.paging import Paging
 from foveal.media.pictures import Picture
 from foveal.progress import log
-from foveal.prompt.messages import Viewing, read_medium, read_pages, shown_of
+from foveal.prompt.messages import read_medium, read_pages, shown_of
 
 
 class _Chat:
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = options
+    def __init__(self, settings: RequestSettings) -> None:
+        self._settings = settings
         self.clear()
 
     def clear(self) -> None:
@@ -31,22 +34,24 @@ class _Chat:
     def attach(self, path: str, *, video: bool = False) -> None:
         if not path:
             raise MediaError("Give a path: /file report.pdf, /image photo.jpg or /video clip.mp4")
-        opened = read_medium(path, video=True) if video else read_pages(path, self._viewing)
-        if isinstance(first := shown_of(opened, self._viewing)[0], Picture):
+        opened = read_medium(path, video=True) if video else read_pages(path, self._turn_settings)
+        if isinstance(first := shown_of(opened, self._turn_settings)[0], Picture):
             first.decode()  # a damaged file is refused now
         self._attached.append(opened)
 
     def choose(self, pages: str) -> None:
-        self._viewing = checked(Viewing, stated({**self._options, "pages": pages or None}))
+        self._turn_settings = self._settings.model_copy(
+            update={"pages": checked(Paging, {"pages": pages or None}).pages}
+        )
 
     def ask(self, model: Model, line: str) -> None:
-        shown = [each for opened in self._attached for each in shown_of(opened, self._viewing)]
+        shown = [each for opened in self._attached for each in shown_of(opened, self._turn_settings)]
         parts = [{"type": "image", "image": each} for each in shown]
         question = {"role": "user", "content": [*parts, {"type": "text", "text": line}]}
         try:
-            with model.stream([*self._history, question], **self._options) as stream:
+            with frontend_of(model).stream([*self._history, question], (), self._settings) as stream:
                 print_stream(stream)
-                self._history += [question, {"role": "assistant", "content": stream.answer.text}]
+                self._history += [question, stream.answer.message]
         except MediaError as error:  # it would fail every later turn
             self._start_turn()
             raise MediaError(f"{error} That turn and its media are left out.") from error
@@ -54,14 +59,14 @@ class _Chat:
 
     def _start_turn(self) -> None:
         self._attached: list[Opened | Document] = []
-        self._viewing = checked(Viewing, stated(self._options))
+        self._turn_settings = self._settings
 
 
-def run_chat(media: Sequence[str], loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-    chat = _Chat(options)
+def run_chat(media: Sequence[str], loading: LoadSettings, settings: RequestSettings) -> None:
+    chat = _Chat(settings)
     for medium in media:
         chat.attach(medium)
-    with load(**loading, max_batch=1) as model:
+    with load_model(loading.model_copy(update={"max_batch": 1})) as model:
         for line in _lines():
             try:
                 match line.split(maxsplit=1):
@@ -99,7 +104,7 @@ def _lines() -> Iterator[str]:
         return
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
-    log.info("/file PATH adds a picture, a video or a PDF, /clear starts afresh and /exit leaves.")
+    log.info("/file PATH adds an image, a video or a PDF, /clear starts afresh and /exit leaves.")
     with suppress(EOFError):
         while True:
             if not sys.stdout.isatty():  # input() would put its prompt among the answers

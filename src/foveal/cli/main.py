@@ -1,10 +1,11 @@
 """The commands and their flags."""
 
 import io
+import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,18 +15,7 @@ from foveal.cli.exits import run_interruptibly
 from foveal.cli.head_start import prepare_for
 from foveal.cli.output import emit
 from foveal.errors import FovealError
-from foveal.options import (
-    DEFAULT_CACHE_MB,
-    DEFAULT_HITS,
-    DEFAULT_MAX_BATCH,
-    DEFAULT_MAX_TOKENS,
-    DEFAULT_MODEL,
-    SERVER_DEFAULTS,
-    Detail,
-    Precision,
-    ServerOptions,
-    Target,
-)
+from foveal.options import DEFAULT_HITS, DEFAULT_MODEL, Detail, Precision, Target
 
 app = typer.Typer(
     help='Compile vision-language models to ONNX and run them.\n\nTry: foveal run "What is this?" photo.jpg',
@@ -54,59 +44,37 @@ def _before_a_command(
 
 
 @app.command()
+@flags.taking(flags.MEDIA, flags.PAGES, flags.ANSWER, flags.SINGLE_ANSWER, flags.LOADING)
 def run(
-    call: typer.Context,
-    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="- reads standard input.")] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Argument(metavar="PROMPT", help="The question, or - to read it from standard input."),
+    ] = None,
     media: flags.Media = None,
     model: flags.Model = DEFAULT_MODEL,
     as_json: flags.Json = False,
     draw: Annotated[
-        Path | None, typer.Option(metavar="OUT.png", help="Draw the answer's boxes on the last picture.")
+        Path | None, typer.Option(metavar="OUT.png", help="Draw the answer's boxes on the last image.")
     ] = None,
     batch: Annotated[
         Path | None, typer.Option(metavar="IN.jsonl", help="Answer each line of a file.")
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="OUT.jsonl", help="Where a batch goes; it resumes."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="OUT.jsonl",
+            help="The file for a batch's answers. A batch resumes from it.",
+        ),
     ] = None,
     ray: flags.Ray = None,
-    detail: flags.Detail = "full",
-    max_pixels: flags.MaxPixels = None,
-    fps: flags.Fps = None,
-    max_frames: flags.MaxFrames = None,
-    pages: flags.Pages = None,
-    password: flags.Password = None,
-    thinking: flags.Thinking = None,
-    max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
-    temperature: flags.Temperature = None,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    presence_penalty: flags.PresencePenalty = None,
-    frequency_penalty: flags.FrequencyPenalty = None,
-    seed: flags.Seed = None,
-    stop: flags.Stop = None,
-    include_stop_str_in_output: flags.IncludeStop = None,
-    skip_special_tokens: flags.SkipSpecialTokens = None,
-    schema: flags.Schema = None,
-    precision: flags.Precision = None,
-    device: flags.Device = None,
-    tower_device: flags.TowerDevice = None,
-    stages: flags.Stages = None,
-    threads: flags.Threads = None,
-    max_batch: flags.MaxBatch = DEFAULT_MAX_BATCH,
-    cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
-    context: flags.Context = None,
-    hico: flags.Hico = None,
-    prompt_lookup: flags.PromptLookup = None,
-    base: flags.Base = None,
-    revision: flags.Revision = None,
-    token: flags.Token = None,
-    offline: flags.Offline = False,
+    prefill: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The start of the answer, which the model continues.")
+    ] = None,
+    **shared: Any,
 ) -> None:
-    """Answer a prompt about pictures, videos and PDFs, or a batch of prompts.
+    """Answer a prompt about images, videos and PDFs, or a batch of prompts.
 
     \b
     foveal run "What is the total?" receipt.png
@@ -114,23 +82,31 @@ def run(
     foveal run --batch questions.jsonl -o answers.jsonl
     """
     prepare_for(media or [])
-    load, options = flags.for_load(call.params), flags.for_request(call.params)
+    from foveal.cli.flag_values import load_options, load_settings, request_options, request_settings
+
+    if batch is not None and prefill is not None:
+        raise FovealError(
+            "--prefill is for one prompt. In a batch, end a line's messages with the start of the answer, "
+            "and add --continue-final-message."
+        )
     if batch is not None and draw is not None:
         raise FovealError("--draw is for one prompt. The lines that a batch writes hold their boxes.")
     if batch is None and ray is not None:
         raise FovealError("--ray spreads a batch over a cluster. Add --batch, or leave it out.")
     if batch is not None and prompt is None:
-        from foveal.cli.batch import run_batch
-
-        run_batch(batch, output, load, options, ray)
+        destination = output or (lambda result: emit(json.dumps(result) + "\n"))
+        foveal.run_batch(
+            batch, destination, model, ray=ray, **load_options(shared), **request_options(shared)
+        )
     elif batch is None and prompt is not None and output is None:
         from foveal.cli.answers import answer_once
 
         answer_once(
             sys.stdin.read() if prompt == "-" else prompt,
             media or [],
-            load,
-            options,
+            load_settings(model, shared),
+            request_settings(shared),
+            prefill=prefill,
             as_json=as_json,
             draw=draw,
         )
@@ -139,45 +115,9 @@ def run(
 
 
 @app.command()
-def chat(
-    call: typer.Context,
-    media: flags.Media = None,
-    model: flags.Model = DEFAULT_MODEL,
-    detail: flags.Detail = "full",
-    max_pixels: flags.MaxPixels = None,
-    fps: flags.Fps = None,
-    max_frames: flags.MaxFrames = None,
-    pages: flags.Pages = None,
-    password: flags.Password = None,
-    thinking: flags.Thinking = None,
-    max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
-    temperature: flags.Temperature = None,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    presence_penalty: flags.PresencePenalty = None,
-    frequency_penalty: flags.FrequencyPenalty = None,
-    seed: flags.Seed = None,
-    stop: flags.Stop = None,
-    include_stop_str_in_output: flags.IncludeStop = None,
-    skip_special_tokens: flags.SkipSpecialTokens = None,
-    schema: flags.Schema = None,
-    precision: flags.Precision = None,
-    device: flags.Device = None,
-    tower_device: flags.TowerDevice = None,
-    stages: flags.Stages = None,
-    threads: flags.Threads = None,
-    cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
-    context: flags.Context = None,
-    hico: flags.Hico = None,
-    prompt_lookup: flags.PromptLookup = None,
-    base: flags.Base = None,
-    revision: flags.Revision = None,
-    token: flags.Token = None,
-    offline: flags.Offline = False,
-) -> None:
-    """Talk about pictures, videos and PDFs, one line a turn.
+@flags.taking(flags.MEDIA, flags.PAGES, flags.ANSWER, flags.without(flags.LOADING, "max_batch"))
+def chat(media: flags.Media = None, model: flags.Model = DEFAULT_MODEL, **shared: Any) -> None:
+    """Talk about images, videos and PDFs, one line a turn.
 
     \b
     foveal chat photo.jpg
@@ -187,122 +127,97 @@ def chat(
     """
     prepare_for(media or [])
     from foveal.cli.chat import run_chat
+    from foveal.cli.flag_values import load_settings, request_settings
 
-    run_chat(media or [], flags.for_load(call.params), flags.for_request(call.params))
+    run_chat(media or [], load_settings(model, shared), request_settings(shared))
 
 
 @app.command()
+@flags.taking(flags.SERVER, flags.MEDIA, flags.LOADING)
 def serve(
-    call: typer.Context,
     model: flags.Model = DEFAULT_MODEL,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on. 0 takes any free one.")
+    ] = 8000,
     drain_timeout: Annotated[
-        int, typer.Option(min=1, metavar="SECONDS", help="For open requests to finish after SIGTERM.")
+        int,
+        typer.Option(
+            min=1, metavar="SECONDS", help="How long open requests may take to finish after SIGTERM."
+        ),
     ] = 300,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="FOVEAL_API_KEY", metavar="KEY", help="That callers must send.")
-    ] = None,
-    served_model_name: Annotated[
-        str | None, typer.Option(metavar="NAME", help="That answers carry. Default: the model's.")
-    ] = None,
-    allowed_media_domains: Annotated[
-        list[str] | None, typer.Option(metavar="HOST[:PORT]", help="Fetch media from here. Can be repeated.")
-    ] = None,
-    allowed_local_media_path: Annotated[
-        str | None, typer.Option(metavar="DIRECTORY", help="Read file URLs inside this.")
-    ] = None,
-    allowed_origins: Annotated[
-        list[str] | None, typer.Option(metavar="ORIGIN", help="Let its web pages call. Can be repeated.")
-    ] = None,
-    max_queue: Annotated[int, typer.Option(help="Requests that may wait.")] = SERVER_DEFAULTS["max_queue"],
-    max_body_mb: Annotated[int, typer.Option(help="Of a request, and of what it fetches.")] = SERVER_DEFAULTS[
-        "max_body_mb"
-    ],
-    max_media: Annotated[
-        int, typer.Option(help="Pictures, videos and pages in a request.")
-    ] = SERVER_DEFAULTS["max_media"],
-    max_input_pixels: Annotated[
-        int, typer.Option(help="Of a picture or a frame, as it is sent.")
-    ] = SERVER_DEFAULTS["max_input_pixels"],
-    fetch_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="For all of a request's URLs.")
-    ] = SERVER_DEFAULTS["fetch_timeout"],
-    detail: flags.Detail = "full",
-    max_pixels: flags.MaxPixels = None,
-    fps: flags.Fps = None,
-    max_frames: flags.MaxFrames = None,
-    precision: flags.Precision = None,
-    device: flags.Device = None,
-    tower_device: flags.TowerDevice = None,
-    stages: flags.Stages = None,
-    threads: flags.Threads = None,
-    max_batch: flags.MaxBatch = DEFAULT_MAX_BATCH,
-    cache_mb: flags.CacheMb = DEFAULT_CACHE_MB,
-    context: flags.Context = None,
-    hico: flags.Hico = None,
-    prompt_lookup: flags.PromptLookup = None,
-    base: flags.Base = None,
-    revision: flags.Revision = None,
-    token: flags.Token = None,
-    offline: flags.Offline = False,
+    **shared: Any,
 ) -> None:
     """Serve OpenAI's API, and a page to chat on.
 
     \b
     foveal serve -m Qwen/Qwen3-VL-2B-Instruct --port 8000
     """
+    from foveal.cli.flag_values import load_settings
     from foveal.cli.serving import run_server
+    from foveal.frontend.validation import checked, stated
+    from foveal.server.settings import Settings
 
-    options = {name: call.params[name] for name in ServerOptions.__optional_keys__}
-    run_server(host, port, drain_timeout, flags.for_load(call.params), options)
+    settings = checked(Settings, stated({name: shared[name] for name in flags.SERVER | flags.MEDIA}))
+    run_server(host, port, drain_timeout, load_settings(model, shared), settings)
 
 
 @app.command()
+@flags.taking(
+    flags.only(flags.MEDIA, "max_pixels"), flags.PRECISION, flags.DEVICES, flags.THREADS, flags.SOURCE
+)
 def index(
-    call: typer.Context,
     folder: flags.IndexFolder,
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="PDFs, pictures and folders.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="PDFs, images and folders.")],
     model: flags.Retriever = None,
     compact: Annotated[
-        bool, typer.Option("--compact", help="Keep only the codes: a sixth of the size, and a rougher order.")
+        bool,
+        typer.Option(
+            "--compact", help="Keep only quantised vectors: a sixth of the size, and a rougher ranking."
+        ),
     ] = False,
     drop_missing: Annotated[
         bool, typer.Option("--drop-missing", help="Also drop files whose whole folder is gone.")
     ] = False,
     ray: flags.Ray = None,
     as_json: flags.Json = False,
-    detail: Annotated[Detail | None, typer.Option(help="As for run. Default: the index's, or full.")] = None,
-    max_pixels: flags.MaxPixels = None,
-    precision: flags.Precision = None,
-    device: flags.Device = None,
-    tower_device: flags.TowerDevice = None,
-    stages: flags.Stages = None,
-    threads: flags.Threads = None,
-    base: flags.Base = None,
-    revision: flags.Revision = None,
-    token: flags.Token = None,
-    offline: flags.Offline = False,
+    detail: Annotated[
+        Detail | None, typer.Option(help="How much of a page the model sees. Default: the index's, or full.")
+    ] = None,
+    **shared: Any,
 ) -> None:
     """Make pages searchable by how they look. Run it again to add what is new and drop what is gone.
 
     \b
     foveal index papers.index ~/papers -m vidore/colSmol-256M
     """
-    from foveal.cli.searching import update_index
+    from foveal.cli.flag_values import load_options
+    from foveal.cli.searching import print_report
 
-    choices = {"compact": compact or None, "detail": detail, "max_pixels": max_pixels, "ray": ray}
-    update_index(
-        folder, paths, flags.for_load(call.params), as_json=as_json, drop_missing=drop_missing, **choices
-    )
+    with foveal.Index(folder, model, **load_options(shared)) as pages:
+        report = pages.update(
+            paths,
+            compact=compact or None,
+            detail=detail,
+            max_pixels=shared["max_pixels"],
+            drop_missing=drop_missing,
+            ray=ray,
+        )
+    print_report(report, as_json=as_json)
 
 
 @app.command()
+@flags.taking(
+    flags.only(flags.ANSWER, "max_tokens", "temperature"),
+    flags.only(flags.MEDIA, "detail", "max_pixels"),
+    flags.only(flags.LOADING, "precision", "device", "threads", "base", "token", "offline"),
+)
 def search(
-    call: typer.Context,
     folder: flags.IndexFolder,
     query: Annotated[str, typer.Argument(metavar="QUERY")],
-    k: Annotated[int, typer.Option("-k", metavar="N", help="How many pages.")] = DEFAULT_HITS,
+    k: Annotated[int, typer.Option("-k", metavar="N", help="How many pages to list.")] = DEFAULT_HITS,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="OUT", help="Also write the pages, with heat maps of what matched.")
@@ -311,20 +226,16 @@ def search(
         bool, typer.Option("--answer", help="Answer from the best pages, and cite them.")
     ] = False,
     answer_model: Annotated[
-        str | None, typer.Option(metavar="MODEL", help=f"Implies --answer. Default: {DEFAULT_MODEL}.")
+        str | None,
+        typer.Option(
+            metavar="MODEL", help=f"The model that answers. Implies --answer. Default: {DEFAULT_MODEL}."
+        ),
     ] = None,
-    answer_pages: Annotated[int, typer.Option(metavar="N", min=1, help="The most that it reads.")] = 3,
-    max_tokens: flags.MaxTokens = DEFAULT_MAX_TOKENS,
-    temperature: flags.Temperature = None,
-    detail: flags.Detail = "full",
-    max_pixels: flags.MaxPixels = None,
+    answer_pages: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most pages that the answer is written from.")
+    ] = 3,
     model: flags.Retriever = None,
-    precision: flags.Precision = None,
-    device: flags.Device = None,
-    threads: flags.Threads = None,
-    base: flags.Base = None,
-    token: flags.Token = None,
-    offline: flags.Offline = False,
+    **shared: Any,
 ) -> None:
     """Find the pages that match a query.
 
@@ -334,24 +245,27 @@ def search(
 
     --max-tokens, --temperature, --detail and --max-pixels are for the answer.
     """
-    from foveal.cli.searching import search_index
+    from foveal.cli.flag_values import load_options, load_settings, request_settings
+    from foveal.cli.searching import Answering, search_index
 
-    options = flags.for_request(call.params)
-    answering = {"model": answer_model or DEFAULT_MODEL, "pages": answer_pages, "options": options}
-    search_index(
-        folder,
-        query,
-        k,
-        flags.for_load(call.params),
-        as_json=as_json,
-        html=html,
-        answering=answering if answer or answer_model else None,
+    for_both_models = {name: shared[name] for name in ("device", "threads", "token", "offline")}
+    answering = Answering(
+        load_settings(answer_model or DEFAULT_MODEL, for_both_models), request_settings(shared), answer_pages
     )
+    with foveal.Index(folder, model, **load_options(shared)) as pages:
+        search_index(
+            pages,
+            query,
+            k,
+            as_json=as_json,
+            html=html,
+            answering=answering if answer or answer_model else None,
+        )
 
 
 @app.command()
+@flags.taking(flags.PRECISION, flags.DEVICES, flags.VARIANT, flags.SOURCE)
 def export(
-    call: typer.Context,
     model: Annotated[
         str,
         typer.Argument(
@@ -359,33 +273,34 @@ def export(
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FOLDER", help="The folder to write.")],
-    precision: flags.Precision = None,
     target: Annotated[
         Target | None, typer.Option(help="Where the folder will run. Default: what --device needs, or cpu.")
     ] = None,
-    device: flags.Device = None,
-    tower_device: flags.TowerDevice = None,
-    stages: flags.Stages = None,
     vision_buckets: Annotated[
-        str | None, typer.Option(metavar="N,...", help="Static: patches in a picture. Default: 1024,4096.")
+        str | None,
+        typer.Option(
+            metavar="N,...", help="For --target static: the patch counts of an image. Default: 1024,4096."
+        ),
     ] = None,
     context_buckets: Annotated[
-        str | None, typer.Option(metavar="N,...", help="Static: tokens in a request. Default: 1024,4096.")
+        str | None,
+        typer.Option(
+            metavar="N,...", help="For --target static: the token counts of a request. Default: 1024,4096."
+        ),
     ] = None,
     batch_sizes: Annotated[
-        str | None, typer.Option(metavar="N,...", help="Static: requests in a decode step. Default: 1,4.")
+        str | None,
+        typer.Option(
+            metavar="N,...", help="For --target static: the batch sizes of a decode step. Default: 1,4."
+        ),
     ] = None,
     prefill_chunk: Annotated[
-        int | None, typer.Option(help="Static: tokens of a prompt in one step. Default: 128.")
+        int | None, typer.Option(help="For --target static: the tokens in a prefill step. Default: 128.")
     ] = None,
     text_only: Annotated[
-        bool, typer.Option("--text-only", help="The decoder alone, taking input_ids.")
+        bool, typer.Option("--text-only", help="Export only the decoder, with input_ids as its input.")
     ] = False,
-    hico: flags.Hico = None,
-    base: flags.Base = None,
-    revision: flags.Revision = None,
-    token: flags.Token = None,
-    offline: flags.Offline = False,
+    **shared: Any,
 ) -> None:
     """Compile a checkpoint into a folder that stands alone.
 
@@ -395,33 +310,34 @@ def export(
     folder = foveal.export(
         model,
         output,
-        **{name: value for name, value in call.params.items() if name not in ("model", "output")},
+        target=target,
+        vision_buckets=vision_buckets,
+        context_buckets=context_buckets,
+        batch_sizes=batch_sizes,
+        prefill_chunk=prefill_chunk,
+        text_only=text_only,
+        **shared,
     )
     emit(f"{folder}\n")
 
 
 @app.command()
+@flags.taking(
+    flags.MEDIA,
+    flags.PAGES,
+    flags.PRECISION,
+    flags.only(flags.ENGINE, "context"),
+    flags.VARIANT,
+    flags.SOURCE,
+)
 def inspect(
-    call: typer.Context,
     model: flags.ModelArgument,
     media: flags.Media = None,
     as_json: flags.Json = False,
     measure: Annotated[
         bool, typer.Option("--measure", help="Also run the largest request, and report its peak memory.")
     ] = False,
-    detail: flags.Detail = "full",
-    max_pixels: flags.MaxPixels = None,
-    fps: flags.Fps = None,
-    max_frames: flags.MaxFrames = None,
-    pages: flags.Pages = None,
-    password: flags.Password = None,
-    precision: flags.Precision = None,
-    context: flags.Context = None,
-    hico: flags.Hico = None,
-    base: flags.Base = None,
-    revision: flags.Revision = None,
-    token: flags.Token = None,
-    offline: flags.Offline = False,
+    **shared: Any,
 ) -> None:
     """Say what a model is, how many tokens media take, and how much memory it needs.
 
@@ -432,31 +348,25 @@ def inspect(
     """
     from foveal.api.inspection import describe
     from foveal.cli.facts import render
+    from foveal.cli.flag_values import load_settings, request_settings
 
-    facts = describe(
-        flags.for_load(call.params), media or [], flags.for_request(call.params), measure=measure
-    )
+    facts = describe(load_settings(model, shared), media or [], request_settings(shared), measure=measure)
     emit(render(facts, as_json=as_json) + "\n")
 
 
 @app.command()
+@flags.taking(flags.PRECISION, flags.DEVICES, flags.THREADS, flags.VARIANT, flags.SOURCE)
 def verify(
-    call: typer.Context,
     model: flags.ModelArgument,
     reference: Annotated[
-        str | None, typer.Option(metavar="CHECKPOINT", help="Default: the one that MODEL was compiled from.")
+        str | None,
+        typer.Option(
+            metavar="CHECKPOINT",
+            help="The checkpoint to compare with. Default: the one that MODEL was compiled from.",
+        ),
     ] = None,
     as_json: flags.Json = False,
-    precision: flags.Precision = None,
-    device: flags.Device = None,
-    tower_device: flags.TowerDevice = None,
-    stages: flags.Stages = None,
-    threads: flags.Threads = None,
-    hico: flags.Hico = None,
-    base: flags.Base = None,
-    revision: flags.Revision = None,
-    token: flags.Token = None,
-    offline: flags.Offline = False,
+    **shared: Any,
 ) -> None:
     """Compare a model with transformers, stage by stage. Exits with 1 if a stage differs.
 
@@ -465,10 +375,11 @@ def verify(
 
     Without the extra foveal[verify], it compares with Foveal's own f32.
     """
+    from foveal.cli.flag_values import load_settings
     from foveal.cli.verification import render
     from foveal.verify import report
 
-    result = report.verify(flags.for_load(call.params), reference)
+    result = report.verify(load_settings(model, shared), reference)
     emit(render(result, as_json=as_json) + "\n")
     raise typer.Exit(1 if result.first_difference else 0)
 
@@ -491,8 +402,10 @@ def remove(
             autocompletion=flags.compiled_names,
         ),
     ] = None,
-    every: Annotated[bool, typer.Option("--all", help="Every model.")] = False,
-    precision: Annotated[Precision | None, typer.Option(help="Only this one. Default: each.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Delete every compiled model.")] = False,
+    precision: Annotated[
+        Precision | None, typer.Option(help="Delete only this precision. Default: all.")
+    ] = None,
 ) -> None:
     """Delete compiled models from FOVEAL_HOME. Checkpoints and exported folders stay.
 

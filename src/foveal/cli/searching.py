@@ -1,26 +1,31 @@
 """`foveal index` and `foveal search`."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-from foveal.api.index import Index
-from foveal.api.loading import load
+from foveal.api.index import Index, question_about
+from foveal.api.loading import load_model
+from foveal.api.model import frontend_of
+from foveal.api.settings import LoadSettings
 from foveal.cli.output import emit, printable
 from foveal.errors import FovealError, writing
+from foveal.frontend.settings import RequestSettings
 from foveal.paths import is_directory
 from foveal.progress import log
+from foveal.retrieval.update import IndexReport
 
-_FOR_EITHER_MODEL = ("device", "threads", "token", "offline")
+
+@dataclass(frozen=True)
+class Answering:
+    """How `foveal search --answer` answers from the best pages."""
+
+    loading: LoadSettings
+    settings: RequestSettings
+    pages: int
 
 
-def update_index(
-    folder: str, paths: Sequence[str], loading: Mapping[str, Any], *, as_json: bool, **choices: Any
-) -> None:
-    with Index(folder, **loading) as index:
-        report = index.update(paths, **choices)
+def print_report(report: IndexReport, *, as_json: bool) -> None:
     if as_json:
         emit(json.dumps(asdict(report)) + "\n")
     else:
@@ -31,30 +36,23 @@ def update_index(
 
 
 def search_index(
-    folder: str,
-    query: str,
-    k: int,
-    loading: Mapping[str, Any],
-    *,
-    as_json: bool,
-    html: Path | None,
-    answering: Mapping[str, Any] | None,
+    index: Index, query: str, k: int, *, as_json: bool, html: Path | None, answering: Answering | None
 ) -> None:
     if html and (is_directory(html) or not is_directory(html.parent)):
         raise FovealError(f"--html cannot write {html}. Name a file in a directory that exists.")
-    with Index(folder, **loading) as index:
-        hits, answer = index.search(query, k), None
-        if answering:
-            cited = hits[: answering["pages"]]
-            index.close()  # one model at a time
-            with load(answering["model"], **{name: loading[name] for name in _FOR_EITHER_MODEL}) as model:
-                answer = index.answer(query, cited, model, **answering["options"])
-            if answer.finish_reason == "length":
-                log.warning("The answer was cut at %d tokens.", len(answer.token_ids))
-        if html:
-            page = index.html(query, hits, answer.text if answer else None)
-            with writing(html):
-                html.write_text(page, encoding="utf-8")
+    hits, answer = index.search(query, k), None
+    if answering:
+        cited = hits[: answering.pages]
+        index.close()  # so that only one model is loaded at a time
+        messages = question_about(index, query, cited)
+        with load_model(answering.loading) as model:
+            answer = frontend_of(model).stream(messages, (), answering.settings).answer
+        if answer.finish_reason == "length":
+            log.warning("The answer was cut at %d tokens.", len(answer.token_ids))
+    if html:
+        page = index.html(query, hits, answer.text if answer else None)
+        with writing(html):
+            html.write_text(page, encoding="utf-8")
     if as_json:
         found = [asdict(hit) for hit in hits]
         whole = {"answer": answer.text, "cited": found[: len(cited)], "hits": found} if answer else found

@@ -5,20 +5,20 @@ import ipaddress
 import signal
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
 import uvicorn
 
-from foveal.api.loading import load
-from foveal.api.settings import checked, stated
+from foveal.api.loading import load_model
+from foveal.api.model import frontend_of
+from foveal.api.settings import LoadSettings
 from foveal.cli.exits import INTERRUPTED, exit_now, exit_soon
 from foveal.errors import FovealError
 from foveal.progress import log
 from foveal.runtime.host import share_one_heap
-from foveal.server.app import create_app
+from foveal.server.app import app_of
 from foveal.server.settings import Settings
 from foveal.server.shutdown import ending_politely
 
@@ -45,17 +45,14 @@ class _Server(uvicorn.Server):
         exit_soon(self.exit_code)  # a thread may still be in a long step that nobody waits for
 
 
-def run_server(
-    host: str, port: int, drain_timeout: int, loading: Mapping[str, Any], options: Mapping[str, Any]
-) -> None:
-    checked(Settings, stated(options))
+def run_server(host: str, port: int, drain_timeout: int, loading: LoadSettings, settings: Settings) -> None:
     share_one_heap()
     with _bound(host, port) as listener:  # first, so that a port in use is reported before a long load
-        if not options["api_key"] and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Anyone who can reach %s can use this server. Consider --api-key.", host)
-        with load(**loading) as model:
+        with load_model(loading) as model:
             config = uvicorn.Config(
-                ending_politely(create_app(model, **options)),
+                ending_politely(app_of(frontend_of(model), settings)),
                 log_level="warning",
                 access_log=False,
                 ws="none",

@@ -12,7 +12,7 @@ from foveal.prompt.marks import THOUGHT_END
 
 
 class Vocabulary:
-    """Each token's bytes. Making it takes up to a second."""
+    """The bytes of each token, for grammars and log-probabilities. Building it takes up to a second."""
 
     def __init__(self, tokenizer: str, size: int, stops: Collection[int]) -> None:
         from llguidance import LLTokenizer
@@ -63,7 +63,7 @@ class Constrained:
         return token
 
     def parsed(self) -> Any:
-        """Of a whole answer."""
+        """The value that a finished answer holds."""
         try:
             return self._grammar.parse(self._written)
         except ValueError as error:

@@ -1,64 +1,35 @@
-"""One request inside the engine, and the answer that it becomes."""
+"""A job that writes an answer, one token at a time."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
 
-from foveal.engine.constraints import Constrained
 from foveal.engine.lookup import Lookup
 from foveal.engine.prompt_job import FinishReason, PromptJob
 from foveal.engine.sampling import Logits, Logprobs
-from foveal.errors import FovealError
-from foveal.prompt.boxes import Box
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Prompt
 
 
-@dataclass(frozen=True)
-class Timings:
-    load_s: float  # finding, compiling if needed, and loading the model
-    first_token_s: float  # from the call, with media decoding
-    decode_tokens_per_s: float  # over the tokens after the first; 0 if there are none
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    token_ids: list[int]  # with the token that ended the answer, if one did
-    prompt_tokens: int
-    finish_reason: FinishReason
-    timings: Timings
-    cached_tokens: int  # prompt tokens that came from the prefix cache
-    boxes: tuple[Box, ...] = ()
-    # Under a schema: the JSON's value, or the pydantic model's instance. None if it was cut.
-    parsed: Any = None
-    warnings: tuple[str, ...] = ()  # about the media, such as a damaged frame or a missing font
-
-
 class Job(PromptJob):
+    """Its lists only grow, so another thread can read them while the engine runs."""
+
     def __init__(
         self,
         prompt: Prompt,
         choose: Callable[[Logits], int],
         detokenizer: Detokenizer,
-        find_boxes: Callable[[Sequence[int]], tuple[Box, ...]],
         *,
         max_tokens: int,
         started: float,
-        logprobs: int | None = None,
+        top_logprobs: int | None = None,
     ) -> None:
         super().__init__(prompt)
-        self.unread: deque[str] = deque()  # pieces of text that no one has taken yet
-        self.chances: deque[Logprobs] = deque()  # with `logprobs`, of the tokens that no one has taken yet
-        self._choose, self._logprobs = choose, logprobs
+        self.pieces: list[str] = []  # of the answer's text
+        self.logprobs: list[Logprobs] = []  # one for each token, unless `top_logprobs` is None
+        self._choose, self._top_logprobs = choose, top_logprobs
         self._lookup = Lookup(prompt.token_ids)
         self._detokenizer = detokenizer
-        self._find_boxes = find_boxes
         self._max_tokens = max_tokens
-        self._pieces: list[str] = []
         self._started = self._first = self._last = started
 
     @property
@@ -68,6 +39,11 @@ class Job(PromptJob):
     @property
     def decode_s(self) -> float:
         return self._last - self._first
+
+    @property
+    def decode_tokens_per_s(self) -> float:
+        later = len(self.token_ids) - 1
+        return later / self.decode_s if later > 0 else 0
 
     def guess(self, most: int) -> list[int]:
         """Tokens that may follow the newest, and that the answer has room for."""
@@ -79,8 +55,8 @@ class Job(PromptJob):
         self._last = time.perf_counter()
         if not self.token_ids:
             self._first = self._last
-        if self._logprobs is not None:
-            self.chances.append(Logprobs.of(logits, token, self._logprobs))
+        if self._top_logprobs is not None:
+            self.logprobs.append(Logprobs.of(logits, token, self._top_logprobs))
         self.token_ids.append(token)
         self._lookup.add(token)
         piece = self._detokenizer.push(token)
@@ -92,33 +68,5 @@ class Job(PromptJob):
         if reason:
             piece += self._detokenizer.flush()
         if piece:
-            self._pieces.append(piece)
-            self.unread.append(piece)
+            self.pieces.append(piece)
         return reason
-
-    @cached_property
-    def _boxes(self) -> tuple[Box, ...]:
-        return self._find_boxes(self.token_ids)
-
-    @property
-    def decode_tokens_per_s(self) -> float:
-        later = len(self.token_ids) - 1
-        return later / self.decode_s if later > 0 else 0
-
-    def answer(self, load_s: float) -> Answer:
-        """Of a job that has ended. Raises what ended it, if that was an error."""
-        assert self.outcome is not None, "the job is still running"
-        if isinstance(self.outcome, FovealError):
-            raise self.outcome
-        whole = self.outcome == "stop"
-        return Answer(
-            text="".join(self._pieces),
-            token_ids=self.token_ids,
-            prompt_tokens=len(self.prompt.token_ids),
-            finish_reason=self.outcome,
-            timings=Timings(load_s, self.first_token_s, self.decode_tokens_per_s),
-            cached_tokens=self.reused,
-            boxes=self._boxes,
-            parsed=self._choose.parsed() if whole and isinstance(self._choose, Constrained) else None,
-            warnings=tuple(dict.fromkeys(self.warnings)),
-        )

@@ -44,7 +44,7 @@ class Logprobs(NamedTuple):
 
 
 class Sampler:
-    """One request's choices. It has its own random numbers, so a seed gives the same ones in any batch."""
+    """Chooses one answer's tokens. It has its own random numbers, so a seed works alike in any batch."""
 
     def __init__(
         self, settings: Sampling, prompt: Sequence[int], bias: Mapping[int, float] | None = None
@@ -58,13 +58,13 @@ class Sampler:
         if self._settings.temperature == 0:
             token = int(self._penalised(logits).argmax())
         else:
-            chances = self.chances(logits)
-            token = int(self._random.choice(len(chances), p=chances))
+            probabilities = self.probabilities(logits)
+            token = int(self._random.choice(len(probabilities), p=probabilities))
         self._seen.add(token)
         self._counts[token] += 1
         return token
 
-    def chances(self, logits: Logits) -> NDArray[np.float64]:
+    def probabilities(self, logits: Logits) -> NDArray[np.float64]:
         settings = self._settings
         scores = self._penalised(logits).astype(np.float64)
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf

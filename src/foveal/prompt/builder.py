@@ -116,15 +116,17 @@ class PromptBuilder:
         include_stop: bool = False,
         skip_special_tokens: bool | None = None,
         shown: Collection[str] = (),
-        raw: bool = False,
+        continues_text: bool = False,
     ) -> Detokenizer:
-        """The special tokens in `shown` are never skipped. A `raw` prompt did not come from the template."""
+        """The special tokens in `shown` are never skipped. With `continues_text`, no space is trimmed."""
         kept = {*shown} if skip_special_tokens else {*shown, *MARKS, *self.tokenizer.content_tags}
         special = {} if skip_special_tokens is False else self.tokenizer.special_tokens
         hidden = {id_: token for id_, token in special.items() if token not in kept}
         decode = partial(self.tokenizer.decode_without, hidden)
         ending = prompt.token_ids[-4:]  # four hold any character
-        continues = raw or self.template is None or (self.vision and not self.vision.inputs.trims_answer)
+        continues = (
+            continues_text or self.template is None or (self.vision and not self.vision.inputs.trims_answer)
+        )
         return Detokenizer(
             decode,
             stop,

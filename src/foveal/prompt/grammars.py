@@ -1,4 +1,4 @@
-"""What an answer is made to match, as grammars for llguidance."""
+"""Schemas, patterns and choices that an answer must match, as grammars for llguidance."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ MAX_BYTES = 1 << 20
 # A small model that may write any white space can go on doing so.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-# Or a fixed text that looks like a control token would be forced as that token.
+# Without this, a fixed text that looks like a control token would be forced as that token.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
@@ -31,6 +31,12 @@ class _Closed(GenerateJsonSchema):
 class Grammar:
     lark: str
     parse: Callable[[bytes], Any] = bytes.decode
+    schema: str | None = None  # the JSON schema that it was made from, as text
+
+    @property
+    def start(self) -> str:
+        """The body of its first rule, for a grammar that offers it as one of several choices."""
+        return self.lark.removeprefix(f"{_OPTIONS}start: ")
 
 
 def of_schema(schema: object) -> Grammar:
@@ -38,29 +44,21 @@ def of_schema(schema: object) -> Grammar:
         return schema
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         try:
-            return Grammar(
-                of_schema(schema.model_json_schema(schema_generator=_Closed)).lark, schema.model_validate_json
-            )
+            grammar = of_schema(schema.model_json_schema(schema_generator=_Closed))
+            return replace(grammar, parse=schema.model_validate_json)
         except PydanticUserError as error:
             raise RequestError(f"{schema.__name__} has no JSON schema: {error.message}.") from error
-    return replace(_checked(f"start: {_json(schema)}"), parse=json.loads)
-
-
-def of_calls(parameters: Mapping[str, Any], otherwise: Grammar | None = None) -> Grammar:
-    """An object with the `name` of one of these functions and its `arguments`; or what is `otherwise`."""
-    calls = (_call(name, schema) for name, schema in parameters.items())
-    other = [otherwise.lark.removeprefix(f"{_OPTIONS}start: ")] if otherwise else []
-    return _checked(f"start: {' | '.join([*calls, *other])}")
+    return replace(of_rules(json_rule(schema)), parse=json.loads, schema=json.dumps(schema, default=dict))
 
 
 def of_choices(choices: Sequence[str]) -> Grammar:
-    return _checked(f"start: {' | '.join(json.dumps(each, ensure_ascii=False) for each in choices)}")
+    return of_rules(" | ".join(json.dumps(each, ensure_ascii=False) for each in choices))
 
 
 def of_pattern(pattern: str) -> Grammar:
     from llguidance import regex_to_lark
 
-    return _checked(f"start: /{regex_to_lark(pattern)}/")
+    return of_rules(f"/{regex_to_lark(pattern)}/")
 
 
 def check_depth(value: object, name: str, most: int = MAX_DEPTH) -> None:
@@ -72,13 +70,8 @@ def check_depth(value: object, name: str, most: int = MAX_DEPTH) -> None:
         raise RequestError(f"{name} is nested more than {most} deep. Flatten it, as with $ref.")
 
 
-def _call(name: str, parameters: object) -> str:
-    """In JSON's own lexemes. The lexer never goes back, so a longer one would rule other objects out."""
-    start = ("{", '"name"', ": ", json.dumps(name), ", ", '"arguments"', ": ")
-    return f'{" ".join(map(json.dumps, start))} {_json(parameters)} "}}"'
-
-
-def _json(schema: object) -> str:
+def json_rule(schema: object) -> str:
+    """A part of a grammar that matches the JSON values which fit `schema`."""
     if not isinstance(schema, Mapping):
         raise RequestError(f"A schema is a JSON object or a pydantic model, not {schema!r:.40}.")
     check_depth(schema, "The schema")
@@ -89,9 +82,11 @@ def _json(schema: object) -> str:
     return f"%json {text}"
 
 
-def _checked(lark: str) -> Grammar:
+def of_rules(start: str, rules: Sequence[str] = ()) -> Grammar:
+    """From the body of the first rule and any further rules, in llguidance's Lark syntax."""
     from llguidance import LLMatcher
 
+    lark = "\n".join([f"start: {start}", *rules])
     if len(lark) > MAX_BYTES:
         raise RequestError(f"The schema is over the limit of {MAX_BYTES:,} bytes. Shorten it.")
     lark = _OPTIONS + lark

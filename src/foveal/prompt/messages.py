@@ -1,5 +1,6 @@
-"""A prompt or OpenAI-style messages, checked and with their media opened."""
+"""Checks a prompt or OpenAI-style messages, and opens their media."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,11 +19,13 @@ from foveal.media.pictures import has_more
 from foveal.media.videos import Video
 from foveal.options import Detail
 from foveal.progress import log
+from foveal.prompt.grammars import check_depth
 from foveal.prompt.inputs import Framing
 
 Messages = Sequence[Mapping[str, Any]]
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_KEYS = ("role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id")
 DETAILS: dict[str | None, Detail | None] = {
     None: None,
     "auto": None,
@@ -54,6 +57,10 @@ class Turn:
     def attachments(self) -> list[Attachment]:
         return [part for part in self.parts if isinstance(part, Attachment)]
 
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
     def without_media(self) -> "Turn":
         texts = tuple(part for part in self.parts if isinstance(part, str))
         return Turn(self.role, texts or ("",), self.fields)
@@ -68,7 +75,7 @@ def with_one_system_turn(turns: Sequence[Turn]) -> list[Turn]:
 
 
 class Viewing(Framing, Paging):
-    """All that a request says about its media."""
+    """The settings that choose a medium's pages, frames and resolution."""
 
 
 def read_turns(prompt: str | Messages, media: Sequence[Medium], viewing: Viewing | None = None) -> list[Turn]:
@@ -80,30 +87,74 @@ def read_turns(prompt: str | Messages, media: Sequence[Medium], viewing: Viewing
         raise RequestError("A prompt is a string, or a list of one or more messages.")
     if not isinstance(media, list | tuple):
         raise RequestError(f"media is a list, not {type(media).__name__}. Put a single medium in a list.")
-    turns = [_turn(message, viewing) for message in prompt]
+    turns = [_read_turn(message, viewing) for message in prompt]
     if media:
         last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
         if last is None:
             raise RequestError("The media need a user message to go in. Add one.")
         attachments = [Attachment(each) for medium in media for each in read_shown(medium, viewing)]
-        turns[last] = Turn("user", (*attachments, *turns[last].parts))
+        turns[last] = Turn("user", (*attachments, *turns[last].parts), turns[last].fields)
     return turns
 
 
-def _turn(message: object, viewing: Viewing) -> Turn:
-    if not isinstance(message, Mapping) or "role" not in message or "content" not in message:
-        raise RequestError(f"A message has a role and a content, and this has not: {message!r:.80}.")
-    role, content = _ROLES.get(str(message["role"])), message["content"]
-    if role is None:
+def turn_of(message: Mapping[str, Any], parts: Sequence[str | Attachment]) -> Turn:
+    """The turn of a message whose content has already been read as `parts`."""
+    role = "system" if message["role"] == "developer" else str(message["role"])
+    if not parts and role != "assistant":
+        raise RequestError(
+            f"A {role} message has no content. Give it a string, or a list of one or more parts."
+        )
+    fields = {
+        "name": message.get("name"),
+        "tool_call_id": message.get("tool_call_id"),
+        "reasoning_content": message.get("reasoning") or message.get("reasoning_content") or None,
+    }
+    for key, value in fields.items():
+        if not isinstance(value, str | None):
+            raise RequestError(f"A message's {key} is a string, not {value!r:.40}.")
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"A message's tool_calls is a list, not {calls!r:.40}.")
+        fields["tool_calls"] = [_tool_call(each) for each in calls]
+    return Turn(role, tuple(parts) or ("",), {key: each for key, each in fields.items() if each is not None})
+
+
+def _read_turn(message: object, viewing: Viewing) -> Turn:
+    if (
+        not isinstance(message, Mapping)
+        or "role" not in message
+        or not message.keys() & {"content", "tool_calls"}
+    ):
+        raise RequestError(f"A message needs a role and a content, but this one is {message!r:.80}.")
+    if str(message["role"]) not in _ROLES:
         raise RequestError(f"{message['role']!r:.40} is not a role. Use one of: {', '.join(_ROLES)}.")
     for key, value in message.items():
-        if key not in ("role", "content") and value:
+        if key not in _KEYS and value:
             raise RequestError(f"Messages cannot have {key!r:.40}. Leave it out.")
+    content = message.get("content")
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
-    if not isinstance(content, list | tuple) or not content:
+    if not isinstance(content, list | tuple | None):
         raise RequestError("A message's content is a string, or a list of one or more parts.")
-    return Turn(role, tuple(each for part in content for each in _parts(part, viewing)))
+    return turn_of(message, [each for part in content or () for each in _parts(part, viewing)])
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """A call as templates take it. Its arguments are an object, which they write out themselves."""
+    match call:
+        case {"function": {"name": str(name), **others}}:
+            arguments = others.get("arguments") or {}
+        case _:
+            raise RequestError(
+                f"Each of tool_calls needs a function with a name and arguments, but one is {call!r:.80}."
+            )
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The arguments of the call to {name:.40} are not JSON: {error}.") from error
+    check_depth(arguments, "A call's arguments")
+    function = {"name": name, "arguments": arguments}
+    return {"id": str(call.get("id") or ""), "type": "function", "function": function}
 
 
 def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:
@@ -186,7 +237,7 @@ def read_medium(medium: Any, *, video: bool = False) -> Opened:
 
 
 def read_pages(medium: Any, viewing: Viewing | None = None) -> Opened | Document:
-    """To ask for frames is to take an animation as a video."""
+    """Open a medium or a document. With fps or max_frames, an animation is opened as a video."""
     viewing = viewing or Viewing()
     video = bool(viewing.fps or viewing.max_frames)
     if isinstance(medium, Image.Image) and (video or viewing.pages) and has_more(medium):

@@ -75,10 +75,6 @@ class ChatTemplate:
         }
         if options.thinking is not None:
             variables |= {name: options.thinking == THINKING[name] for name in self.switches}
-        if options.thinking is not None and not self.switches:
-            raise RequestError(
-                "This model's chat template has no switch for thinking. Leave that option out."
-            )
         try:
             return self._template.render(
                 messages=messages,

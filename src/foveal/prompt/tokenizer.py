@@ -62,6 +62,9 @@ class Tokenizer:
         }
         self._ordinary_tag = re.compile(rf"(?={_any_of(ordinary & {*MARKS, *RESULT_MARKS})})<")
 
+    def has_token(self, token: str) -> bool:
+        return self._backend.token_to_id(token) is not None
+
     def token_id(self, token: str) -> int:
         return int(self._backend.token_to_id(token))
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from foveal.engine.job import Job
 from foveal.engine.prompt_job import PromptJob
-from foveal.engine.sampling import Logprobs
+from foveal.frontend.answers import Delta
+from foveal.frontend.generation import Generation
 from foveal.server import protocol
 from foveal.server.capacity import Held
 from foveal.server.errors import as_json, body_of, refusal_of
@@ -21,24 +21,19 @@ from foveal.server.service import Service
 class Choice(ABC):
     """One job's answer, in a route's form."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self._ended = job, False
-
-    def news(self) -> Iterator[dict[str, Any]]:
-        if not self._ended:
-            ended = self.job.outcome  # read first, as a job ends after its last text
-            unread, chances = self.job.unread, self.job.chances
-            if isinstance(ended, Exception):
-                raise ended
-            self._ended = bool(ended)
-            text = "".join([unread.popleft() for _ in range(len(unread))])
-            yield from self.chunks(text, [chances.popleft() for _ in range(len(chances))], ended)
+    def __init__(self, job: Generation) -> None:
+        self.job = job
 
     @abstractmethod
-    def chunks(self, text: str, chances: list[Logprobs], reason: str | None) -> Iterator[dict[str, Any]]: ...
+    def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
+        """The chunks that stream the next part of the answer."""
 
     @abstractmethod
-    def whole(self, chunks: Sequence[dict[str, Any]]) -> dict[str, Any]: ...
+    def whole(self, delta: Delta) -> dict[str, Any]:
+        """The choice of a response that is not streamed. `delta` holds the whole answer."""
+
+    def next_delta(self) -> Delta:
+        return self.job.next_delta() or Delta(self.job.index)
 
 
 async def respond(
@@ -56,11 +51,15 @@ async def respond(
     if not request.stream:
         async for _ in steps:
             pass
-        whole = [{"index": at, **each.whole(list(each.news()))} for at, each in enumerate(choices)]
+        whole = [{"index": at, **each.whole(each.next_delta())} for at, each in enumerate(choices)]
         return as_json(head | {"choices": whole, **_totals(jobs, request.n), **warnings_of(jobs)})
 
-    def news() -> str:
-        chunks = ({"index": at, **chunk} for at, each in enumerate(choices) for chunk in each.news())
+    def new_events() -> str:
+        chunks = (
+            {"index": at, **chunk}
+            for at, each in enumerate(choices)
+            for chunk in each.chunks(each.next_delta())
+        )
         so_far = (
             {"usage": _totals(jobs, request.n)["usage"]}
             if request.stream_options.continuous_usage_stats
@@ -73,9 +72,9 @@ async def respond(
 
     async def events() -> AsyncIterator[str]:
         try:
-            yield news()
+            yield new_events()
             async for _ in steps:
-                if text := news():
+                if text := new_events():
                     yield text
             if request.stream_options.include_usage:
                 yield _event(head | {"choices": [], **_totals(jobs, request.n)})
@@ -97,7 +96,7 @@ def _event(value: Any) -> str:
     return f"data: {json.dumps(value)}\n\n"
 
 
-def _totals(jobs: Sequence[Job], choices: int) -> dict[str, Any]:
+def _totals(jobs: Sequence[Generation], choices: int) -> dict[str, Any]:
     """OpenAI's usage, and llama-server's timings of the first choice."""
     prompts, first = jobs[::choices], jobs[0]
     read, cached = sum(len(job.prompt.token_ids) for job in prompts), sum(job.reused for job in prompts)

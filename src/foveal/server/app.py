@@ -11,8 +11,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from foveal.api.model import Model
-from foveal.api.settings import checked, stated
+from foveal.api.model import Model, frontend_of
+from foveal.frontend.frontend import Frontend
+from foveal.frontend.validation import checked, stated
 from foveal.options import ServerOptions
 from foveal.progress import log
 from foveal.server import protocol
@@ -42,7 +43,11 @@ _PAGE_POLICY = (
 
 def create_app(model: Model, **options: Unpack[ServerOptions]) -> FastAPI:
     """The ASGI app of `foveal serve`, for a server of your own. It takes the model for itself."""
-    service = Service(model, settings := checked(Settings, stated(options)))
+    return app_of(frontend_of(model), checked(Settings, stated(options)))
+
+
+def app_of(frontend: Frontend, settings: Settings) -> FastAPI:
+    service = Service(frontend, settings)
     log.info("%s", service.plan)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     described = {"id": service.name, "object": "model", "created": service.started, "owned_by": "foveal"}

@@ -8,46 +8,41 @@ from typing import Any
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from foveal.engine.constraints import Vocabulary
-from foveal.engine.job import Job
-from foveal.engine.sampling import Logprobs
+from foveal.frontend.answers import Delta, Logprob
+from foveal.frontend.generation import Generation
 from foveal.server import protocol
 from foveal.server.answering import Choice, respond
 from foveal.server.capacity import Held
 from foveal.server.errors import Refusal
-from foveal.server.service import Service, grammar_of
+from foveal.server.request_settings import completion_settings
+from foveal.server.service import Service
 
 
 class _TextChoice(Choice):
-    def __init__(self, job: Job, echo: str, vocabulary: Vocabulary | None) -> None:
+    def __init__(self, job: Generation, echo: str) -> None:
         super().__init__(job)
-        self._echo, self._vocabulary, self._offset = echo, vocabulary, 0
+        self._echo, self._offset = echo, 0
 
-    def chunks(self, text: str, chances: list[Logprobs], reason: str | None) -> Iterator[dict[str, Any]]:
-        text, self._echo = self._echo + text, ""
-        if text or chances or reason:
-            yield {
-                "text": text,
-                "logprobs": self._described(chances) if chances else None,
-                "finish_reason": reason,
-            }
+    def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
+        if self._echo or delta.content or delta.logprobs or delta.finish_reason:
+            yield self.whole(delta)
 
-    def whole(self, chunks: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        (chunk,) = chunks
-        return chunk
+    def whole(self, delta: Delta) -> dict[str, Any]:
+        text, self._echo = self._echo + delta.content, ""
+        logprobs = self._logprobs(delta.logprobs) if delta.logprobs else None
+        return {"text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
-    def _described(self, chances: list[Logprobs]) -> dict[str, Any]:
-        def spelt(token: int) -> str:
-            assert self._vocabulary is not None
-            return self._vocabulary.bytes_of(token).decode(errors="backslashreplace")
+    def _logprobs(self, logprobs: Sequence[Logprob]) -> dict[str, Any]:
+        def spelling(each: Logprob) -> str:
+            return each.bytes.decode(errors="backslashreplace")
 
-        tokens = [spelt(each.token) for each in chances]
+        tokens = list(map(spelling, logprobs))
         *offsets, self._offset = accumulate(map(len, tokens), initial=self._offset)
         return {
             "tokens": tokens,
-            "token_logprobs": [each.logprob for each in chances],
+            "token_logprobs": [each.logprob for each in logprobs],
             "top_logprobs": [
-                {spelt(token): logprob for token, logprob in [*each.likeliest, each[:2]]} for each in chances
+                {spelling(top): top.logprob for top in (*each.top_logprobs, each)} for each in logprobs
             ],
             "text_offset": offsets,
         }
@@ -58,7 +53,7 @@ async def complete(service: Service, request: protocol.Completion, held: Held) -
 
 
 def _choices(service: Service, request: protocol.Completion) -> list[Choice]:
-    started, given, grammar = time.perf_counter(), request.prompt, grammar_of(request)
+    started, given, frontend = time.perf_counter(), request.prompt, service.frontend
     prompts: Sequence[Any] = (
         [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
     )
@@ -66,12 +61,9 @@ def _choices(service: Service, request: protocol.Completion) -> list[Choice]:
         raise Refusal(f"The limit is {protocol.MOST_ITEMS} answers to a request. Send fewer.", param="prompt")
     if request.echo and request.logprobs is not None:
         raise Refusal("There are no logprobs for the prompt. Leave echo or logprobs out.", param="echo")
-    vocabulary, choices = None if request.logprobs is None else service.model._vocabulary, list[Choice]()
+    settings, choices = completion_settings(request, service.plan.context), list[Choice]()
     for each in prompts:
-        prompt = service.prompts.raw(each)
-        jobs = service.jobs(
-            prompt, request, started, grammar=grammar, usual_limit=16, logprobs=request.logprobs, raw=True
-        )
-        echo = each if isinstance(each, str) else service.prompts.tokenizer.decode(each, controls=True)
-        choices += [_TextChoice(job, echo * request.echo, vocabulary) for job in jobs]
+        jobs = service.jobs(frontend.text_request(each, settings), started)
+        echo = each if isinstance(each, str) else frontend.prompts.tokenizer.decode(each, controls=True)
+        choices += [_TextChoice(job, echo * request.echo) for job in jobs]
     return choices

@@ -24,7 +24,7 @@ from foveal.prompt.messages import DETAILS, Attachment, checked_text
 from foveal.server import protocol
 from foveal.server.capacity import Held
 from foveal.server.errors import Refusal
-from foveal.server.media_work import check_renders, in_turn
+from foveal.server.media_work import check_renders, in_media_thread
 from foveal.server.settings import Settings
 from foveal.server.sources import Sources
 
@@ -82,8 +82,8 @@ class Contents:
             # Opening an animation decodes all its frames, to learn how long each is shown.
             if excess := self._excess(size, name):
                 raise MediaError(f"{excess} Resize it.")
-            return await in_turn(show, self._held)
-        shown = await in_turn(show, self._held)
+            return await in_media_thread(show, self._held)
+        shown = await in_media_thread(show, self._held)
         self._pdf_pages += [(each, name) for each in shown if isinstance(each, Picture)]
         return shown
 

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from foveal.engine.finite import NotFiniteError
 from foveal.errors import ContextError, FovealError, ModelError, RequestError
+from foveal.frontend.validation import OptionError
 from foveal.progress import log
 
 _TYPES = {
@@ -35,6 +36,8 @@ class Refusal(RequestError):
 def refusal_of(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, OptionError):
+        return Refusal(str(error), param=error.option)
     if isinstance(error, RequestError | ModelError) and not isinstance(error, NotFiniteError):
         return Refusal(
             str(error), code="context_length_exceeded" if isinstance(error, ContextError) else None
@@ -49,7 +52,7 @@ def body_of(refusal: Refusal) -> dict[str, Any]:
 
 
 def as_json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since a message can quote text that is not valid Unicode."""
+    """A JSON response. It is in ASCII, since a message can quote text that is not valid Unicode."""
     return Response(json.dumps(value), status, headers, "application/json")
 
 

@@ -26,7 +26,7 @@ _failures: dict[tuple[bytes, str, Limits], tuple[float, str]] = {}  # until when
 _failures_lock = threading.Lock()
 
 
-async def in_turn(work: Callable[[], Result], held: ExitStack) -> Result:
+async def in_media_thread(work: Callable[[], Result], held: ExitStack) -> Result:
     """Run `work`, which waits for a worker process. That process is killed if the request ends first."""
     ended = threading.Event()
     held.callback(ended.set)
@@ -39,10 +39,10 @@ async def in_turn(work: Callable[[], Result], held: ExitStack) -> Result:
 
 
 async def check_renders(page: Picture, name: str, held: ExitStack) -> None:
-    """The engine reads one prompt at a time, so all would wait while a page ran into its limit there."""
+    """Render a page now, so that one which runs into a limit holds up no other request's media later."""
     if page.digest in _rendered:
         return
-    await in_turn(partial(_render, page, name), held)
+    await in_media_thread(partial(_render, page, name), held)
     _rendered[page.digest] = None
     if len(_rendered) > _MOST_KNOWN_PAGES:
         del _rendered[next(iter(_rendered))]

@@ -13,18 +13,28 @@ class Metrics:
         self.registry = own = CollectorRegistry()
         ProcessCollector(registry=own)
         self.requests = Counter(
-            "foveal_requests", "By status; 499 if the client left.", ("route", "status"), registry=own
+            "foveal_requests",
+            "Requests by route and status. The status is 499 if the client left.",
+            ("route", "status"),
+            registry=own,
         )
         self.open_requests = Gauge(
-            "foveal_requests_open", "Being received, queued or answered.", registry=own
+            "foveal_requests_open", "Requests that are being received, queued or answered.", registry=own
         )
-        self.running = Gauge("foveal_sequences_running", "Being read or decoded.", registry=own)
-        self.waiting = Gauge("foveal_sequences_waiting", "For their turn.", registry=own)
-        self._prompt = Counter("foveal_prompt_tokens", "Read, or taken from the cache.", registry=own)
+        self.running = Gauge("foveal_sequences_running", "Sequences in prefill or decoding.", registry=own)
+        self.waiting = Gauge("foveal_sequences_waiting", "Sequences that wait to be scheduled.", registry=own)
+        self._prompt = Counter(
+            "foveal_prompt_tokens", "Prompt tokens, computed or taken from the cache.", registry=own
+        )
         self._cached = Counter("foveal_cached_tokens", "Prompt tokens from the cache.", registry=own)
-        self._generated = Counter("foveal_generated_tokens", "Of answers that have ended.", registry=own)
+        self._generated = Counter(
+            "foveal_generated_tokens", "Tokens of the answers that have ended.", registry=own
+        )
         self._first = Histogram(
-            "foveal_first_token_seconds", "With the time in the queue.", buckets=_SECONDS, registry=own
+            "foveal_first_token_seconds",
+            "Time to the first token, including the time in the queue.",
+            buckets=_SECONDS,
+            registry=own,
         )
 
     def ended(self, job: PromptJob) -> None:

@@ -1,12 +1,12 @@
-"""The memory that a full server needs, settled before it takes a request."""
+"""Works out the memory that a full server needs, before it takes a request."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from foveal.api.model import Model
 from foveal.engine.encoder import MEDIA_AT_ONCE, VIDEOS_AT_ONCE
 from foveal.errors import FovealError
+from foveal.frontend.frontend import Frontend
 from foveal.media.workers.limits import FRAME_MEMORY_FACTOR, configured_limits, keep_to_plan
 from foveal.progress import log
 from foveal.prompt.inputs import Framing
@@ -39,21 +39,21 @@ class Plan:
         )
 
 
-def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
+def plan(frontend: Frontend, settings: Settings, *, may_shorten: bool) -> Plan:
     """The context is halved until it fits, if `may_shorten`. The workers get the memory that is left."""
-    context = model._prompts.context
-    while (bare := _planned(model, settings, context, 0)).needed > bare.free:
+    context = frontend.prompts.context
+    while (bare := _planned(frontend, settings, context, 0)).needed > bare.free:
         if not may_shorten or context // 2 < _LEAST_CONTEXT:
             raise FovealError(
                 f"{bare} Lower --context, --max-batch, --max-pixels, --cache-mb, --max-body-mb "
                 "or --max-input-pixels."
             )
         context //= 2
-    if not model._manifest.sees:
+    if not frontend.manifest.sees:
         return bare
     for worker_bytes in _worker_sizes():
         workers = _WORKER_SHARES * worker_bytes + _WORKERS * settings.max_body_bytes
-        if (planned := _planned(model, settings, context, workers)).needed <= planned.free:
+        if (planned := _planned(frontend, settings, context, workers)).needed <= planned.free:
             break
     else:
         # Ordinary files take a fraction of the limit, so this is no reason to refuse to serve.
@@ -65,12 +65,12 @@ def plan(model: Model, settings: Settings, *, may_shorten: bool) -> Plan:
     return planned
 
 
-def _planned(model: Model, settings: Settings, context: int, worker_bytes: int) -> Plan:
-    engine, manifest = model._engine, model._manifest
+def _planned(frontend: Frontend, settings: Settings, context: int, worker_bytes: int) -> Plan:
+    engine, manifest = frontend.engine, frontend.manifest
     framing, slots = Framing(max_pixels=settings.max_pixels), engine.max_batch
     on_host = _BODY_COPIES * BODIES_HELD * settings.max_body_bytes + worker_bytes
     on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
-    layouts = largest_request(model._prompts.seen_inputs, framing, context, manifest.most_patches)
+    layouts = largest_request(frontend.prompts.seen_inputs, framing, context, manifest.most_patches)
     patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
     needed, free = engine.budget.scarcest(context, layouts, slots, engine.vision_cache.max_bytes, on_host)
     return Plan(context, slots, patches, needed, free)

@@ -10,7 +10,6 @@ from typing import Any
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from foveal.api.embedding import Embedder, retrieval_prompts
 from foveal.engine.vectors import VectorJob, Vectors
 from foveal.prompt.messages import Attachment
 from foveal.retrieval.scores import maxsim
@@ -106,10 +105,9 @@ async def _embed(
     service: Service, request: protocol.Request, items: Sequence[protocol.Content], held: Held
 ) -> list[list[VectorJob]]:
     """For each item, the finished job of its text or of each of its pages."""
-    own = retrieval_prompts(service.model._manifest)
-    embedder = Embedder(service.model._engine, service.prompts, own)
+    embedder = service.frontend.embedder
     # vLLM's clients send the words of the page's prompt along.
-    own_words = {"", *(each.strip() for each in re.split(r"<[^<>]+>", own.page))}
+    own_words = {"", *(each.strip() for each in re.split(r"<[^<>]+>", embedder.prompts.page))}
     if len(items) > protocol.MOST_ITEMS:
         raise Refusal(f"The limit is {protocol.MOST_ITEMS} items to a request. Send fewer.")
     contents, framing = Contents(service.settings, held), service.framing(request)

@@ -16,11 +16,12 @@ from pydantic import (
 )
 
 from foveal.errors import explain
+from foveal.frontend.settings import MAX_ANSWERS, MAX_TOP_LOGPROBS, FunctionName
+from foveal.options import ReasoningEffort
 from foveal.prompt.grammars import MAX_DEPTH, check_depth
 from foveal.prompt.inputs import Fps
 from foveal.server.errors import Refusal
 
-MOST_CHOICES = 16
 MOST_PARTS = 4096  # of a message, and messages of a request
 MOST_ITEMS = 256  # prompts, inputs or documents
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -140,7 +141,7 @@ class Message(Content):
 
 
 class Function(Strict):
-    name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+    name: FunctionName
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
@@ -213,7 +214,7 @@ class Request(Strict):
 class Generation(Request):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
     # -1 is no limit, here and for top_k and max_frames.
     max_tokens: Annotated[int, Field(ge=-1)] | None = Field(
         None, validation_alias=AliasChoices("max_tokens", "n_predict")
@@ -252,20 +253,24 @@ class Generation(Request):
 class Chat(Generation):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_PARTS)]
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     tools: Annotated[list[Tool], Field(max_length=128)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: ReasoningEffort | None = None
     modalities: list[Literal["text"]] = []
-    add_generation_prompt: Literal[True] = True
-    continue_final_message: Literal[False] = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise ValueError(
+                "add_generation_prompt must be the opposite of continue_final_message, or left out"
+            )
         return self
 
 
@@ -274,7 +279,7 @@ Tokens = list[Annotated[int, Field(ge=0, lt=1 << 31, strict=True)]]
 
 class Completion(Generation):
     prompt: str | list[str] | Tokens | list[Tokens]
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
     best_of: Literal[1] = 1
 

@@ -19,7 +19,7 @@ from foveal.prompt.inputs import Framing
 
 
 class Settings(Framing):
-    """Its framing is a request's default. A request cannot raise max_pixels or max_frames."""
+    """Its media settings are a request's defaults. A request cannot raise max_pixels or max_frames."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -65,7 +65,7 @@ class Worker:
                 self._released = time.monotonic()
 
     def _report(self) -> bool:
-        """Whether no job is left."""
+        """Wake the requests that have something new. Returns whether no job is left."""
         with self._lock:
             woken = {waiter for job, waiter in self._waiters.items() if job.token_ids or job.outcome}
             for job in [job for job in self._waiters if job.outcome]:

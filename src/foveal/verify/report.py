@@ -1,13 +1,13 @@
 """`foveal verify`: finds the reference, and runs the stages up to the first that differs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 from foveal.api.loading import load, located, prepared
 from foveal.api.model import Model
+from foveal.api.settings import LoadSettings
 from foveal.checkpoint.source import Checkpoint, find_alone, locate
 from foveal.compiler.cache import compiled
 from foveal.compiler.recipe import Recipe, has_prefill_strategy
@@ -37,13 +37,13 @@ class Report:
         return next((each.name for each in self.stages if not each.passed), None)
 
 
-def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
-    exported = is_folder(user_path(loading["model"]))
-    if loading["precision"] == "f32" and not exported:
+def verify(loading: LoadSettings, reference: str | None) -> Report:
+    exported = is_folder(user_path(loading.model))
+    if loading.precision == "f32" and not exported:
         checkpoint = located(loading)
         _lack(family_of(checkpoint).read(checkpoint), "f32")  # before a long download and compiling
-    placing: dict[str, Any] = {name: loading.get(name) for name in ("device", "tower_device", "stages")}
-    folder = user_path(loading["model"]) if exported else prepared(loading)
+    placing = loading.model_dump(include={"device", "tower_device", "stages", "threads"})
+    folder = user_path(loading.model) if exported else prepared(loading)
     manifest = read_manifest(folder)
     stages = []
     if manifest.checksums:
@@ -54,10 +54,10 @@ def verify(loading: Mapping[str, Any], reference: str | None) -> Report:
             return Report(manifest.precision, "the checksums in its manifest", stages, [])
     if exported:
         # This refuses options that the folder was not compiled for. The base is for its reference.
-        prepared({**loading, "base": None})
+        prepared(loading.model_copy(update={"base": None}))
     name, trace = _reference(_checkpoint(loading, reference, manifest), manifest)
     log.info("Comparing with %s", name)
-    with load(folder, threads=loading["threads"], **placing) as model:
+    with load(folder, **placing) as model:
         vision = model._prompts.vision
         takes_video, one_medium = bool(vision and vision.inputs.takes_video), has_prefill_strategy(manifest)
         chosen = cases(
@@ -89,20 +89,20 @@ def _fits(model: Model, case: Case) -> bool:
     return len(trace.ids) + (0 if trace.retrieves else MAX_TOKENS) <= model._manifest.context
 
 
-def _checkpoint(loading: Mapping[str, Any], reference: str | None, manifest: Manifest) -> Checkpoint:
-    exported, base = is_folder(user_path(loading["model"])), loading.get("base")
+def _checkpoint(loading: LoadSettings, reference: str | None, manifest: Manifest) -> Checkpoint:
+    exported, base = is_folder(user_path(loading.model)), loading.base
     if reference is None and not exported:
         return located(loading)
     if reference is None and "/" not in manifest.source:
         raise FovealError(
-            f"{loading['model']} was compiled from a directory named {manifest.source}. "
+            f"{loading.model} was compiled from a directory named {manifest.source}. "
             "Give that checkpoint's path with --reference."
         )
     reference = manifest.source if reference is None else reference
     if is_folder(user_path(reference)):
         raise FovealError(f"{reference} is a compiled folder. The reference must be a checkpoint.")
     same = reference == manifest.source and not user_path(reference).is_dir()
-    revision, token, offline = manifest.revision if same else None, loading["token"], loading["offline"]
+    revision, token, offline = manifest.revision if same else None, loading.token, loading.offline
     find = partial(locate, reference, revision=revision, token=token, offline=offline)
     if manifest.base is None:
         return find(base=base)
@@ -111,7 +111,7 @@ def _checkpoint(loading: Mapping[str, Any], reference: str | None, manifest: Man
         return find()
     if base is None and "/" not in manifest.base:
         raise FovealError(
-            f"{loading['model']} was merged into a directory named {manifest.base}. "
+            f"{loading.model} was merged into a directory named {manifest.base}. "
             "Give that checkpoint's path with --base."
         )
     return find(base=base or manifest.base)

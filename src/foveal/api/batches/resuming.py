@@ -3,22 +3,16 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
 
-from foveal.api.cluster import Cluster
-from foveal.api.loading import prepared
-from foveal.cli.batch_input import Line, Request, tasks_of
-from foveal.cli.fingerprints import Fingerprinter
-from foveal.cli.old_outputs import OldRecord
-from foveal.cli.results import PREVIOUS_ANSWER, Outcome, Result, ResultsFile, outcome_of
+from foveal.api.batches.fingerprints import Fingerprint
+from foveal.api.batches.lines import Line, Request, tasks_of
+from foveal.api.batches.old_outputs import OldRecord
+from foveal.api.batches.results import PREVIOUS_ANSWER, Outcome, Result, ResultsFile, outcome_of
 from foveal.errors import RequestError
-from foveal.manifest import read_manifest
 from foveal.progress import log
-
-Fingerprint = str | RequestError | None  # or why a request has none
 
 _CHANGED = "Answers to replace, as their line, media, options or model changed: %d."
 _UNKNOWN = "Answers to replace, as nothing records which line, media and model gave them: %d."
@@ -38,9 +32,8 @@ def resume(
     results: ResultsFile,
     lines: Sequence[Line],
     directory: Path,
-    loading: Mapping[str, Any],
-    options: Mapping[str, Any],
-    cluster: Cluster | None,
+    fingerprints_of: Callable[[Sequence[Request]], list[Fingerprint]],
+    read_old_record: Callable[[], OldRecord],
 ) -> dict[int, Outcome]:
     """Drop the answers that no longer hold. Gives the numbers of the lines that need no new result."""
     tasks, errors = tasks_of(
@@ -48,11 +41,10 @@ def resume(
     )
     checks: list[tuple[Line, Request, Fingerprint]] = [(line, {}, error) for line, error in errors]
     if tasks:
-        work = partial(_fingerprints, requests=[request for _, request in tasks], options=options)
-        found = cluster.call(work) if cluster else work(loading)
+        found = fingerprints_of([request for _, request in tasks])
         checks += [(*task, fingerprint) for task, fingerprint in zip(tasks, found, strict=True)]
 
-    old_record = cache(partial(OldRecord, results.path, loading, options))  # read only if it is needed
+    old_record = cache(read_old_record)  # read only if it is needed
     settled, notes, unrecorded = {}, Counter[str | None](), False
     for line, request, fingerprint in checks:
         result, note = _judge(json.loads(results.earlier[line.id]), line, request, fingerprint, old_record)
@@ -94,17 +86,3 @@ def _judge(
     if old_record().matches(line, request):
         return answer | {"fingerprint": fingerprint}, _ADOPTED
     return None, _CHANGED if old_record().has(line) else _UNKNOWN
-
-
-def _fingerprints(
-    loading: Mapping[str, Any], requests: Sequence[Request], options: Mapping[str, Any]
-) -> list[Fingerprint]:
-    """A checkpoint is compiled if it has not been yet, but no model is loaded."""
-    fingerprinter = Fingerprinter(read_manifest(prepared(loading)), loading, options)
-    found: list[Fingerprint] = []
-    for request in requests:
-        try:
-            found.append(fingerprinter.of(request))
-        except RequestError as error:
-            found.append(error)
-    return found

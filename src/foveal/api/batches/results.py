@@ -3,15 +3,15 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from foveal.cli.batch_input import Id
-from foveal.cli.output import emit
+from foveal.api.batches.lines import Id
 from foveal.errors import FovealError, writing
 from foveal.home import locked
 
@@ -23,24 +23,19 @@ _LINE_START = b'{"id": '
 
 
 class Results:
-    """Results that go to standard output, or to a pipe or a device. They cannot be resumed."""
+    """Results that go to a function, a pipe or a device. They cannot be resumed."""
 
-    def __init__(self, file: BinaryIO | None = None) -> None:
-        self._file = file
+    def __init__(self, write: Callable[[Result], object]) -> None:
+        self._write = write
 
     def add(self, number: int, result: Result) -> None:
-        if self._file is None:
-            emit(json.dumps(result) + "\n")
-        else:
-            self._file.write(_encoded(result))
-            self._file.flush()
+        self._write(result)
 
 
-class ResultsFile(Results):
+class ResultsFile:
     """The file stays as it is until `rewrite`, which leaves only the results that were kept or added."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__()
         self.path = path
         # As JSON, since a large batch's token ids would take many times more memory as objects.
         self.earlier: dict[Id | None, bytes] = dict(_earlier_answers(path)) if path.exists() else {}
@@ -60,7 +55,7 @@ class ResultsFile(Results):
         return Path(shutil.copy2(self.path, next(name for name in names if not os.path.lexists(name))))
 
     def rewrite(self) -> None:
-        """In the order of the batch, and in one step, so that a kill loses nothing."""
+        """Write the results in the order of the batch, in one step, so that a kill loses nothing."""
         draft = self.path.with_name(f".{self.path.name}.partial")
         try:
             draft.write_bytes(b"".join(line for _, line in sorted(self._lines, key=itemgetter(0))))
@@ -76,15 +71,15 @@ def outcome_of(result: Result) -> Outcome:
 
 
 @contextmanager
-def open_results(path: Path | None) -> Iterator[Results]:
+def open_results(path: Path | Callable[[Result], object]) -> Iterator[Results | ResultsFile]:
     """At the end, a file is put in the order of the batch."""
-    if path is None:
-        yield Results()
+    if not isinstance(path, Path):
+        yield Results(path)
         return
     with writing(path):
         if path.exists() and not path.is_file():
             with path.open("wb") as file:
-                yield Results(file)
+                yield Results(partial(_write_now, file))
             return
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -107,6 +102,11 @@ def _claimed(path: Path) -> Iterator[None]:
         finally:
             with suppress(OSError):  # Windows cannot delete a file that is open
                 lock.unlink()
+
+
+def _write_now(file: BinaryIO, result: Result) -> None:
+    file.write(_encoded(result))
+    file.flush()
 
 
 def _encoded(result: Result) -> bytes:

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from foveal.cli.batch_input import Line
-from foveal.cli.fingerprints import changed_settings, digest, media_paths
+from foveal.api.batches.fingerprints import changed_settings, digest, media_paths
+from foveal.api.batches.lines import Line
+from foveal.api.settings import LoadSettings
 from foveal.errors import FovealError
+from foveal.frontend.settings import RequestSettings
 from foveal.home import home
 from foveal.manifest import MANIFEST
 from foveal.paths import is_file, user_path
@@ -33,9 +35,14 @@ _MODEL_FILES = (MANIFEST, "*.safetensors", "*.bin")  # where the model is a dire
 
 
 class OldRecord:
-    """It has a hash of each line with the model's name and the options, but not of any file's content."""
+    """It has a hash of each line with the model's name and the options, but not of any file's content.
 
-    def __init__(self, output: Path, loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    The options were hashed as they were typed, so it takes them as `options` beside the parsed `settings`.
+    """
+
+    def __init__(
+        self, output: Path, loading: LoadSettings, options: Mapping[str, Any], settings: RequestSettings
+    ) -> None:
         path = home() / "batches" / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:32]
         try:
             self._digests = dict(json.loads(path.read_bytes())) if is_file(path) else {}
@@ -46,11 +53,12 @@ class OldRecord:
             ) from error
         self._last_written = output.stat().st_mtime_ns
         recorded = {name: options.get(name) for name in _ALWAYS_RECORDED}
+        recorded |= {"detail": settings.detail, "max_tokens": settings.max_tokens, "stop": settings.stop}
         recorded |= {name: options[name] for name in _RECORDED_IF_GIVEN if options.get(name) is not None}
-        self._shared = [loading["model"], loading["precision"], loading["revision"], recorded]
-        self._shared += [] if loading["hico"] is None else [{"hico": loading["hico"]}]
-        has_new_options = loading.get("base") or changed_settings(options).keys() - recorded.keys()
-        weights = (file for pattern in _MODEL_FILES for file in user_path(loading["model"]).glob(pattern))
+        self._shared = [os.fspath(loading.model), loading.precision, loading.revision, recorded]
+        self._shared += [] if loading.hico is None else [{"hico": loading.hico}]
+        has_new_options = loading.base or changed_settings(settings).keys() - recorded.keys()
+        weights = (file for pattern in _MODEL_FILES for file in user_path(loading.model).glob(pattern))
         self._outdated = bool(has_new_options) or self._any_newer(weights)
 
     def has(self, line: Line) -> bool:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from foveal.api.settings import stated
 from foveal.errors import FovealError, RequestError
+from foveal.frontend.validation import stated
 from foveal.prompt.messages import change_paths
 
 Id = str | int
@@ -34,7 +34,7 @@ class Line:
         return {"id": self.id, "error": f"Line {self.number}: {reason}"}
 
     def request(self, directory: Path) -> Request:
-        """The batch file lies in `directory`."""
+        """The line's request. `directory` holds the batch file, and relative paths can start there."""
         if self.fault:
             raise RequestError(self.fault)
         fields: Request = copied(stated(self.fields))

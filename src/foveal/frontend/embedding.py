@@ -1,4 +1,4 @@
-"""What a retriever does with queries and pages."""
+"""Turns queries and pages into a retriever's vectors."""
 
 from collections.abc import Iterator
 
@@ -33,7 +33,7 @@ class Embedder:
         return self._builder.of_text(self.prompts.before_query + typed + self.prompts.after_query, [])
 
     def typed_part(self, query: Prompt) -> slice:
-        """Its tokens, without those that every query has."""
+        """The tokens that the user typed, without those that the model puts around every query."""
         ids, encode = query.token_ids, self._builder.tokenizer.encode
         start = common_prefix(ids, encode(self.prompts.before_query, framed=True))
         end = common_prefix(ids[::-1], encode(self.prompts.after_query)[::-1])
@@ -68,6 +68,6 @@ def retrieval_prompts(manifest: Manifest) -> RetrievalPrompts:
 
 
 def each_page(medium: object) -> Iterator[Opened]:
-    """A list is a video's frames."""
+    """The pages of a document, or else the medium itself. A list is a video's frames."""
     opened = read_medium(medium, video=True) if isinstance(medium, list | tuple) else read_pages(medium)
     return iter(opened if isinstance(opened, Document) else [opened])

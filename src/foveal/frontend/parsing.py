@@ -1,29 +1,43 @@
-"""Sorts an answer's text, as it comes, into reasoning, content and calls of tools."""
+"""Splits an answer's text, as it arrives, into reasoning, content and tool calls."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
 
+from foveal.frontend.tool_calls import Call, CallFormat, Functions, read_call
 from foveal.prompt.marks import CALL_END, CALL_START, THOUGHT_END, THOUGHT_START
-from foveal.server.tools import Form, read_call
 
-Piece = tuple[Literal["reasoning", "content"], str] | tuple[Literal["call"], dict[str, Any]]
+Kind = Literal["reasoning", "content"]
+Piece = tuple[Kind, str] | Call
+_State = Literal["start", "reasoning", "content", "call"]
 
 
-class Sorter:
+@dataclass(frozen=True, kw_only=True)
+class AnswerFormat:
+    """What an answer can hold besides its content."""
+
+    starts_in_reasoning: bool = False  # the prompt has opened the reasoning
+    may_reason: bool = False  # the answer may open it
+    continues_text: bool = False  # the answer goes on from a prefill, so white space at its start counts
+    call_format: CallFormat | None = None
+    functions: Functions = field(default_factory=dict)
+
+    @property
+    def has_tags(self) -> bool:
+        return self.starts_in_reasoning or self.may_reason or self.call_format is not None
+
+
+class AnswerParser:
     """However the text is cut, the pieces add up to the same. A call that cannot be read stays content."""
 
-    def __init__(
-        self,
-        *,
-        thinking: bool,
-        may_think: bool,
-        form: Form | None = None,
-        functions: Mapping[str, Mapping[str, Any]] | None = None,
-    ) -> None:
-        self._form, self._functions = form, functions or {}
-        self._state = "reasoning" if thinking else "start" if may_think else "content"
+    def __init__(self, answer_format: AnswerFormat) -> None:
+        self._call_format, self._functions = answer_format.call_format, answer_format.functions
+        self._state: _State = "start" if answer_format.may_reason else "content"
+        if answer_format.starts_in_reasoning:
+            self._state = "reasoning"
         self._held = ""
-        self._trims = thinking  # white space here only follows a mark
+        # White space that follows a tag is dropped.
+        self._trims = answer_format.starts_in_reasoning and not answer_format.continues_text
         self._has_content = False
 
     def push(self, text: str) -> Iterator[Piece]:
@@ -42,9 +56,9 @@ class Sorter:
                 yield from self._up_to(THOUGHT_END, "reasoning", "content")
             elif state == "call":
                 yield from self._call()
-            elif self._form == "bare" and not self._has_content and "{".startswith(begun[:1]):
+            elif self._may_be_bare_call():
                 return  # only its end tells whether it is a call
-            elif self._form in ("tagged", "keyed"):
+            elif self._call_format not in (None, "bare"):
                 yield from self._up_to(CALL_START, "content", "call")
             else:
                 yield from self._release("content", len(self._held))
@@ -52,20 +66,24 @@ class Sorter:
                 return
 
     def finish(self) -> Iterator[Piece]:
-        if self._state == "call" or (
-            self._form == "bare" and self._state == "content" and not self._has_content
-        ):
-            if call := self._form and read_call(self._held, self._form, self._functions):
+        if self._call_format and (self._state == "call" or self._may_be_bare_call()):
+            if call := read_call(self._held, self._call_format, self._functions):
                 self._held = ""
-                yield "call", call
+                yield call
             elif self._state == "call":
                 self._held = CALL_START + self._held
         yield from self._release("reasoning" if self._state == "reasoning" else "content", len(self._held))
 
-    def _enter(self, state: str, rest: str) -> None:
+    def _may_be_bare_call(self) -> bool:
+        if self._call_format != "bare" or self._state != "content" or self._has_content:
+            return False
+        begun = self._held.lstrip()
+        return begun.startswith("{") or CALL_START.startswith(begun[: len(CALL_START)])
+
+    def _enter(self, state: _State, rest: str) -> None:
         self._state, self._held, self._trims = state, rest, state != "call"
 
-    def _up_to(self, mark: str, kind: Literal["reasoning", "content"], then: str) -> Iterator[Piece]:
+    def _up_to(self, mark: str, kind: Kind, then: _State) -> Iterator[Piece]:
         """Holds back what may be the start of the mark, and the white space before it."""
         before, found, rest = self._held.partition(mark)
         if not found:
@@ -81,12 +99,12 @@ class Sorter:
 
     def _call(self) -> Iterator[Piece]:
         text, found, rest = self._held.partition(CALL_END)
-        if found and self._form:
-            call = read_call(text, self._form, self._functions)
-            yield ("call", call) if call else ("content", CALL_START + text + CALL_END)
+        if found and self._call_format:
+            call = read_call(text, self._call_format, self._functions)
+            yield call or ("content", CALL_START + text + CALL_END)
             self._enter("content", rest)
 
-    def _release(self, kind: Literal["reasoning", "content"], end: int) -> Iterator[Piece]:
+    def _release(self, kind: Kind, end: int) -> Iterator[Piece]:
         text, self._held = self._held[:end], self._held[end:]
         if text:
             self._has_content |= kind == "content"

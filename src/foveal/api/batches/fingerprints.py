@@ -2,22 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from foveal.api.settings import RequestSettings, checked, stated, usable_context
-from foveal.cli.batch_input import copied
+from foveal.api.batches.lines import copied
+from foveal.api.settings import LoadSettings
+from foveal.errors import RequestError
+from foveal.frontend.frontend import split_request
+from foveal.frontend.settings import RequestSettings
 from foveal.manifest import Manifest
 from foveal.media.files import digest_of
 from foveal.paths import user_path
 from foveal.prompt.messages import change_paths
 
-# Every load option counts unless it is named here, so a new one cannot be forgotten.
-_CHOOSE_THE_MODEL = {"model", "base", "revision", "precision", "hico", "stages", "token", "offline"}
-_CHOOSE_HOW_IT_RUNS = {"device", "tower_device", "threads", "max_batch", "cache_mb", "prompt_lookup"}
+Fingerprint = str | RequestError | None  # or the reason why a request has none
+
 # The manifest's fields that say where a model came from and where it runs, and its list of files.
 _NOT_THE_MODEL = {"source", "base", "revision", "format", "edition", "placement", "files", "checksums"}
 
@@ -25,43 +27,52 @@ _NOT_THE_MODEL = {"source", "base", "revision", "format", "edition", "placement"
 class Fingerprinter:
     """For the requests of one batch, which the compiled model with this manifest answers."""
 
-    def __init__(self, manifest: Manifest, loading: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    def __init__(self, manifest: Manifest, loading: LoadSettings, settings: RequestSettings) -> None:
         # Quantised weights may round differently on each machine, so the checkpoint's weights stand for them.
         skipped = (*manifest.editable, *([".data"] if manifest.fingerprint else []))
         files = {  # only an old export lacks checksums, and then the model's name is its folder
-            name: manifest.checksums.get(name) or _content(f"{loading['model']}/{name}")
+            name: manifest.checksums.get(name) or _content(f"{loading.model}/{name}")
             for name in manifest.files
             if not name.endswith(skipped)
         }
         described = manifest.model_dump(mode="json", exclude=_NOT_THE_MODEL, exclude_defaults=True)
-        counted = {name: loading[name] for name in loading.keys() - _CHOOSE_THE_MODEL - _CHOOSE_HOW_IT_RUNS}
-        counted["context"] = usable_context(loading.get("context"), manifest.context)
-        self._model = digest([described, files, stated(counted)])
-        self._options: dict[str, Any] = manifest.sampling | stated(options)
+        # The other load settings choose the model, which the manifest describes, or only how fast it runs.
+        self._model = digest([described, files, {"context": loading.usable_context(manifest.context)}])
+        self._settings, self._defaults = settings, manifest.sampling
+
+    def of_each(self, requests: Iterable[Mapping[str, Any]]) -> list[Fingerprint]:
+        found: list[Fingerprint] = []
+        for request in requests:
+            try:
+                found.append(self.of(request))
+            except RequestError as error:
+                found.append(error)
+        return found
 
     def of(self, request: Mapping[str, Any]) -> str | None:
         """None if a medium is a pipe, which can be read only once. A bad request raises RequestError."""
-        options = self._options | dict(request)
-        prompt, media = copied(options.pop("prompt")), options.pop("media")
+        prompt, _, settings = split_request(request, self._settings)
+        prompt, settings = copied(prompt), settings.with_defaults(self._defaults)
         contents = {path: _content(path) for path in media_paths(request)}
         if None in contents.values():
             return None
         change_paths(prompt, lambda path: contents[path] or "")
         _drop_passwords(prompt)
-        schema = json.dumps(options.pop("schema", None))  # the order of its properties shapes the answer
-        return digest(
-            [self._model, prompt, [contents[path] for path in media], schema, changed_settings(options)]
-        )
+        schema = settings.grammar.schema if settings.grammar else "null"
+        media = [contents[path] for path in request["media"]]
+        return digest([self._model, prompt, media, schema, changed_settings(settings)])
 
 
-def changed_settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that differ from their defaults, so that a new option outdates no earlier answer."""
-    given = {name: value for name, value in stated(options).items() if name not in ("password", "schema")}
-    return checked(RequestSettings, given).model_dump(exclude_defaults=True)
+def changed_settings(settings: RequestSettings) -> dict[str, Any]:
+    """The settings that differ from their defaults, so that a new option outdates no earlier answer."""
+    changed = settings.model_dump(exclude_defaults=True, exclude={"password", "grammar"})
+    if "tools" in changed:  # as text, because the order of their keys shapes the prompt
+        changed["tools"] = json.dumps(changed["tools"])
+    return changed
 
 
 def media_paths(request: Mapping[str, Any]) -> list[str]:
-    """Those in `media` and those inside the messages. Some may be data URLs."""
+    """The paths in `media` and inside the messages. Some may be data URLs."""
     paths = list(request["media"])
 
     def note(path: str) -> str:

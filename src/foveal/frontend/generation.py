@@ -1,0 +1,165 @@
+"""One answer while it is generated: how its tokens are chosen, and how callers read them."""
+
+import json
+import secrets
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
+
+from foveal.engine.constraints import Constrained, Vocabulary
+from foveal.engine.job import Job
+from foveal.engine.sampling import Logits, Logprobs, NoRepeatNgram, Sampler
+from foveal.errors import FovealError
+from foveal.frontend.answers import Answer, Delta, FinishReason, Logprob, Timings, ToolCall
+from foveal.frontend.parsing import AnswerParser, Piece
+from foveal.frontend.request import Request
+from foveal.frontend.tool_calls import Call
+from foveal.prompt.boxes import Box
+from foveal.prompt.builder import PromptBuilder
+from foveal.prompt.marks import MARKS
+
+Choose = Callable[[Logits], int]
+
+
+class Generation(Job):
+    """One of a request's `n` answers. The engine writes it, and one caller reads it from any thread.
+
+    `vocabulary` is needed for a grammar or for log-probabilities. `choose` replaces the sampler.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        prompts: PromptBuilder,
+        *,
+        vocabulary: Vocabulary | None,
+        stop_token_ids: Collection[int],
+        max_tokens: int,
+        started: float,
+        choose: Choose | None = None,
+    ) -> None:
+        settings, answer_format = request.settings, request.answer_format
+        choose, self._constrained = choose or _sampler(request, index, prompts), None
+        if request.grammar and vocabulary:
+            choose = self._constrained = Constrained(
+                choose, request.grammar, vocabulary, answer_format.starts_in_reasoning
+            )
+        # The parser needs its tags even if the caller wants no special token in the text.
+        tags = MARKS if answer_format.has_tags else ()
+        special = prompts.tokenizer.special_tokens.values() if settings.skip_special_tokens else ()
+        self._hidden_tags = [tag for tag in tags if tag in special]
+        detokenizer = prompts.detokenizer(
+            request.prompt,
+            settings.stop,
+            stop_token_ids=stop_token_ids,
+            include_stop=settings.include_stop_str_in_output,
+            skip_special_tokens=settings.skip_special_tokens,
+            shown=tags,
+            continues_text=answer_format.continues_text,
+        )
+        super().__init__(
+            request.prompt,
+            choose,
+            detokenizer,
+            max_tokens=max_tokens,
+            started=started,
+            top_logprobs=settings.top_logprobs if settings.wants_logprobs else None,
+        )
+        self.index = index
+        self._request, self._prompts, self._vocabulary = request, prompts, vocabulary
+        self._call_id = f"call_{secrets.token_hex(10)}"
+        # How far the deltas have got:
+        self._parser = AnswerParser(answer_format)
+        self._pieces_read = self._logprobs_read = self._calls_read = 0
+        self._end_was_read = False
+
+    def text_of(self, piece: str) -> str:
+        """One of `pieces`, as it appears in the answer's text."""
+        for tag in self._hidden_tags:
+            piece = piece.replace(tag, "")
+        return piece
+
+    @property
+    def has_news(self) -> bool:
+        return len(self.pieces) > self._pieces_read or len(self.logprobs) > self._logprobs_read
+
+    def next_delta(self) -> Delta | None:
+        """All that is new since the last call, or None. Raises the error that ended the job, if one did."""
+        outcome = self.outcome  # read first, as a job ends after its last piece
+        if isinstance(outcome, FovealError):
+            raise outcome
+        if self._end_was_read:
+            return None
+        pieces, logprobs = self.pieces[self._pieces_read :], self.logprobs[self._logprobs_read :]
+        parsed = [*self._parser.push("".join(pieces)), *(self._parser.finish() if outcome else ())]
+        delta = self._delta(parsed, logprobs, outcome, self._calls_read)
+        self._pieces_read += len(pieces)
+        self._logprobs_read += len(logprobs)
+        self._calls_read += len(delta.tool_calls)
+        self._end_was_read = outcome is not None
+        return None if delta == Delta(self.index) else delta
+
+    def answer(self, load_s: float) -> Answer:
+        """The whole answer of a job that has ended. Raises the error that ended it, if one did."""
+        assert self.outcome is not None, "the job is still running"
+        if isinstance(self.outcome, FovealError):
+            raise self.outcome
+        parser = AnswerParser(self._request.answer_format)
+        parsed = [*parser.push("".join(self.pieces)), *parser.finish()]
+        whole = self._delta(parsed, self.logprobs, self.outcome, earlier_calls=0)
+        fits_schema = self._request.settings.grammar and whole.finish_reason == "stop"
+        return Answer(
+            text="".join(map(self.text_of, self.pieces)),
+            token_ids=self.token_ids,
+            prompt_tokens=len(self.prompt.token_ids),
+            finish_reason=whole.finish_reason or self.outcome,
+            timings=Timings(load_s, self.first_token_s, self.decode_tokens_per_s),
+            cached_tokens=self.reused,
+            boxes=self._boxes,
+            parsed=self._constrained.parsed() if self._constrained and fits_schema else None,
+            warnings=tuple(dict.fromkeys(self.warnings)),
+            content=whole.content,
+            reasoning=whole.reasoning,
+            tool_calls=whole.tool_calls,
+            logprobs=whole.logprobs,
+        )
+
+    @cached_property
+    def _boxes(self) -> tuple[Box, ...]:
+        return self._prompts.boxes(self.prompt, self.token_ids)
+
+    def _delta(
+        self,
+        parsed: list[Piece],
+        logprobs: Iterable[Logprobs],
+        reason: FinishReason | None,
+        earlier_calls: int,
+    ) -> Delta:
+        texts, calls = {"content": "", "reasoning": ""}, list[ToolCall]()
+        for piece in parsed:
+            if not isinstance(piece, Call):
+                texts[piece[0]] += piece[1]
+            elif (number := earlier_calls + len(calls)) == 0 or self._request.settings.parallel_tool_calls:
+                function = {"name": piece.name, "arguments": json.dumps(piece.arguments, ensure_ascii=False)}
+                calls.append({"id": f"{self._call_id}{number:04x}", "type": "function", "function": function})
+        return Delta(
+            self.index,
+            texts["content"],
+            texts["reasoning"],
+            tuple(calls),
+            tuple(self._logprob(*each) for each in logprobs),
+            "tool_calls" if reason == "stop" and (calls or earlier_calls) else reason,
+        )
+
+    def _logprob(self, token: int, logprob: float, likeliest: Iterable[tuple[int, float]] = ()) -> Logprob:
+        assert self._vocabulary is not None
+        data, top = self._vocabulary.bytes_of(token), tuple(self._logprob(*each) for each in likeliest)
+        return Logprob(data.decode(errors="replace"), token, logprob, data, top)
+
+
+def _sampler(request: Request, index: int, prompts: PromptBuilder) -> Choose:
+    settings = request.settings
+    if settings.seed is not None and index:
+        settings = settings.model_copy(update={"seed": settings.seed + index})
+    sampler = Sampler(settings, prompts.penalised(request.prompt), settings.logit_bias)
+    return NoRepeatNgram(sampler, size) if (size := settings.no_repeat_ngram_size) else sampler
