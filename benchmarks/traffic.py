@@ -15,8 +15,10 @@ _KINDS |= {"completion": 8, "pdf": 2, "video": 2}
 _WORDS = ("what", "is", "the", "colour", "of", "a", "sign", "when", "does", "it", "open", "안녕", "<image>")
 
 
-def picture_url(dice: random.Random, kind: str = "PNG", frames: int = 1) -> str:
-    size = dice.randrange(64, 640), dice.randrange(64, 640)
+def picture_url(
+    dice: random.Random, kind: str = "PNG", frames: int = 1, size: tuple[int, int] | None = None
+) -> str:
+    size = size or (dice.randrange(64, 640), dice.randrange(64, 640))
     first, *more = (Image.frombytes("RGB", (8, 8), dice.randbytes(192)).resize(size) for _ in range(frames))
     first.save(file := io.BytesIO(), kind, **({"append_images": more, "duration": 1000} if more else {}))
     return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -29,7 +29,7 @@ from foveal.placement import Placement, usual
 # Format 2 adds static shapes and stages, 3 retrievers, and 4 layers with a recurrent state.
 # Export writes the oldest format that supports the model and the options used.
 FORMAT = 4
-EDITION = 8  # raise it when the compiler's output changes, so that cached folders are compiled again
+EDITION = 9  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"

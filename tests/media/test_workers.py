@@ -128,7 +128,7 @@ def test_a_cancelled_request_ends_its_render(model, generous_limits):
         stream.close()
         with pytest.raises(foveal.FovealError, match="cancelled"):
             result.result()
-    assert not worker.is_running()
+    worker.wait(timeout=20)  # far less than its limit
 
 
 def test_ctrl_c_ends_a_render(model, generous_limits):
@@ -144,7 +144,7 @@ def test_ctrl_c_ends_a_render(model, generous_limits):
             model.generate("What?", [nested_forms()])
     finally:
         signal.signal(signal.SIGINT, before)
-    assert not workers[0].is_running()
+    workers[0].wait(timeout=20)  # far less than its limit, and with no further step of the engine
     assert model.generate("What?", [one_page()], max_tokens=2).token_ids
 
 

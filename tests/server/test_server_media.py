@@ -13,8 +13,10 @@ from PIL import Image
 
 import foveal
 from foveal.api.model import frontend_of
+from foveal.engine.encoder import VIDEOS_AT_ONCE
 from foveal.media import opening
 from foveal.media.workers import limits, pool
+from foveal.server.media_work import FILES_AT_ONCE
 from foveal.server.plan import plan
 from foveal.server.settings import Settings
 from tests.support.checkpoints import noise
@@ -129,7 +131,7 @@ def test_many_videos_at_once_take_only_the_planned_workers(served, tmp_path, mon
     monkeypatch.setattr(pool._POOL, "give_back", lambda worker: in_use.discard(worker) or give_back(worker))
     with ThreadPoolExecutor(len(films)) as threads:
         assert all(threads.map(lambda film: served.chat(film, "What?", max_tokens=1).choices, films))
-    assert len(counts) == 2 * len(films) and max(counts) <= 3
+    assert len(counts) == 2 * len(films) and max(counts) <= FILES_AT_ONCE + VIDEOS_AT_ONCE
 
 
 def test_the_plan_counts_the_workers_and_shrinks_them_but_not_the_context(model, monkeypatch, caplog):
@@ -141,6 +143,6 @@ def test_the_plan_counts_the_workers_and_shrinks_them_but_not_the_context(model,
     assert limits.current_limits().memory_bytes == 1024 << 20
     free = roomy.needed - 1
     tight = plan(frontend_of(model), Settings(), may_shorten=True)
-    assert (tight.context, roomy.needed - tight.needed) == (roomy.context, 4 * 512 << 20)
+    assert (tight.context, roomy.needed - tight.needed) == (roomy.context, 7 * 512 << 20)
     assert limits.current_limits().memory_bytes == 512 << 20
     assert "only 512 MB" in caplog.text

@@ -65,7 +65,7 @@ class Encoder:
             is_open = job in self._open or any(each.key == layout.key for each in others)
             if loaders and videos <= VIDEOS_AT_ONCE and not is_open and self.cache.get(layout) is None:
                 assert self._graphs.tower is not None
-                self._open[job] = Encoding(layout, loaders[0], self._graphs.tower.tiles_at_once, self._notify)
+                self._open[job] = Encoding(job, loaders[0], self._graphs.tower.tiles_at_once, self._notify)
 
     def start_pass(self, job: PromptJob) -> None:
         feed, job.has_pixels = self._open[job].next_feed(), False
@@ -80,6 +80,6 @@ class Encoder:
     def drop(self, job: PromptJob) -> None:
         """Gives up the job's medium. A pass that has begun runs to its end, and its result is ignored."""
         if encoding := self._open.pop(job, None):
-            encoding.cancelled = True
+            encoding.dropped = True
         if running := self._passes.pop(job, None):
             running.cancel()

@@ -7,9 +7,10 @@ from itertools import islice
 
 import numpy as np
 
-from foveal.cancellation import cancelled_when
+from foveal.cancellation import Cancelled, cancelled_when, check_cancelled
+from foveal.engine.prompt_job import PromptJob
 from foveal.notices import collected_warnings
-from foveal.prompt.inputs import Feed, Layout
+from foveal.prompt.inputs import Feed
 from foveal.runtime.devices.backend import Array
 
 
@@ -17,13 +18,13 @@ class Encoding:
     """Its `loader` thread decodes the pixels for one run of the vision encoder ahead of time."""
 
     def __init__(
-        self, layout: Layout, loader: Executor, batch: int, on_loaded: Callable[[object], object]
+        self, job: PromptJob, loader: Executor, batch: int, on_loaded: Callable[[object], object]
     ) -> None:
-        self.layout, self.loader = layout, loader
+        self.layout, self.loader = job.next_layout, loader
         self.warnings: list[str] = []
-        self.cancelled = False
+        self.dropped = False
         self.passes_done = 0
-        self._batch, self._on_loaded = batch, on_loaded
+        self._job, self._batch, self._on_loaded = job, batch, on_loaded
         self._feeds: Iterator[Feed] | None = None
         self._pixel_keys: list[Hashable] = []  # of each pass so far; equal ones have the same features
         self._parts: dict[Hashable, Array] = {}
@@ -63,14 +64,21 @@ class Encoding:
         loading.add_done_callback(self._on_loaded)
         return loading
 
+    def _is_unwanted(self) -> bool:
+        """This looks at the job too, since after Ctrl-C there may be no further step to drop it."""
+        return self.dropped or self._job.cancelled
+
     def _load(self, first: int) -> list[tuple[Hashable, Feed]]:
-        if self.cancelled:
+        """The pixels of the passes from `first` on, or none if they are no longer wanted."""
+        try:
+            with cancelled_when(self._is_unwanted), collected_warnings() as warnings:
+                check_cancelled()
+                self._feeds = self._feeds or self.layout.feeds()
+                # The last load reads on to the end, where a decoder frees its file and reports any damage.
+                is_last = first + self._batch >= self.layout.passes
+                feeds = list(islice(self._feeds, None if is_last else self._batch))
+        except Cancelled:
             return []
-        with cancelled_when(lambda: self.cancelled), collected_warnings() as warnings:
-            self._feeds = self._feeds or self.layout.feeds()
-            # The last load reads on to the end, where a decoder frees its file and reports any damage.
-            is_last = first + self._batch >= self.layout.passes
-            feeds = list(islice(self._feeds, None if is_last else self._batch))
         self.warnings += warnings
         assert len(feeds) == min(self._batch, self.layout.passes - first), "the layout miscounted its passes"
         if self.layout.skips_repeats:
