@@ -13,8 +13,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no process is left with one at the end."""
-    items.sort(key=lambda item: item.path.stem not in ("test_package", "test_ray", "test_real_weights"))
+    """The folders with the longest files start first, so that no process is left with one at the end."""
+    slow = ("end_to_end", "compiler", "families", "verify", "runtime")
+    items.sort(key=lambda item: (*slow, item.path.parent.name).index(item.path.parent.name))
 
 
 def pytest_collection_finish():
@@ -38,7 +39,9 @@ def one_core(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def foveal_home(tmp_path_factory):
-    os.environ["FOVEAL_HOME"] = str(tmp_path_factory.mktemp("home"))
+    """The processes of one test run share it, so each real model is compiled once."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["FOVEAL_HOME"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "home")
 
 
 @pytest.fixture(scope="session")

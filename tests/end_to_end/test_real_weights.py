@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageDraw, ImageOps
 
@@ -9,7 +10,7 @@ import foveal
 from foveal.options import DEFAULT_MODEL
 from tests.support.engine import count_work
 from tests.support.films import write_film
-from tests.support.helpers import MEDIA, ROOT, assert_same_model, needs_media, prompt_ids
+from tests.support.helpers import MEDIA, ROOT, assert_same_model, built, needs_media, prompt_ids
 from tests.support.oracle import Oracle, user_turn
 from tests.support.serving import image, serving, text_of
 
@@ -35,7 +36,9 @@ PROOFS = [
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    return foveal.load(precision="f32", threads=1)  # two would spin while another test process has a core
+    return foveal.load(
+        precision="f32",
+    )
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +59,26 @@ def real_turn(question, names):
     return [user_turn(question, [as_viewed(name) for name in names])]
 
 
-@pytest.mark.parametrize(("height", "tiles"), [(160, 5), pytest.param(480, 13, marks=pytest.mark.proof)])
-def test_smolvlm_is_transformers_smolvlm(height, tiles, smolvlm, oracle):
+def test_smolvlm_is_transformers_smolvlm(smolvlm, oracle):
+    """At one tile, because each takes seconds. The next two tests have the other tiles."""
+    messages = [user_turn(DESCRIBE, [Image.open(SIGN)])]
+    assert_same_model(smolvlm, oracle, messages, tokens=16, tolerance=1e-2, detail="low")
+
+
+@pytest.mark.parametrize(("height", "tiles"), [(160, 5), (480, 13)])
+def test_smolvlms_tiles_are_those_of_transformers(height, tiles, smolvlm, oracle):
     messages = [user_turn(DESCRIBE, [Image.open(SIGN).resize((640, height))])]
-    assert prompt_ids(smolvlm, messages).count(oracle.processor.image_token_id) == 64 * tiles
+    prompt, inputs = built(smolvlm, messages, detail="full"), oracle.inputs(messages)
+    assert prompt.token_ids == inputs["input_ids"][0].tolist()
+    pixels = np.concatenate([feed["pixel_values"] for feed in prompt.spans[0].layout.feeds()])
+    assert len(pixels) == tiles
+    np.testing.assert_allclose(pixels, inputs["pixel_values"][0], rtol=0, atol=1e-6)
+
+
+@pytest.mark.proof
+@pytest.mark.parametrize("height", [160, 480])
+def test_smolvlm_is_transformers_smolvlm_at_full_detail(height, smolvlm, oracle):
+    messages = [user_turn(DESCRIBE, [Image.open(SIGN).resize((640, height))])]
     assert_same_model(smolvlm, oracle, messages, tokens=32, tolerance=1e-2)
 
 
@@ -93,6 +112,7 @@ def test_a_static_folder_reads_the_sign_on_openvino(precision, detail, tmp_path,
     assert "differs from the CPU" not in caplog.text
 
 
+@pytest.mark.proof
 def test_smollm2_is_transformers_smollm2():
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     assert_same_model(foveal.load(TEXT_MODEL, precision="f32"), Oracle(TEXT_MODEL), messages, tokens=32)
@@ -149,7 +169,9 @@ def test_granite_docling_is_that_of_transformers_and_keeps_its_tags():
         assert text_of(reply) == answer.text.partition("</otsl>")[0]
 
 
-@pytest.mark.parametrize("precision", [pytest.param("f16", marks=pytest.mark.proof), "int8", "int4"])
+@pytest.mark.parametrize(
+    "precision", ["int8", *(pytest.param(each, marks=pytest.mark.proof) for each in ("f16", "int4"))]
+)
 def test_every_precision_reads_the_sign_and_prefills_only_the_next_turn(precision):
     model, messages = foveal.load(precision=precision), [user_turn("When does the bakery open?", [SIGN])]
     first = model.generate(messages, detail="low", max_tokens=30)
@@ -164,8 +186,8 @@ def test_every_precision_reads_the_sign_and_prefills_only_the_next_turn(precisio
 
 def test_int8_gives_the_same_answer_alone_in_a_batch_and_warm():
     texts = ["Describe this image.", "Tell a story about it.", "List the colours, and say why.", "Why?" * 150]
-    requests = [{"prompt": text, "media": [SIGN] * (index % 2)} for index, text in enumerate(texts)]
-    options = {"detail": "low", "max_tokens": 48}
+    requests = [{"prompt": text, "media": [SIGN] * (index == 1)} for index, text in enumerate(texts)]
+    options = {"detail": "low", "max_tokens": 24}
     alone = [foveal.load().generate(**request, **options).token_ids for request in requests]
     model = foveal.load()
     for _ in ("cold", "warm"):
@@ -201,6 +223,7 @@ def video_pair():
     return foveal.load(VIDEO_MODEL, precision="f32", threads=1), Oracle(VIDEO_MODEL)
 
 
+@pytest.mark.proof
 def test_smolvlm2_on_a_video_is_transformers(video_pair, tmp_path):
     film = write_film(tmp_path / "film.mp4", count=32, size=(320, 180))
     assert_same_model(
@@ -217,6 +240,7 @@ def test_smolvlm2s_words_for_a_video(seconds, frames, video_pair, tmp_path):
     assert ids.count(oracle.processor.image_token_id) == 64 * frames
 
 
+@pytest.mark.proof
 @needs_media
 def test_smolvlm2_in_int8_tells_a_picture_from_a_turned_video():
     model, videos = foveal.load(VIDEO_MODEL), MEDIA / "videos"

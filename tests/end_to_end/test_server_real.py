@@ -53,12 +53,14 @@ def test_the_manuals_example(served, capsys, monkeypatch):
     assert "bakery" in capsys.readouterr().out.lower()
 
 
+@pytest.mark.proof
 def test_high_detail_is_every_tile(served):
     strip = SIGN.resize((640, 160))
     low, high = (served.chat(image(strip, detail=each), "Read.", max_tokens=1) for each in ("low", "high"))
     assert (high.usage.prompt_tokens - low.usage.prompt_tokens) // 64 == 4
 
 
+@pytest.mark.proof
 def test_a_video_a_pdf_and_embeddings(served, tmp_path):
     film = served.chat(video(write_film(tmp_path / "a.mp4", count=20)), "What is this?")
     assert film.usage.prompt_tokens > 2 * 64 and text_of(film)
