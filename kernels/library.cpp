@@ -5,6 +5,7 @@
 #include "cached_attention.h"
 #include "coded_scores.h"
 #include "exact_scores.h"
+#include "gated_delta_net.h"
 #include "paged_attention.h"
 #include "row_product.h"
 #include "table_product.h"
@@ -46,7 +47,8 @@ EXPORT void* RegisterCustomOps(void* options, const OrtApiBase* base) {
   [[maybe_unused]] static void* const* table = ort::api = base->table_for(ort::VERSION);
   return ort::status_of([&] {
     // It outlives every session.
-    static void* domain = domain_of<RowProduct, BlockProduct, TableProduct, Attention, PagedAttention, CachedAttention>();
+    static void* domain =
+        domain_of<RowProduct, BlockProduct, TableProduct, Attention, PagedAttention, CachedAttention, GatedDeltaNet>();
     ort::check(ort::call(ort::AddCustomOpDomain, options, domain));
   });
 }

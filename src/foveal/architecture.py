@@ -126,6 +126,12 @@ class DecoderConfig:
         return self.multipliers.attention or math.pow(self.head_size, -0.5)
 
     @property
+    def head_sizes(self) -> tuple[int, ...]:
+        """The size of each kind of head, in attention and in any recurrent layers."""
+        recurrent = (self.delta_net.key_size, self.delta_net.value_size) if self.delta_net else ()
+        return self.head_size, *recurrent
+
+    @property
     def has_experts(self) -> bool:
         return self.experts is not None
 

@@ -12,7 +12,7 @@ from tests.support.qwen_checkpoints import QWEN_CONTROLS, QWEN_TEMPLATE, write_s
 DENSE, MIXTURE = "qwen3_5", "qwen3_5_moe"
 ROPE = {
     "rope_type": "default",
-    "rope_theta": 300.0,
+    "rope_theta": 10.0,
     "mrope_section": [3, 3, 2],
     "partial_rotary_factor": 0.25,
 }
@@ -41,6 +41,8 @@ TOWER = {
     "out_hidden_size": 64,
     "num_position_embeddings": 25,
 }
+# With these, the one attention layer counts as much as the others, and rounding is not magnified by each.
+_SCALES = {"embed_tokens": 6, "o_proj": 2, "linear_attn.out_proj": 0.5, "down_proj": 0.5}
 _TEXT_TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{{ '<|im_start|>assistant\\n' }}"
@@ -77,10 +79,15 @@ def qwen3_5_checkpoint(folder, kind=DENSE, text=None, tied=False):
 
 def _randomised(model):
     for name, parameter in randomise(model).named_parameters():
+        values = parameter.data
         if name.endswith("A_log"):  # at its usual start most heads forget at once, which hides a lost state
-            parameter.data -= 3
+            values -= 3
+        elif name.endswith(("q_norm.weight", "k_norm.weight")):
+            # Attention is sharp and depends mostly on the channels that rotate, so that positions count.
+            values.normal_(-0.3, 0.3)[:16] += 1.3
         elif name.endswith("norm.weight") and "visual" not in name and "linear_attn" not in name:
-            parameter.data -= 1  # these norms store their gain less one
+            values -= 1  # these norms store their gain less one
+        values *= next((scale for part, scale in _SCALES.items() if part in name), 1)
     return model
 
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -44,6 +45,9 @@ def describe(loading: LoadSettings, media: Sequence[str], framing: Viewing, *, m
         _of_folder(loading) if is_folder(user_path(loading.model)) else _of_checkpoint(loading)
     )
     decoder = DecoderShape.model_validate(facts["decoder"])
+    del facts["decoder"]["layer_specs"]  # a count of each kind is easier to read
+    mixers = Counter(each.mixer for each in decoder.layer_specs)
+    facts["mixers"] = dict(mixers) or {"attention": decoder.layers}
     inputs = None if facts["text_only"] else inputs
     vision = (
         VisionInputs(inputs, decoder.feature_width, facts["source"], facts.get("fingerprint"))
@@ -101,7 +105,8 @@ def _of_checkpoint(loading: LoadSettings) -> tuple[Facts, Inputs | None, dict[st
     family, recipe = family_of(checkpoint), recipe_for(loading)
     blueprint, tensors = recipe.applied_to(family.read(checkpoint)), AssumedTensors()
     precision, files = recipe.precision, sketch_graphs(blueprint, tensors, recipe)
-    tunable = precision in ("int8", "int4") and blueprint.decoder.head_size % TUNED_HEAD_STEP == 0
+    heads_fit = all(size % TUNED_HEAD_STEP == 0 for size in blueprint.decoder.head_sizes)
+    tunable = precision in ("int8", "int4") and heads_fit
     facts = {
         "kind": "checkpoint",
         "source": checkpoint.name,

@@ -16,6 +16,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from foveal.graph.packing import finish_packing, index_input, is_state_output, shared_input
 from foveal.graph.patterns import CONTRIB, Op, anything, attributes_of, constant_of, made_by
+from foveal.graph.recurrent_fusion import RecurrentLayer, recurrent_layers
 from foveal.graph.shortcuts import Shortcut
 from foveal.manifest import TUNED_HEAD_STEP, mask_value
 
@@ -88,7 +89,8 @@ class _Before(IntEnum):
 def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
     """Rewrite `model` in place. False if the kernels cannot run it, and then it is unchanged."""
     graph = model.graph
-    if not _can_hold_whole_cache(graph):
+    recurrent = recurrent_layers(graph)
+    if recurrent is None or not _can_hold_whole_cache(graph, recurrent):
         return False
     has_state = any(map(is_state_output, graph.outputs))
     graph.opset_imports[DOMAIN] = 1
@@ -98,6 +100,7 @@ def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
         if each.kind in _PRODUCTS:
             inputs, attributes = [*inputs, None, None, None], {**attributes, "before": _Before.NOTHING.value}
         _replace(_maker(each.result), each.kind, inputs, attributes)
+    _replace_recurrent_layers(graph)
     for rewrite in _REWRITES:
         RemoveUnusedNodesPass()(model)
         for node in list(graph):
@@ -109,12 +112,13 @@ def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
     return True
 
 
-def _can_hold_whole_cache(graph: ir.Graph) -> bool:
+def _can_hold_whole_cache(graph: ir.Graph, recurrent: Sequence[RecurrentLayer]) -> bool:
     """The runtime gives every layer of a fused graph the kernels' KV cache, which no stock operator can read.
 
     So if one layer's attention must stay stock, the whole graph does.
     """
-    written = [value.producer() for value in graph.outputs if is_state_output(value)]
+    states = {value for layer in recurrent for value in layer.presents}
+    written = [each.producer() for each in graph.outputs if is_state_output(each) and each not in states]
     return all(
         node is not None
         and _DECODER_ATTENTION.matches(node)
@@ -122,6 +126,20 @@ def _can_hold_whole_cache(graph: ir.Graph) -> bool:
         and not any(cache.uses() for cache in node.outputs[1:])
         for node in (*written, *(node for node in graph if node.op_type == "GroupQueryAttention"))
     )
+
+
+def _replace_recurrent_layers(graph: ir.Graph) -> None:
+    """A sequence's states for all the layers lie end to end in one row, which the kernel writes in place."""
+    offset, layers = 0, recurrent_layers(graph)  # found again, as the fused products gave them new inputs
+    assert layers is not None
+    for layer in layers:
+        states = shared_input(graph, "recurrent_states", ir.DataType.FLOAT, ["slots", "state_values"])
+        indices = [index_input(graph, name) for name in ("token_offsets", "state_slots")]
+        for present in layer.presents:
+            graph.outputs.remove(present)
+        attributes = layer.attributes | {"state_offset": offset}
+        _replace(layer.last, "GatedDeltaNet", [*layer.inputs, states, *indices], attributes)
+        offset += layer.state_values
 
 
 def _part_skip_norm(node: ir.Node) -> None:

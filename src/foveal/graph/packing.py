@@ -10,6 +10,7 @@ from foveal.manifest import state_names
 _INDEX_INPUTS = {
     "token_offsets": ["sequences_and_one"],
     "past_lengths": ["sequences"],
+    "state_slots": ["sequences"],
     "page_table": ["sequences", "longest_in_pages"],
 }
 _OF_PADDED_BATCH = ("new_lengths", "last_indices", "longest")
