@@ -109,6 +109,16 @@ def one_argument(schema):
     return {"type": "object", "properties": {"x": schema}, "required": ["x"], "additionalProperties": False}
 
 
+def test_a_forced_string_of_any_length_ends_only_at_its_tag(taught, monkeypatch):
+    model, tokenizer, _ = taught()
+    arguments = {"x": "\nif a </b>:\n    </function> </param\n"}
+    dictate(monkeypatch, tokenizer, as_the_template_writes(tokenizer, arguments))
+    answer = model.generate(
+        "Hi", tools=[tool(one_argument({"type": "string"}))], tool_choice="plan", thinking=False
+    )
+    assert json.loads(answer.tool_calls[0]["function"]["arguments"]) == arguments
+
+
 @pytest.mark.parametrize(
     ("parameters", "start"),
     [

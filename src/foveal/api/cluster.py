@@ -220,7 +220,7 @@ def _check_reachable(address: str) -> None:
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """For a cluster on this machine alone, which no other machine should reach or hear from."""
+    """Keep a cluster that is started in this block on this machine, where no other can reach it."""
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with patch.dict(os.environ, settings), ExitStack() as patches:
         with extra("ray", "--ray"):

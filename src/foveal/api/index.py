@@ -112,7 +112,7 @@ class Index:
         return self._searcher.search(record, embedder.run(embedder.query_prompt(query)).vectors, k)
 
     def html(self, query: str, hits: Sequence[Hit], answer: str | None = None) -> str:
-        """One file that shows each page, under a heat map of what matched."""
+        """Return an HTML document that shows each page, under a heat map of what matched."""
         record = self._record()
         embedder, cards = embedder_for(self._model(record), record), []
         typed = typed_vectors(embedder, query)

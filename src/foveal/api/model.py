@@ -36,7 +36,10 @@ class Model:
     def generate(
         self, prompt: str | Messages, media: Sequence[Medium] = (), **options: Unpack[Options]
     ) -> Answer:
-        """Answer a prompt, or OpenAI-style messages. `media` go first in the last user turn."""
+        """Answer a prompt, or OpenAI-style messages. `media` go first in the last user turn.
+
+        With `n` above 1, this returns the first answer, and the others are its `alternatives`.
+        """
         with self.stream(prompt, media, **options) as stream:
             return stream.answer
 

@@ -38,7 +38,7 @@ def exit_soon(code: int) -> None:
 
 
 def exit_now(code: int) -> NoReturn:
-    """Without unwinding. Worker processes would outlive this one, so they are ended first."""
+    """Exit without unwinding. Worker processes would outlive this one, so they are ended first."""
     try:
         if psutil := sys.modules.get("psutil"):  # a model imports it before it starts any worker
             for child in psutil.Process().children(recursive=True):

@@ -28,7 +28,7 @@ def print_entries(*, as_json: bool) -> None:
 
 
 def remove_entries(names: Sequence[str], precision: Precision | None) -> None:
-    """With no names, every one. Nothing goes unless each name is found."""
+    """Delete these compiled models, or all if none is named. If a name is unknown, nothing is deleted."""
     held = list(entries())
     chosen = [] if names else held
     for name in names:

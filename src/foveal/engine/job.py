@@ -11,7 +11,7 @@ from foveal.prompt.inputs import Prompt
 
 
 class Job(PromptJob):
-    """Its lists only grow, so another thread can read them while the engine runs."""
+    """Chooses and decodes tokens. Its lists only grow, so another thread can read them at any time."""
 
     def __init__(
         self,

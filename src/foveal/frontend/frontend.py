@@ -54,7 +54,7 @@ class Frontend:
         return text_request(self.prompts, text, settings.with_defaults(self.manifest.sampling))
 
     def jobs(self, request: Request, started: float, choose: Choose | None = None) -> list[Generation]:
-        """A job for each of the request's `n` answers, ready for the engine, which reads their prompt once.
+        """A job for each of the request's `n` answers, ready to be submitted to the engine.
 
         The time to the first token counts from `started`. `choose` replaces the sampler.
         """

@@ -43,7 +43,10 @@ def _literal(text: str) -> str:
 
 
 def _json_call(name: str, schema: Schema) -> str:
-    """In JSON's own lexemes. The lexer never goes back, so a longer one would rule other objects out."""
+    """A call as a JSON object.
+
+    It is spelt in JSON's own lexemes. The lexer never goes back, so a longer one would rule others out.
+    """
     start = ("{", '"name"', ": ", json.dumps(name), ", ", '"arguments"', ": ")
     return f'{" ".join(map(json.dumps, start))} {json_rule(schema)} "}}"'
 

@@ -32,7 +32,7 @@ class PromptBuilder:
     context: int
     rope_steps: Sequence[int] = ()
     compresses: bool = False
-    bucketed: bool = False  # the context is that of the largest bucket, and the model's own is longer
+    bucketed: bool = False  # the largest bucket limits the context, and the model's own is longer
 
     @property
     def seen_inputs(self) -> Inputs | None:
@@ -68,8 +68,8 @@ class PromptBuilder:
         spans = [Span(each, rows[end - each.tokens : end]) for each, end in zip(layouts, ends, strict=True)]
         if self.compresses and len(spans) > 1:
             raise RequestError(
-                f"HiCo compresses one picture or video, and this prompt has {len(spans)}. "
-                "Send one, or use the model without HiCo."
+                f"A model that drops visual tokens takes one picture or video, and this prompt has "
+                f"{len(spans)}. Send one, or use the model without that compression."
             )
         return self._prompt(ids, spans)
 
@@ -147,7 +147,7 @@ class PromptBuilder:
         return prompt.token_ids if self.vision is None or self.vision.inputs.penalises_prompt else ()
 
     def boxes(self, prompt: Prompt, answer: Sequence[int]) -> tuple[Box, ...]:
-        """No format says which picture a box is in. As the authors do, this takes the last."""
+        """The boxes that an answer names. No format says which image they are in, so this takes the last."""
         pictures = [
             (at, span.layout) for at, span in enumerate(prompt.spans) if span.layout.outline.kind == "image"
         ]

@@ -30,7 +30,7 @@ class Capacity:
         self.uploads.add(upload)
 
     def make_room(self, size: int, upload: "Upload | None" = None) -> None:
-        """For `size` more bytes of this upload, or of a request that was admitted."""
+        """Make room for `size` more bytes of this upload, or of a request that was admitted."""
         room = self._most_bytes - size - sum(each.size for each in self.admitted)
         if room < (len(upload.body) if upload else 0):
             raise _busy("The queue is full of large requests.")

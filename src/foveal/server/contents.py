@@ -33,7 +33,7 @@ _MOST_FRAMES = 1024
 
 
 class Contents:
-    """For one request."""
+    """Reads the messages of one request, and counts their parts and media against the limits."""
 
     def __init__(self, settings: Settings, held: Held) -> None:
         self._settings, self._sources, self._count = settings, Sources(settings, held), 0

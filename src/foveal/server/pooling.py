@@ -89,7 +89,7 @@ async def _scores(
     documents: list[protocol.Content],
     held: Held,
 ) -> tuple[list[float], list[VectorJob]]:
-    """One query for all documents, or one for each. A document of several pages scores as its best."""
+    """Score the documents against one query, or one each. A document scores as its best page."""
     if not documents or len(queries) not in (1, len(documents)):
         raise Refusal("Give one or more documents, and one query or one for each of them.", param="documents")
     jobs = await _embed(service, request, [*queries, *documents], held)

@@ -42,7 +42,7 @@ class Strict(BaseModel):
 
 
 class Loose(Strict):
-    """For what clients copy from answers, with fields of their own."""
+    """Ignores unknown fields, since clients add their own to what they copy from an answer."""
 
     model_config = ConfigDict(extra="ignore")
 

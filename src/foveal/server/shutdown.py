@@ -13,7 +13,7 @@ _STOPPED = Refusal("The server stopped before it had finished this request. Send
 
 
 def ending_politely(app: ASGIApp) -> ASGIApp:
-    """For uvicorn, which cancels such requests, and logs a traceback for each that lets this through."""
+    """Answer the requests that uvicorn cancels at shutdown. It would log a traceback for each."""
 
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         started = streaming = False

@@ -19,7 +19,7 @@ _PORTS = {"http": 80, "https": 443}
 
 
 class Sources:
-    """For one request. What it reads from files and hosts is limited as its body is."""
+    """Reads the media URLs of one request. Together they may give as many bytes as its body may have."""
 
     def __init__(self, settings: Settings, held: Held) -> None:
         self._settings, self._held, self._left = settings, held, settings.max_body_bytes

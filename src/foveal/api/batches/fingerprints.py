@@ -25,7 +25,7 @@ _NOT_THE_MODEL = {"source", "base", "revision", "format", "edition", "placement"
 
 
 class Fingerprinter:
-    """For the requests of one batch, which the compiled model with this manifest answers."""
+    """Computes the fingerprints of one batch's requests, for the compiled model with this manifest."""
 
     def __init__(self, manifest: Manifest, loading: LoadSettings, settings: RequestSettings) -> None:
         # Quantised weights may round differently on each machine, so the checkpoint's weights stand for them.

@@ -70,7 +70,7 @@ def copied(value: Any) -> Any:
 
 
 def read_lines(source: Path) -> list[Line]:
-    """A bad line comes with its fault. A file in another format is refused as a whole."""
+    """Read a batch. A bad line is returned with its fault, but a file in another format is refused."""
     try:
         # A line with bytes that are not UTF-8 is refused on its own, when its text is checked.
         text = source.read_text(encoding="utf-8-sig", errors="surrogateescape")

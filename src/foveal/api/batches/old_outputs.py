@@ -35,7 +35,7 @@ _MODEL_FILES = (MANIFEST, "*.safetensors", "*.bin")  # where the model is a dire
 
 
 class OldRecord:
-    """It has a hash of each line with the model's name and the options, but not of any file's content.
+    """The record has a hash of each line with the model's name and the options, but none of any file.
 
     The options were hashed as they were typed, so it takes them as `options` beside the parsed `settings`.
     """
