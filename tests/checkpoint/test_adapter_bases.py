@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import foveal
+from foveal.api.settings import LoadSettings
 from foveal.verify import report
 from tests.support.checkpoints import copy, edit_json, edit_tensors, text_checkpoint
 from tests.support.remote_checkpoints import write_adapter
@@ -96,8 +97,7 @@ def test_a_base_is_only_for_an_adapter(llama, folder, sound, tmp_path):
 
 def test_verify_gives_the_base_to_the_reference_too(adapter, llama, tmp_path):
     def verify(model, reference=None, base=None):
-        choices = dict.fromkeys(["threads", "revision", "token", "hico"]) | {"offline": True}
-        loading = choices | {"model": str(model), "precision": "f32", "base": base}
+        loading = LoadSettings(model=str(model), precision="f32", base=base, offline=True)
         return report.verify(loading, reference and str(reference)).first_difference
 
     folder = foveal.export(adapter, tmp_path / "out", precision="f32", base=llama)

@@ -1,10 +1,9 @@
 """`foveal verify` as a function that returns the report."""
 
+from foveal.api.settings import LoadSettings
 from foveal.verify import report
 
 
 def verify(model, reference=None, precision=None):
-    choices = dict.fromkeys(["device", "threads", "revision", "token"]) | {"offline": True}
-    return report.verify(
-        choices | {"model": str(model), "hico": None, "precision": precision}, reference and str(reference)
-    )
+    loading = LoadSettings(model=str(model), precision=precision, offline=True)
+    return report.verify(loading, reference and str(reference))
