@@ -129,8 +129,9 @@ def test_a_handler_has_ended_before_its_jobs_are_cancelled():
 # The engine makes a first token, and then never comes back from a step.
 STUCK = """
 import threading
-from foveal.engine.engine import Engine
-Engine._decode = lambda *_: threading.Event().wait()
+from foveal.engine.job import Job
+advance = Job.advance
+Job.advance = lambda job, logits: threading.Event().wait() if job.token_ids else advance(job, logits)
 import foveal.__main__
 """
 
