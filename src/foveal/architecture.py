@@ -21,7 +21,7 @@ class Rope:
     frequencies: tuple[float, ...]
     axes: tuple[int, ...]
     magnitude: float = 1.0
-    # Each length to the frequencies that a longer prompt takes instead, for its answer too (dynamic NTK).
+    # Dynamic NTK: a prompt longer than a key uses that key's frequencies, and so does its answer.
     longer: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
     logn: int | None = None  # past this many tokens, query n is scaled by the logarithm of n to this base
 
@@ -38,10 +38,10 @@ class Rope:
 @dataclass(frozen=True, kw_only=True)
 class Experts:
     count: int
-    chosen: int  # by each token
-    width: int  # inside one expert
+    chosen: int  # the number of experts that each token runs
+    width: int  # the hidden width of one expert
     layers: frozenset[int]  # the other layers have one plain MLP
-    shared_width: int = 0  # inside a further expert that every token runs; 0 if there is none
+    shared_width: int = 0  # the hidden width of an extra expert that every token runs, or 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,19 +80,19 @@ class DeltaNet:
 
 @dataclass(frozen=True, kw_only=True)
 class Multipliers:
-    embedding: float = 1.0  # of every input, visual ones too
-    attention: float | None = None  # of the scores, in place of one over the root of the head size
-    residual: float = 1.0  # of what each sublayer adds
+    embedding: float = 1.0  # scales every input, including visual ones
+    attention: float | None = None  # scales the scores, in place of 1 / sqrt(head size)
+    residual: float = 1.0  # scales what each sublayer adds
     logits: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Drop:
-    """A place in the decoder past which only some of a prompt's visual tokens go on (HiCo)."""
+    """A point in the decoder after which only some of a prompt's visual tokens continue."""
 
-    layer: int  # the first that sees fewer
-    share: float  # that is kept, of the medium's original count
-    by_attention: bool  # those that the prompt's last token attends to most, or else evenly spaced ones
+    layer: int  # the first layer that gets fewer tokens
+    share: float  # the fraction of the original visual tokens that is kept
+    by_attention: bool  # keep those that the prompt's last token attends to most, not evenly spaced ones
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,18 +108,18 @@ class DecoderConfig:
     activation: Activation
     norm_eps: float
     rope: Rope
-    tied_head: bool | None  # None: tied unless a head is stored
+    tied_head: bool | None  # None means that it is tied unless the checkpoint stores a head
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
-    head_norms: bool = False  # on each head's query and key, before the rotation
+    head_norms: bool = False  # RMS norms on each head's query and key, before the rotation
     gain_offset: float = 0.0  # added to the stored gain of the layers', the heads' and the final norm
     attention_gate: bool = False  # each head's query is followed by a gate on that head's output
     delta_net: DeltaNet | None = None
-    post_norms: bool | None = False  # on each sublayer's output; None: if they are stored
+    post_norms: bool | None = False  # norms on each sublayer's output; None follows the stored tensors
     multipliers: Multipliers = Multipliers()
     experts: Experts | None = None
-    additions: int = 0  # further visual features, of which number k is added after layer k (DeepStack)
+    additions: int = 0  # DeepStack's extra visual features; number k is added after layer k
 
     @property
     def attention_scale(self) -> float:
@@ -170,10 +170,10 @@ class DecoderNames:
 
 @dataclass(frozen=True)
 class Naming:
-    """How a family's checkpoints spell their tensors."""
+    """How a family's checkpoints name their tensors."""
 
-    prefixes: Mapping[str, str] = field(default_factory=dict)  # each to the family's own; the longest wins
-    skipped: tuple[str, ...] = ()  # parts of the names of tensors that are left out on purpose
+    prefixes: Mapping[str, str] = field(default_factory=dict)  # stored prefix to ours; the longest wins
+    skipped: tuple[str, ...] = ()  # a tensor whose name contains one of these is ignored
 
     def own(self, name: str) -> str:
         known = [*self.prefixes, *self.prefixes.values()]

@@ -125,7 +125,7 @@ def _of_checkpoint(loading: LoadSettings) -> tuple[Facts, Inputs | None, dict[st
 
 
 def _of_medium(path: str, vision: VisionInputs | None, viewing: Viewing, context: int) -> Facts:
-    """The grid of a document is its first page's."""
+    """The facts about one media file. For a document, the grid is that of its first page."""
     layouts = [required(vision).lay_out(each, viewing) for each in read_shown(path, viewing)]
     tokens = sum(each.tokens for each in layouts)
     if tokens > context:  # the count is still the answer that the user came for

@@ -25,13 +25,13 @@ def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
         f"{name}-{origin_of(checkpoint.root)}-{variant}{recipe.layout}{recipe.precision}-{recipe.target}-"
     )
     folder = home() / MODELS / f"{series}{EDITION}-{checkpoint.identity()}"
-    if _fault(folder) is None:
+    if _why_unusable(folder) is None:
         return folder
 
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
 
     with compiling(series, checkpoint.name):
-        if (fault := _fault(folder)) is None:  # another process compiled it meanwhile
+        if (fault := _why_unusable(folder)) is None:  # another process compiled it meanwhile
             return folder
         if is_directory(folder):
             log.warning("%s %s will be compiled again.", fault, checkpoint.name)
@@ -42,7 +42,7 @@ def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
     return folder
 
 
-def _fault(folder: Path) -> str | None:
+def _why_unusable(folder: Path) -> str | None:
     """Why the folder cannot be used, if it cannot."""
     try:
         manifest = read_manifest(folder)

@@ -1,4 +1,4 @@
-"""A model's graphs: sketched with no weights, or written with them."""
+"""Builds a model's graphs, either without weights to learn their sizes, or with them to write a folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ class Written:
 
 
 def sketch_graphs(blueprint: Blueprint, tensors: Tensors, recipe: Recipe) -> dict[str, int]:
-    """Each data file's size."""
+    """The size of each weights file. Nothing is read or written."""
     built = _built(blueprint, tensors, Path(), recipe)
     return {data_file(Path(name)).name: graphs[0].data_bytes for name, graphs in built.items()}
 
@@ -33,7 +33,7 @@ def write_graphs(blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: R
         bar("Compiling", sum(graphs[0].data_bytes for graphs in built)) as progress,
         writing_all([each for graphs in built for each in graphs[0].pending], progress.update),
     ):
-        fingerprint = tensors.fingerprint()  # hashed meanwhile
+        fingerprint = tensors.fingerprint()  # hashed while the threads write
     every = [graph for graphs in built for graph in graphs]
     for graph in every:
         graph.save()
@@ -41,7 +41,7 @@ def write_graphs(blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: R
 
 
 def _built(blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe) -> dict[str, list[Graph]]:
-    """Accounts for every tensor, and reads none. So one that is missing or misshapen is found at once."""
+    """Accounts for every tensor without reading any, so a missing or misshapen one is found at once."""
     if blueprint.text_only and blueprint.vision:
         blueprint.vision.build(Graph(folder / manifest.VISION, tensors, recipe.precision, "cpu"))
         tensors.skip_taken()
@@ -53,7 +53,7 @@ def _built(blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe)
 
 
 def _of_part(part: Part, blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe) -> list[Graph]:
-    """They share one file of weights."""
+    """The graphs of one part of the model, which share one file of weights."""
     graphs = [
         Graph(folder / name, tensors, recipe.precision, part.form, weights_of=part.file, **options)
         for name, options in variants(part, blueprint, recipe).items()

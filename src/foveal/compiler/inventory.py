@@ -19,7 +19,7 @@ _OUR_NAMES = {MODELS: r".*-[0-9a-f]{8}-.+-\d+-[0-9a-f]{16}", DEVICES: r"[a-z]+-[
 
 @dataclass(frozen=True)
 class Entry:
-    """One whose manifest cannot be read goes by its directory's name."""
+    """A compiled model. If its manifest cannot be read, it is listed under its directory's name."""
 
     path: Path
     model: str
@@ -36,14 +36,14 @@ class Entry:
 
 
 def named(held: Sequence[Entry], name: str) -> list[Entry]:
-    """Those of the directory, which may be gone by now, or else all of that name."""
+    """The entries compiled from the directory `name`, which need not exist, or else those called `name`."""
     place = Path(os.path.realpath(user_path(name)))
     own = [each for each in held if place == each.path.resolve() or f"-{origin_of(place)}-" in each.path.name]
     return own if own and name else [each for each in held if name in (each.model, each.path.name)]
 
 
 def origin_of(root: Path) -> str:
-    """Tells a checkpoint's directory, or a hub commit, from others of the same name."""
+    """A short hash that distinguishes a checkpoint's directory or hub commit from others of its name."""
     return hashlib.sha256(os.fsencode(root)).hexdigest()[:8]
 
 

@@ -53,17 +53,17 @@ class Recipe:
 
     @property
     def forms(self) -> list[Form]:
-        """Of each stage, and then of the tower."""
+        """The graph form of each decoder stage, and then that of the vision encoder."""
         devices = self.placement.devices
         return ["static" if self.buckets else "cuda" if each == "cuda" else "cpu" for each in devices]
 
     @property
     def plain(self) -> bool:
-        """One stage, with the tower beside it, on the target's own device."""
+        """Whether the whole model is on the target's default device, in one stage."""
         return self.placement.devices == usual(self.target).devices
 
     def general(self) -> "Recipe":
-        """The same graphs, tied to no particular unit or accelerator."""
+        """The recipe for the same graphs, without naming a particular GPU or accelerator."""
         *stages, tower = (Place("cuda" if form == "cuda" else "cpu") for form in self.forms)
         return replace(self, placement=Placement(tuple(stages), tower))
 

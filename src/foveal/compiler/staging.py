@@ -19,36 +19,36 @@ _DRAFT, _LOCK = "draft", "lock"
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """An empty directory that becomes `folder` if the block ends well. Of two at once, the later stays."""
+    """An empty directory that becomes `folder` if the block succeeds. Of two exports, the later wins."""
     with writing(folder):
         folder = folder.resolve()
         if folder == Path.cwd() or folder.is_mount():
             raise FovealError(f"{folder} is in use, so it cannot be replaced. Choose a name inside it.")
         _check_replaceable(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with _workshop(folder.parent) as workshop:
-            (draft := workshop / _DRAFT).mkdir()
+        with _scratch_directory(folder.parent) as scratch:
+            (draft := scratch / _DRAFT).mkdir()
             yield draft
             _flush(draft)
             _move_into_place(draft, folder)
 
 
 def discard(folder: Path) -> None:
-    """It leaves its place at once, so a kill leaves no half of it there."""
-    with writing(folder), _workshop(folder.parent) as workshop, suppress(FileNotFoundError):
-        folder.rename(workshop / _DRAFT)
+    """Delete a folder. It is renamed first, so a killed process never leaves part of it in place."""
+    with writing(folder), _scratch_directory(folder.parent) as scratch, suppress(FileNotFoundError):
+        folder.rename(scratch / _DRAFT)
 
 
 @contextmanager
-def _workshop(parent: Path) -> Iterator[Path]:
+def _scratch_directory(parent: Path) -> Iterator[Path]:
     _remove_abandoned(parent)
-    workshop = parent / (_PREFIX + secrets.token_hex(6))
-    workshop.mkdir()
+    scratch = parent / (_PREFIX + secrets.token_hex(6))
+    scratch.mkdir()
     try:
-        with FileLock(workshop / _LOCK):
-            yield workshop
+        with FileLock(scratch / _LOCK):
+            yield scratch
     finally:
-        shutil.rmtree(workshop, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -14,7 +14,7 @@ Settings = dict[str, Any]
 
 
 def variants(part: Part, blueprint: Blueprint, recipe: Recipe) -> dict[str, Settings]:
-    """Each one's file, and its options for `Graph`."""
+    """The file name of each variant, and its options for `Graph`."""
     if recipe.buckets is None:
         overflows = part.file == manifest.VISION and part.form == "cuda"
         return {part.file: {}} | ({manifest.WIDE_VISION: {"wide": True}} if overflows else {})

@@ -30,23 +30,24 @@ class Vision:
     inputs: Inputs
     tower: TowerConfig
     build: "Callable[[Graph], None]"
-    # For fixed shapes. Either each length that the pixels' first axis has, with the visual tokens it gives,
+    # For fixed shapes, state one of these two. `sizes` maps each possible length of the pixels' first axis
+    # to its visual tokens. If that axis counts any number of patches, `joined` of them make one token.
     sizes: Mapping[int, int] = field(default_factory=dict)
-    joined: int = 1  # or, if that axis counts any number of patches, how many of them make a token.
+    joined: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReferenceForm:
-    """What `verify` must tell transformers of a checkpoint that it cannot read as it is."""
+    """How `verify` loads a checkpoint that transformers cannot read unchanged."""
 
     config: Mapping[str, Any] | None = None  # in place of config.json
-    renames: Mapping[str, str] = field(default_factory=dict)  # of tensors, by regular expression
+    renames: Mapping[str, str] = field(default_factory=dict)  # regular expressions for tensor names
     own_parts: bool = False  # the template takes media only in the form that `Inputs.part` gives
 
 
 @dataclass(frozen=True)
 class TextForm:
-    """What a checkpoint leaves to its model's code, in place of the usual files."""
+    """The text settings that a model defines in its code, and not in the checkpoint's files."""
 
     template: str | None = None
     stops: tuple[str, ...] = ()  # tokens that end an answer, besides those of the generation config
@@ -58,11 +59,11 @@ class TextForm:
 class RetrieverForm:
     """How colpali-engine trained its retrievers on a family."""
 
-    projection: str  # the layer's name
-    page: str  # the prompt
+    projection: str  # the name of the projection layer
+    page: str  # the prompt for a page
     pad: str  # the token that is repeated after a query
     query_end: str = ""
-    in_transformers: bool = False  # its own class for retrievers takes this backbone too
+    in_transformers: bool = False  # whether transformers' retriever class supports this backbone
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Blueprint:
     names: DecoderNames
     vision: Vision | None = None
     naming: Naming = field(default_factory=Naming)
-    reference: ReferenceForm | None = field(default_factory=ReferenceForm)  # None: transformers lacks it
+    reference: ReferenceForm | None = field(default_factory=ReferenceForm)  # None if transformers has none
     text: TextForm = TextForm()
     prefill: PrefillStrategy | None = None  # the one in use
     optional_prefill: PrefillStrategy | None = None  # the one that a user can turn on
@@ -83,7 +84,7 @@ class Blueprint:
     retrieval: RetrievalPrompts | None = None
 
     def in_stages(self, count: int) -> "Blueprint":
-        """With the layers shared out evenly. The last stage also has the head, so it gets the fewest."""
+        """Divide the layers evenly. The last stage also has the head, so it gets the fewest."""
         layers = self.decoder.layers
         if count > layers:
             raise ModelError(f"This decoder has {layers} layers, too few for {count} stages. Lower --stages.")
@@ -103,7 +104,7 @@ class Blueprint:
         return shape.model_copy(update=own | (self.prefill.declaration() if self.prefill else {}))
 
     def manifest_fields(self) -> dict[str, Any]:
-        """What the manifest holds of this."""
+        """The fields of the manifest that describe this model."""
         vision, tower = self.vision, None if self.text_only or not self.vision else self.vision.tower
         return {
             "decoder": self.shape.model_dump(mode="json"),
@@ -130,8 +131,9 @@ class Family:
     model_types: tuple[str, ...]  # values of model_type in config.json
     read: "Callable[[Checkpoint], Blueprint]"
     inputs: type[Inputs] | None = None
-    # For a target, the first edition whose tower is right there.
-    mended: Mapping[Target, int] = field(default_factory=dict)
-    genai: "Callable[[Any], GenaiVision] | None" = None  # from its inputs; None if no processor there fits
+    # For a target, the first compiler edition whose vision encoder is correct. Older folders get a warning.
+    correct_from_edition: Mapping[Target, int] = field(default_factory=dict)
+    # Describes its image inputs to onnxruntime-genai. None if no processor of that runtime fits.
+    genai: "Callable[[Any], GenaiVision] | None" = None
     genai_text_type: str = "qwen2"
     retriever: RetrieverForm | None = None

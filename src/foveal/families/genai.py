@@ -12,7 +12,7 @@ from foveal.prompt.inputs import Colours
 if TYPE_CHECKING:
     from foveal.graph.builder import Graph, Value
 
-# Its processors write these three, whatever the model.
+# onnxruntime-genai's processors write these three tokens for every model.
 START, PAD, END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 
 Step = tuple[str, Mapping[str, Any]]  # a transform of its image processor, and the attributes
@@ -30,11 +30,11 @@ class GenaiVision:
     type: str
     settings: Mapping[str, Any]  # of model.vision in genai_config.json
     steps: Sequence[Step]
-    # Declares its inputs, and returns those of the vision graph. The pixels have a row for each pass.
+    # Declares the outer graph's inputs and returns the vision graph's. The pixels have a row for each pass.
     feeds: "Callable[[Graph], dict[str, Value]]"
     visual_tokens: Sequence[str]  # each stands for a row of features
-    named_tokens: Mapping[str, str] = field(default_factory=dict)  # by the key that takes the id
-    added_tokens: Sequence[str] = ()  # that the checkpoint's tokenizer may lack
+    named_tokens: Mapping[str, str] = field(default_factory=dict)  # tokens, by their key in genai_config.json
+    added_tokens: Sequence[str] = ()  # tokens to add, if the checkpoint's tokenizer lacks them
 
 
 def pixel_steps(colours: Colours, **size: int) -> list[Step]:

@@ -32,4 +32,4 @@ class PrefillStrategy(ABC):
 
     @abstractmethod
     def graphs(self, config: DecoderConfig, names: DecoderNames) -> Iterator[ExtraGraph]:
-        """Those that it needs besides the decoder's own."""
+        """The graphs that the strategy needs besides the decoder's own."""

@@ -21,13 +21,13 @@ class TimedInputs(CappedInputs):
     tokens_per_second: PositiveFloat
 
     def box_space(self, outline: Outline) -> Size | None:
-        """The pixels of the picture as it was resized."""
+        """Boxes are in the pixels of the resized picture."""
         return outline.grid[2] * self.patch, outline.grid[1] * self.patch
 
     def time_blocks(self, outline: Outline) -> Sequence[Sequence[int]]:
         if outline.kind == "image":
             return [[0]]
-        # By the rate that sampling really gave. In float32 and truncated last, as in the reference.
+        # This uses the actual sampled rate. As in the reference, it is in float32 and is truncated last.
         seconds = np.float32(self.frames * outline.duration / len(outline.times))
         step = np.float32(self.tokens_per_second) * seconds
         return [(np.arange(outline.grid[0], dtype=np.float32) * step).astype(np.int64).tolist()]

@@ -37,7 +37,7 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
 def genai(inputs: CappedInputs) -> "GenaiVision":
     from foveal.families.qwen_tower.genai import vision  # needed only to compile
 
-    return vision(inputs, "qwen2_5_vl", tokens_per_second=1)  # it refuses the type qwen2_vl
+    return vision(inputs, "qwen2_5_vl", tokens_per_second=1)  # that runtime refuses the type qwen2_vl
 
 
 FAMILY = Family("qwen2_vl", ("qwen2_vl",), read, CappedInputs, genai=genai, retriever=COLQWEN)

@@ -81,7 +81,7 @@ FAMILY = Family(
     ("qwen3_vl", "qwen3_vl_moe"),
     read,
     StampedInputs,
-    mended={"cuda": 3},
+    correct_from_edition={"cuda": 3},
     genai=genai,
     genai_text_type="qwen3",
 )

@@ -47,7 +47,7 @@ FAMILIES: dict[str, Family] = {
 
 
 def family_of(checkpoint: "Checkpoint") -> Family:
-    """For a retriever, that of its backbone."""
+    """The family that reads a checkpoint. For a retriever, it is the family of its backbone."""
     config = checkpoint.json("config.json")
     if config.get("model_type") == retrievers.WRAPPER:
         return _wrapped_family(checkpoint, config.get(retrievers.BACKBONE_CONFIG))
@@ -79,7 +79,7 @@ def inputs_of(folder: Path, manifest: Manifest) -> Inputs | None:
         raise ModelError(
             f"{folder} holds a {manifest.family} model, which this Foveal lacks. Upgrade Foveal."
         )
-    if manifest.edition < family.mended.get(manifest.target, 0):
+    if manifest.edition < family.correct_from_edition.get(manifest.target, 0):
         log.warning(
             "%s comes from an earlier Foveal, and sees media wrongly on %s. Export it again.",
             folder,

@@ -37,7 +37,7 @@ class _ProcessorSettings(BaseModel):
 
 
 def with_retrievers(family: Family) -> Family:
-    """One whose `read` also knows colpali-engine's layout, which is the backbone's with two more tensors."""
+    """The family, extended to read colpali-engine's layout: the backbone with two more tensors."""
     if (form := family.retriever) is None:
         return family
 
@@ -57,7 +57,7 @@ def with_retrievers(family: Family) -> Family:
 
 
 def wrapped(family: Family, form: RetrieverForm) -> Callable[["Checkpoint"], Blueprint]:
-    """How to read transformers' layout."""
+    """A `read` function for transformers' layout, which nests the backbone in a wrapper model."""
 
     def read(checkpoint: "Checkpoint") -> Blueprint:
         from foveal.checkpoint.text import read_special_tokens  # needed only to compile

@@ -1,4 +1,4 @@
-"""Rotary settings, in every layout that transformers has saved, to frequencies."""
+"""Reads rotary settings in every layout that transformers has saved, and computes their frequencies."""
 
 import math
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ def gather_rope_settings(config: Mapping[str, Any], default_theta: float, contex
 
 
 def plain_frequencies(theta: float, channels: int) -> Frequencies:
-    # In float32, as the reference computes them: at far positions the last bit shows.
+    # These are float32, as in the reference, because the last bit matters at large positions.
     exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
     return np.float32(1) / np.asarray(theta ** exponents.astype(np.float64), np.float32)
 

@@ -49,12 +49,12 @@ def decoder(
         else:
             mixed = attention()(stream, index)
         states.append(stream.total())  # the layer's input, which its norm has just added up
-        stream.add(_finished(g, mixed, f"{name}.post_norm1", config))
+        stream.add(_sublayer_output(g, mixed, f"{name}.post_norm1", config))
         if config.experts and index in config.experts.layers:
             x = mixture(g, stream, index, config, names, config.experts)
         else:
             x = gated_mlp(g, stream, index, config, names)
-        stream.add(_finished(g, x, f"{name}.post_norm2", config))
+        stream.add(_sublayer_output(g, x, f"{name}.post_norm2", config))
         if index < config.additions:
             stream.add(g.input(f"addition.{index}", g.dtype, shape))
     ending = head(g, stream, config, names)
@@ -72,7 +72,7 @@ def logits_head(g: Graph, stream: Residual, config: DecoderConfig, names: Decode
 
 
 def vectors_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNames, width: int) -> Value:
-    """Every token, projected. The host brings each to length 1, in f32 whatever the device."""
+    """A retriever's vector for every token. The host normalises them, in f32 on any device."""
     normed = stream.rms_norm(f"{names.body}.{names.norm}")
     projected = linear(g, normed, names.head, config.width, width, bias=True, role=Role.EXACT)
     g.output("vectors", projected, g.dtype, ["batch", "tokens", width])
@@ -80,12 +80,12 @@ def vectors_head(g: Graph, stream: Residual, config: DecoderConfig, names: Decod
 
 
 def no_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNames) -> None:
-    """The stream as it is, for a graph of later layers to take."""
+    """Output the residual stream, which the next stage takes as its input."""
     g.output("hidden_states", stream.total(), g.dtype, ["batch", "tokens", config.width])
 
 
 def _output_states(g: Graph, states: Sequence[Value], width: int) -> None:
-    """Side by side, for the tokens in `state_rows`, which is most often empty. A static graph gives all."""
+    """The layers' hidden states side by side, for the tokens in `state_rows`. A static graph gives all."""
     if not g.static:
         rows = g.input("state_rows", np.int64, ["state_rows"])
         states = [g.op("Gather", each, rows, axis=1) for each in states]
@@ -93,7 +93,7 @@ def _output_states(g: Graph, states: Sequence[Value], width: int) -> None:
     g.output("states", g.cast(g.op("Concat", *states, axis=2), np.float32), np.float32, shape)
 
 
-def _finished(g: Graph, x: Value, post_norm: str, config: DecoderConfig) -> Value:
+def _sublayer_output(g: Graph, x: Value, post_norm: str, config: DecoderConfig) -> Value:
     """A sublayer's output, as it is added to the stream."""
     if config.post_norms or (config.post_norms is None and f"{post_norm}.weight" in g.tensors):
         x = rms_norm(g, x, post_norm, config.width, config.norm_eps)

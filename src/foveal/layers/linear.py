@@ -46,7 +46,7 @@ def stacked_linear(
 
 
 def stacked(g: Graph, outputs: dict[str, int], inputs: int, *, bias: bool) -> tuple[Weight, Weight | None]:
-    """The weight and the bias of such a product."""
+    """The weights of several layers stacked as one, and likewise their biases."""
 
     def take(kind: str, *columns: int) -> Weight:
         return stack([g.tensors.take(f"{name}.{kind}", rows, *columns) for name, rows in outputs.items()])

@@ -7,7 +7,7 @@ from foveal.graph.builder import FUSED, Graph, Value
 
 
 class Residual:
-    """Holds back each addition, so that it can fuse with the norm that follows."""
+    """Delays each addition, so that it can be fused with the norm that follows."""
 
     def __init__(self, g: Graph, x: Value, width: int, eps: float, gain_offset: float = 0.0) -> None:
         self._g = g

@@ -20,7 +20,7 @@ class Angles:
 
 
 def angles(g: Graph, name: str, rows: Shape, rope: Rope) -> Angles:
-    """From a new input of positions, [axes, *rows]."""
+    """Declare an input of positions, [axes, *rows], and compute the rotary angles from it."""
     if g.static:
         return _from_host(g, rows, rope)
     positions = g.input(name, np.int64, [rope.axis_count, *rows])

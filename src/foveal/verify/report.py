@@ -41,7 +41,9 @@ def verify(loading: LoadSettings, reference: str | None) -> Report:
     exported = is_folder(user_path(loading.model))
     if loading.precision == "f32" and not exported:
         checkpoint = located(loading)
-        _lack(family_of(checkpoint).read(checkpoint), "f32")  # before a long download and compiling
+        _why_no_reference(
+            family_of(checkpoint).read(checkpoint), "f32"
+        )  # before a long download and compiling
     placing = loading.model_dump(include={"device", "tower_device", "stages", "threads"})
     folder = user_path(loading.model) if exported else prepared(loading)
     manifest = read_manifest(folder)
@@ -134,8 +136,8 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
             f"{checkpoint.name} has {vocabulary:,} tokens in its vocabulary, and the folder has "
             f"{manifest.decoder.vocabulary:,}. Check --reference."
         )
-    lack = _lack(blueprint, manifest.precision)
-    if blueprint.reference and lack is None:
+    reason = _why_no_reference(blueprint, manifest.precision)
+    if blueprint.reference and reason is None:
         from foveal.verify.transformers_retriever import TransformersRetriever
         from foveal.verify.transformers_trace import Transformers
 
@@ -145,19 +147,22 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
             else Transformers(checkpoint, blueprint.reference, blueprint.vision)
         )
         return transformers.name, transformers.trace
-    log.warning("%s, so this checks only what %s changes.", lack, manifest.precision)
+    log.warning("%s, so this checks only what %s changes.", reason, manifest.precision)
     exact = compiled(checkpoint, Recipe.exact(manifest))
     return "Foveal in f32", partial(FovealTrace, load(exact))
 
 
-def _lack(blueprint: Blueprint, precision: Precision) -> str | None:
-    """Why transformers cannot be the reference, if it cannot. For f32 that is an error."""
+def _why_no_reference(blueprint: Blueprint, precision: Precision) -> str | None:
+    """Why transformers cannot be the reference, or None if it can. In f32 a reason is an error."""
     if blueprint.reference is None:
-        lack, cure = "transformers does not contain this model", "Verify another precision"
+        reason, advice = "transformers does not contain this model", "Verify another precision"
     elif missing := [name for name in _EXTRA if find_spec(name) is None]:
-        lack, cure = f"This environment lacks {', '.join(missing)} of the extra foveal[verify]", "Install it"
+        reason, advice = (
+            f"This environment lacks {', '.join(missing)} of the extra foveal[verify]",
+            "Install it",
+        )
     else:
         return None
     if precision == "f32":
-        raise FovealError(f"{lack}, and an f32 model has nothing else to be compared with. {cure}.")
-    return lack
+        raise FovealError(f"{reason}, and an f32 model has nothing else to be compared with. {advice}.")
+    return reason

@@ -35,7 +35,7 @@ _THRESHOLDS: dict[Precision, tuple[float, ...]] = {  # vision features, logits, 
 class Stage:
     name: str
     measure: str
-    value: float  # of the worst case
+    value: float  # the value in the worst case
     threshold: float
     case: str | None
 
@@ -51,7 +51,7 @@ def stage(name: str, precision: Precision, values: Mapping[Any, float]) -> Stage
 
 
 def compare(pairs: dict[str, tuple[FovealTrace, Trace]], precision: Precision) -> Iterator[Stage]:
-    """Each stage is computed only when it is asked for, and takes it that those before it passed."""
+    """Each stage is computed only when it is requested, and assumes that those before it passed."""
     yield stage("prompt ids", precision, {name: _differing(a.ids, b.ids) for name, (a, b) in pairs.items()})
     seeing = {name: pair for name, pair in pairs.items() if len(pair[0].rows)}
     if seeing:
@@ -84,7 +84,7 @@ def compare(pairs: dict[str, tuple[FovealTrace, Trace]], precision: Precision) -
 
 
 def _or_failed(compute: Callable[[], Array]) -> Array:
-    """Numbers that overflow are a difference to report, where for any other request they are an error."""
+    """An overflow is reported as a difference here, although it is an error in any other request."""
     try:
         return compute()
     except NotFiniteError:

@@ -25,7 +25,7 @@ class Trace(Protocol):
         """Every value that the tower takes, flat and in order."""
 
     def outputs(self, pixels: Array, rows: Array) -> "Outputs":
-        """From these pixels in place of its own, so that two resizers' rounding plays no part."""
+        """Run on these pixels instead of its own, so that the resizers' rounding plays no part."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class FovealTrace:
         return _joined([self._model._engine.encode(layout) for layout in self.layouts])
 
     def logits(self, tokens: Sequence[int]) -> Array:
-        """Before each of `tokens`, when the answer is made to be those. A retriever gives its vectors."""
+        """The logits before each of `tokens`, which are forced as the answer, or a retriever's vectors."""
         if self.retrieves:
             return self._model._embedder.run(self._prompt).vectors
         return np.array(self._model._forced(self._case.question, self._case.media, {"fps": FPS}, tokens))

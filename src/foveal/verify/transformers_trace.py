@@ -140,7 +140,7 @@ class TransformersTrace:
             inputs[self._key] = torch.from_numpy(pixels).reshape(inputs[self._key].shape)
 
         def record(decoder: Any, arguments: Any, named: dict[str, Any]) -> None:
-            """What the decoder is given is the same for every family, where the towers' outputs are not."""
+            """The decoder's inputs have the same form in every family, unlike the encoders' outputs."""
             if self._key and not features:
                 features.extend(
                     [named["inputs_embeds"][0, rows], *(named.get("deepstack_visual_embeds") or ())]

@@ -21,7 +21,7 @@ from foveal.manifest import GENAI_CONFIG, GENAI_PROCESSOR, GENAI_TOKENIZER
 from foveal.progress import log
 from foveal.prompt.tokenizer import required_id
 
-_MAX_LENGTH = 4096  # by default. It takes the KV memory for all of them at the start.
+_MAX_LENGTH = 4096  # the default; onnxruntime-genai allocates the KV cache for this length at the start
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Genai:
     ) -> None:
         """`folder` already holds the graphs for the CPU."""
         for name, build in self._builders(folder, tokenizer).items():
-            build(graph := Graph(folder / _own(name), AssumedTensors(), "f32", "cpu"))
+            build(graph := Graph(folder / _genai_file(name), AssumedTensors(), "f32", "cpu"))
             graph.save()
         settings = {
             GENAI_CONFIG: {"model": self._model(tokenizer, stops), "search": self._search(sampling)},
@@ -121,34 +121,34 @@ class Genai:
             "eos_token_id": stops,
             "pad_token_id": stops[0],
             "decoder": {
-                "filename": _own(manifest.DECODER),
+                "filename": _genai_file(manifest.DECODER),
                 "session_options": {"provider_options": []},
                 "hidden_size": shape.feature_width,  # DeepStack's features ride beside each embedding
                 "head_size": shape.head_size,
                 "num_attention_heads": shape.heads,
                 "num_key_value_heads": shape.kv_heads,
                 "num_hidden_layers": shape.layers,
-                "inputs": _same(first, "attention_mask", "position_ids")
+                "inputs": _roles(first, "attention_mask", "position_ids")
                 | {f"past_{role}_names": past for role, (past, _) in states.items()},
-                "outputs": _same("logits")
+                "outputs": _roles("logits")
                 | {f"present_{role}_names": present for role, (_, present) in states.items()},
             },
         }
         if self.vision is None:
             return model
         return model | {
-            # With three axes it masks a pad anywhere in a prompt, so this is an id that no text gives.
+            # With three position axes it masks padding anywhere in a prompt, so no text may have this id.
             **({"pad_token_id": shape.vocabulary} if self.blueprint.decoder.rope.axis_count > 1 else {}),
             **{key: required_id(tokenizer, token) for key, token in self.vision.named_tokens.items()},
             "embedding": {
-                "filename": _own(manifest.EMBEDDING),
-                "inputs": _same("input_ids", "image_features"),
-                "outputs": _same("inputs_embeds"),
+                "filename": _genai_file(manifest.EMBEDDING),
+                "inputs": _roles("input_ids", "image_features"),
+                "outputs": _roles("inputs_embeds"),
             },
             "vision": {
-                "filename": _own(manifest.VISION),
+                "filename": _genai_file(manifest.VISION),
                 "config_filename": GENAI_PROCESSOR,
-                "outputs": _same("image_features"),
+                "outputs": _roles("image_features"),
                 **self.vision.settings,
             },
         }
@@ -166,7 +166,7 @@ class Genai:
         }
 
     def _tokenizer_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """The checkpoint's. A template here would be used in place of the folder's own."""
+        """The checkpoint's settings without its template, which would override the folder's own."""
         settings = {"tokenizer_class": "TokenizersBackend"} | checkpoint.json("tokenizer_config.json")
         settings.pop("chat_template", None)
         if (
@@ -176,10 +176,10 @@ class Genai:
         return settings
 
 
-def _own(graph: str) -> str:
+def _genai_file(graph: str) -> str:
     return f"genai.{graph}"
 
 
-def _same(*names: str) -> dict[str, str]:
-    """It asks for the graph's name of each role."""
+def _roles(*names: str) -> dict[str, str]:
+    """genai_config.json maps each role to a name in the graph, and ours are the roles' own names."""
     return {name: name for name in names}

@@ -29,7 +29,7 @@ def embedding(g: Graph, folder: Path, visual_ids: Sequence[int], width: int, voc
     # A decode step has no features, even if the model has just written a visual token.
     stop = ((sizes(g, features)[0] + sizes(g, ids)[1] - 1).op("Min", 1) * _ALL).reshape(1)
     rows = g.op("Slice", rows, g.constant([0], np.int64), stop)
-    # Fails unless there are as many of each. Its vision graph runs only for a generator's first prompt.
+    # This fails unless each visual token has features. Only a generator's first prompt gets any.
     rows = g.op(
         "Reshape",
         rows,

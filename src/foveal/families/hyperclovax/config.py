@@ -1,4 +1,4 @@
-"""How the checkpoint's settings read. An absent value is the default of its class in transformers."""
+"""Reads the checkpoint's settings. An absent value takes the default of its class in transformers."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -37,7 +37,7 @@ class DecoderSettings(LlamaSettings):
     attention_multiplier: PositiveFloat | None = None
     residual_multiplier: PositiveFloat = 1.0
     logits_scaling: PositiveFloat = 1.0
-    # The authors' default is off and transformers' is on, so None asks the tensors.
+    # The authors' default is off and transformers' is on, so None follows the stored tensors.
     use_post_norm: bool | None = None
 
     def decoder(self) -> DecoderConfig:
@@ -47,7 +47,7 @@ class DecoderSettings(LlamaSettings):
             residual=self.residual_multiplier,
             logits=self.logits_scaling,
         )
-        # The published configs tie the head at one level and not at another, so ask the tensors again.
+        # The published configs tie the head at one level and not at another, so the tensors decide.
         return replace(
             super().decoder(), multipliers=multipliers, post_norms=self.use_post_norm, tied_head=None
         )
@@ -84,7 +84,7 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
 
 
 def _takes_only_urls(checkpoint: "Checkpoint") -> bool:
-    """The first template drops a part of type image in silence."""
+    """The first published template silently drops a part of type image."""
     from foveal.checkpoint.text import read_chat_template, read_special_tokens  # needed only to compile
 
     template = ChatTemplate(read_chat_template(checkpoint) or "", read_special_tokens(checkpoint))

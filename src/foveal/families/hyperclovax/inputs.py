@@ -7,7 +7,7 @@ from foveal.families.qwen_tower.inputs import PatchInputs
 from foveal.media.outline import Kind, Outline
 
 _DURATION = "<|video_duration|>"
-# The template shows a file's name to the model. A fixed one keeps the answer a matter of content alone.
+# The template shows a file's name to the model. With a fixed name, only the content affects the answer.
 _FILE_NAMES = {"image": "a.jpg", "video": "a.mp4"}
 
 

@@ -1,4 +1,4 @@
-"""How the checkpoint's settings read. An absent value is the default of its class in transformers."""
+"""Reads the checkpoint's settings. An absent value takes the default of its class in transformers."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -80,7 +80,7 @@ class VideoProcessorSettings(ColourSettings):
     video_sampling: VideoSampling | None = None
 
     def frames(self) -> FrameSettings:
-        """The published files state both sizes, and transformers takes the pictures' one."""
+        """The published files state both sizes, and transformers uses the one for pictures."""
         sampling = self.video_sampling
         size = self.size or (sampling and sampling.video_size) or ProcessorSettings().size
         rate = {"fps": self.fps, "max_frames": self.num_frames} if sampling is None else sampling.model_dump()

@@ -25,7 +25,7 @@ class FrameSettings(BaseModel):
 
     fps: PositiveFloat = 1
     max_frames: PositiveInt = 64
-    longest_edge: PositiveInt | None = None  # None for these two: as for a picture
+    longest_edge: PositiveInt | None = None  # for this and the next, None uses the picture's value
     colours: Colours | None = None
 
 
@@ -116,7 +116,7 @@ class TiledInputs(Inputs, Colours):
         )
 
     def _grid(self, size: Size) -> Size:
-        """Columns and rows. The long side grows to whole tiles; the short one follows, then does too."""
+        """Columns and rows. The long side is rounded up to whole tiles, and then the scaled short side."""
         width, height = size
         ratio = width / height
         tiles = math.ceil(max(size) / self.tile)
@@ -142,7 +142,7 @@ def _tile_count(outline: Outline) -> int:
 
 
 def _frames(count: int, rate: float, fps: float, most: int) -> list[int]:
-    """Evenly from end to end. A long video loses its first and last second."""
+    """Choose evenly spaced frames. The first and last second of a long video are skipped."""
     duration = count / rate
     first, last = 0, count - 1
     if duration - 2 > most * fps and int(rate) < min(int(count - rate), last):
@@ -153,7 +153,7 @@ def _frames(count: int, rate: float, fps: float, most: int) -> list[int]:
 
 def _video_text(outline: Outline, frame: str) -> str:
     """The wording that SmolVLM2 was trained on."""
-    from num2words import num2words  # it loads every language
+    from num2words import num2words  # imported late, as it loads every language
 
     count, duration = num2words(len(outline.times)), timedelta(seconds=int(outline.duration))
     frames = "".join(

@@ -42,7 +42,7 @@ class TowerSettings(BaseModel, ABC):
     @property
     @abstractmethod
     def widths(self) -> tuple[int, int, int]:
-        """Of the blocks, of their MLPs and of the output."""
+        """The widths of the blocks, of their MLPs and of the output."""
 
     @property
     def window(self) -> int | None:
@@ -55,7 +55,9 @@ class TowerSettings(BaseModel, ABC):
     @model_validator(mode="after")
     def _runnable(self) -> "TowerSettings":
         if self.widths[0] % (4 * self.num_heads):
-            raise ValueError(f"a width of {self.widths[0]} must give each of the heads a multiple of 4")
+            raise ValueError(
+                f"a width of {self.widths[0]} must give each head a size that is a multiple of 4"
+            )
         return self
 
     def blocks(self) -> TowerConfig:
@@ -70,7 +72,7 @@ class TowerSettings(BaseModel, ABC):
         )
 
     def rope(self) -> Rope:
-        """Half of a head's pairs turn with the row, and half with the column."""
+        """Half of a head's pairs rotate with the row, and half with the column."""
         theta = (self.rope_parameters or AxialRope()).rope_theta
         half = plain_frequencies(theta, self.widths[0] // self.num_heads // 2).tolist()
         return Rope(frequencies=(*half, *half), axes=(0,) * len(half) + (1,) * len(half))

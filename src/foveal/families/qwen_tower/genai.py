@@ -36,7 +36,7 @@ def vision(inputs: PatchInputs, kind: str, tokens_per_second: float = 2.0) -> Ge
 def _feeds(g: Graph, inputs: PatchInputs) -> dict[str, Value]:
     merge, values = inputs.merge, 3 * inputs.frames * inputs.patch**2
     pixels = g.input("pixel_values", np.float32, ["all_patches", values])
-    grid = Integers(g, g.input("image_grid_thw", np.int64, [1, 3]))[0]  # with this 1, it sends one at a time
+    grid = Integers(g, g.input("image_grid_thw", np.int64, [1, 3]))[0]  # the fixed 1 asks for single images
     count, down, across = grid[1] * grid[2], grid[1] // merge, grid[2] // merge
     shape = g.op("Concat", grid[0].reshape(1), count.reshape(1), g.constant([values], np.int64), axis=0)
 

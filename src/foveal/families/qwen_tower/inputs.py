@@ -42,16 +42,16 @@ class PatchInputs(Inputs):
 
     placeholders: ClassVar[dict[Kind, str]] = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 
-    patch: PositiveInt  # pixels to a side
-    merge: PositiveInt  # patches to a side of a visual token
-    frames: PositiveInt  # in one patch
-    window: PositiveInt | None  # visual tokens to a side of an attention window
+    patch: PositiveInt  # the side of a patch, in pixels
+    merge: PositiveInt  # the side of a visual token, in patches
+    frames: PositiveInt  # the number of frames in one patch
+    window: PositiveInt | None  # the side of an attention window, in visual tokens
     image: Sizing
     video: VideoSizing
 
     @property
     def unit(self) -> int:
-        """Pixels to a side of a visual token."""
+        """The side of a visual token, in pixels."""
         return self.patch * self.merge
 
     def placeholder(self, kind: Kind) -> str:
@@ -92,7 +92,7 @@ class PatchInputs(Inputs):
         return np.arange(self._tokens(outline)).reshape(outline.grid[1] // self.merge, -1)
 
     def choose_frames(self, count: int, rate: float, fps: float, most: int) -> Sequence[int]:
-        """A whole number of groups, in even steps from the first frame."""
+        """Choose whole groups of frames, evenly spaced from the first frame."""
         wanted = int(min(max(count / rate * fps, self.video.min_frames), most, count))
         wanted = wanted - wanted % self.frames or wanted
         steps = (np.arange(wanted) * (count / wanted)).astype(np.float32)  # as the reference rounds them
@@ -143,7 +143,7 @@ class PatchInputs(Inputs):
         size = (columns * self.patch, rows * self.patch)
 
         def feeds() -> Iterator[Feed]:
-            # Attention never crosses a group, so each is a pass, and one group's frames are all that is held.
+            # Attention never crosses groups, so each group is one pass and only its frames are in memory.
             places = self._places(rows // self.merge, columns // self.merge)
             frames = (colours.normalise(frame.resize(size, colours.resample)) for frame in decode())
             while group := list(islice(frames, self.frames)):

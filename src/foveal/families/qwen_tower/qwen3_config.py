@@ -39,7 +39,7 @@ class VisionSettings(TowerSettings):
     def _consistent(self) -> "VisionSettings":
         taps = self.deepstack_visual_indexes
         if list(taps) != [index for index in range(self.depth) if index in taps]:
-            raise ValueError(f"deepstack_visual_indexes must be rising blocks of the {self.depth}")
+            raise ValueError(f"deepstack_visual_indexes must be increasing and below the depth, {self.depth}")
         if math.isqrt(self.num_position_embeddings) ** 2 != self.num_position_embeddings:
             raise ValueError("num_position_embeddings must be a square")
         return self
@@ -53,7 +53,7 @@ class InterleavedSettings(ThreeAxisSettings):
 
 
 class WholeVideoSettings(VideoSettings):
-    """Its areas are for all of a video's frames together."""
+    """Its pixel limits apply to all of a video's frames together."""
 
     size: Areas | None = Areas(shortest_edge=128 * 32 * 32, longest_edge=768 * 32 * 32)
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)

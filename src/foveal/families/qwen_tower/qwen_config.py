@@ -31,7 +31,7 @@ COLQWEN = RetrieverForm(
 
 
 class ThreeAxisSettings(TextSettings):
-    """A decoder whose rotary pairs are shared out among time, row and column."""
+    """A decoder whose rotary pairs are divided among time, row and column."""
 
     default_sections: ClassVar[tuple[int, int, int]] = (16, 24, 24)
 

@@ -1,4 +1,4 @@
-"""Each pair of a video's frames follows its time in words, and is positioned as a picture is."""
+"""Each pair of video frames is preceded by a timestamp in text, and gets positions as a picture does."""
 
 import math
 from collections.abc import Sequence

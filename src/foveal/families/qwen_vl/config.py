@@ -1,4 +1,4 @@
-"""How the checkpoint's settings read. An absent value is the default in the authors' code."""
+"""Reads the checkpoint's settings. An absent value takes the default in the authors' code."""
 
 import math
 from typing import TYPE_CHECKING, Literal
@@ -60,13 +60,13 @@ class VisualSettings(BaseModel):
 class Settings(BaseModel):
     vocab_size: PositiveInt = 151_936
     hidden_size: PositiveInt = 4096
-    intermediate_size: PositiveInt = 22_016  # of the gate and the layer beside it, together
+    intermediate_size: PositiveInt = 22_016  # the gate and up projections together
     num_hidden_layers: Count = 32
     num_attention_heads: Count = 32
     kv_channels: Count = Field(128, multiple_of=8)
     layer_norm_epsilon: PositiveFloat = 1e-6
     max_position_embeddings: PositiveInt = 8192
-    seq_length: int = Field(gt=1)  # that the model was trained on
+    seq_length: int = Field(gt=1)  # the length that the model was trained on
     rotary_emb_base: PositiveFloat = 10_000
     rotary_pct: float = Field(1, ge=1, le=1)
     use_dynamic_ntk: bool = True

@@ -1,4 +1,4 @@
-"""How the checkpoint's settings read. The tower's sizes are fixed in the authors' code."""
+"""Reads the checkpoint's settings. The tower's sizes are fixed in the authors' code."""
 
 import json
 import re
@@ -62,13 +62,13 @@ class Settings(Qwen2Settings):
     @classmethod
     def _internvideo2(cls, name: str) -> str:
         if "internvideo2" not in name:
-            raise ValueError("of this family's towers Foveal knows internvideo2 alone")
+            raise ValueError("Foveal supports only the internvideo2 vision encoder for this family")
         return name
 
     @field_validator("image_grid_pinpoints", mode="before")
     @classmethod
     def _in_pixels(cls, stated: Any) -> Any:
-        """Text is a range of tiles, such as "(1x1),...,(6x6)", or a list that was written out."""
+        """A string is either a range of tiles, such as "(1x1),...,(6x6)", or a list that was written out."""
         if not isinstance(stated, str):
             return stated
         if not (ends := re.findall(r"\((\d\d?)x(\d\d?)\)", stated)):

@@ -63,7 +63,7 @@ class Compression(BaseModel):
     def _consistent(self) -> "Compression":
         layers, ratios = self.llm_compress_layer_list, self.llm_image_token_ratio_list
         if any(first >= second for first, second in pairwise(layers)):
-            raise ValueError("llm_compress_layer_list must rise")
+            raise ValueError("llm_compress_layer_list must be increasing")
         if len(ratios) <= len(layers) or ratios[0] != 1 or list(ratios) != sorted(ratios, reverse=True):
             raise ValueError(
                 "llm_image_token_ratio_list must be 1, then a falling share for each listed layer"

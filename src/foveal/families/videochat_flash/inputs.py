@@ -15,7 +15,7 @@ from foveal.media.videos import Video, spread
 from foveal.prompt.inputs import Colours, Feed, Framing, Inputs, Layout
 
 SIDE, PATCH, CLIP = 224, 14, 4
-TOKENS_A_SIDE = 8  # of what the merging leaves of a clip or a view
+TOKENS_A_SIDE = 8  # token merging leaves a square of this side for each clip or view
 # The model has no token for a visual row. Any control token can hold its place, as its embedding is replaced.
 PLACEHOLDER = "<|endoftext|>"
 
@@ -134,7 +134,7 @@ def _across_tiles(rows: int, columns: int) -> NDArray[np.int64]:
 
 
 def _frame_count(count: int, rate: float, fps: float | None) -> int:
-    """By the authors' rule, one a second and at least 64. A rate that is asked for has no such floor."""
+    """The authors sample one frame a second and at least 64. A requested rate has no such minimum."""
     if fps is not None:
         return min(max(int(count / rate * fps) // CLIP, 1) * CLIP, count)
     fewest = min(_FEWEST_FRAMES, count - count % _FRAME_STEP)

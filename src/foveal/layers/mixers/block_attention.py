@@ -43,7 +43,7 @@ class BlockAttention:
         g, config = self._g, self._config
         query = g.times(query, config.attention_scale)
         query, key, value = map(self._by_head, (query, key, value))
-        key, value = self._kept(layer, key, value)
+        key, value = self._round_and_output(layer, key, value)
         shape = [config.kv_heads * g.size("blocks"), BLOCK, config.head_size]
         keys, values = (g.input(name, block_type(g.precision), shape) for name, _ in cache_names(layer))
 
@@ -61,7 +61,7 @@ class BlockAttention:
             if len(self._partitions) > 1:
                 shares.append(self._log_sum(scores, weights))
 
-        x = self._mixed(results, shares) if shares else results[0]
+        x = self._join_partitions(results, shares) if shares else results[0]
         x = g.op("Transpose", g.reshape(x, config.kv_heads, self._batch, self._tokens, -1), perm=[1, 2, 0, 3])
         return g.reshape(x, self._batch, self._tokens, -1)
 
@@ -71,8 +71,8 @@ class BlockAttention:
         x = g.op("Transpose", g.reshape(x, self._batch, self._tokens, heads, -1), perm=[2, 0, 1, 3])
         return g.reshape(x, heads, self._batch, -1, self._config.head_size)
 
-    def _kept(self, layer: int, *pair: Value) -> list[Value]:
-        """Rounded as the cache will hold them, so that it does not matter where a prompt is cut."""
+    def _round_and_output(self, layer: int, *pair: Value) -> list[Value]:
+        """Round the new keys and values as the cache will, so it does not matter where a prompt is cut."""
         g, config = self._g, self._config
         rounded = [g.cast(g.cast(each, block_type(g.precision)), g.dtype) for each in pair]
         self._entries += rounded
@@ -91,12 +91,12 @@ class BlockAttention:
         return y
 
     def _log_sum(self, scores: Value, weights: Value) -> Value:
-        """Of the scores' exponentials. The largest weight is the largest exponential over that sum."""
+        """The log-sum-exp of the scores, which is the largest score less the log of the largest weight."""
         g, last = self._g, self._g.constant([3], np.int64)
         return g.op("Sub", g.op("ReduceMax", scores, last), g.op("Log", g.op("ReduceMax", weights, last)))
 
-    def _mixed(self, results: Sequence[Value], log_sums: Sequence[Value]) -> Value:
-        """Each partition counts by its share of the whole sum."""
+    def _join_partitions(self, results: Sequence[Value], log_sums: Sequence[Value]) -> Value:
+        """Join the partitions' results, each weighted by its share of the softmax."""
         g = self._g
         shares = g.split(g.op("Softmax", g.op("Concat", *log_sums, axis=3)), *[1] * len(results))
         total, *others = (g.op("Mul", *pair) for pair in zip(results, shares, strict=True))
