@@ -79,22 +79,23 @@ def test_qwen_from_image_files(kind, qwen, tmp_path):
         assert_answers(reply, *own_answer(model, messages))
 
 
-@pytest.mark.parametrize("kind", QWENS[:3])
+@pytest.mark.parametrize("kind", [*QWENS[:3], DENSE])
 def test_qwen_video_from_tensors(kind, qwen, tmp_path):
+    checkpoint = qwen3_5_checkpoint(tmp_path / kind) if kind == DENSE else qwen(kind)
     film = write_film(tmp_path / "film.mp4", count=30, size=(150, 100))
-    oracle = Oracle(qwen(kind))
+    oracle = Oracle(checkpoint)
     inputs = oracle.inputs([user_turn("What happens?", videos=[film])])
     grid = inputs["video_grid_thw"].numpy()
     tensors = {
         "pixel_values": inputs["pixel_values_videos"].numpy(),
         "image_grid_thw": grid,
         "num_image_tokens": grid.prod(axis=1) // 4,
-        "video_grid_thw": np.array([[1, *grid[0, 1:]]] * grid[0, 0]) if kind == "qwen3_vl" else grid,
+        "video_grid_thw": np.array([[1, *grid[0, 1:]]] * grid[0, 0]) if "qwen3" in kind else grid,
     }
     if kind == "qwen2_5_vl":
         tensors["second_per_grid_ts"] = inputs["second_per_grid_ts"].float().numpy()
     np.savez(path := tmp_path / "video.npz", **tensors)
-    (reply,) = stock(exported(qwen(kind), tmp_path), {"ids": inputs["input_ids"].tolist(), "tensors": path})
+    (reply,) = stock(exported(checkpoint, tmp_path), {"ids": inputs["input_ids"].tolist(), "tensors": path})
     assert grid[0, 0] == 3
     assert_answers(reply, *oracle.continue_from(inputs, 8))
 
@@ -115,16 +116,20 @@ def test_qwen3_5_from_image_files_and_over_two_turns(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [DENSE, "qwen3_5_moe_text"])
-def test_qwen3_5_as_a_text_model_refuses_padding(kind, tmp_path):
+def test_qwen3_5_as_a_text_model_refuses_padding_and_beams(kind, tmp_path):
     checkpoint = qwen3_5_checkpoint(tmp_path / kind, kind)
     folder, oracle = exported(checkpoint, tmp_path, text_only=True), Oracle(checkpoint)
     pad = json.loads((folder / "genai_config.json").read_text())["model"]["pad_token_id"]
     prompts = [[1, 40, 41, 42, 43], [1, 50, 51, 52, 53]]
-    even, uneven = stock(folder, {"ids": prompts}, {"ids": [prompts[0], [1, 50, 51, pad, pad]]})
+    padded, beams = [prompts[0], [1, 50, 51, pad, pad]], {"num_beams": 3, "max_length": 9}
+    even, uneven, searched = stock(
+        folder, {"ids": prompts}, {"ids": padded}, {"ids": prompts[0], "search": beams}
+    )
     for row, ids in enumerate(prompts):
         _, logits, tokens = oracle.continue_from({"input_ids": torch.tensor([ids])}, 8)
         np.testing.assert_allclose(even["logits"][row], logits, rtol=0, atol=1e-3)
         assert even["tokens"][row] == tokens
+    assert "cannot search with beams" in searched["error"]
     assert "need the same length" in uneven["error"]
 
 

@@ -66,10 +66,17 @@ def decoder(g: Graph, folder: Path, config: DecoderConfig, shape: DecoderShape, 
     batch, tokens = sizes(g, first)[0], sizes(g, first)[1]
     lengths = Integers(g, g.op("ReduceSum", mask, g.constant([1], np.int64), keepdims=0))
     new_lengths = lengths.op("Min", tokens)
-    if shape.is_recurrent:  # padding would enter the state, so this look-up fails if there is any
-        no_padding = g.op("Gather", g.constant([0], np.int64), (tokens - new_lengths).value)
-        g.explain(no_padding, "The prompts of a batch need the same length, because this model is recurrent")
-        new_lengths += Integers(g, no_padding)
+    pasts = _state_shapes(shape, "past_sequence_length")
+    feeds |= {past: g.input(past, g.dtype, axes) for (past, _), axes in pasts.items()}
+    if shape.is_recurrent:
+        padding = tokens - new_lengths
+        new_lengths += _require_zero(g, padding, "The prompts of a batch need the same length in this model")
+        # Beam search reorders the KV cache, but not the recurrent state. It shows as several rows over a
+        # cache that grows with each step, where a shared buffer has its full size from the start.
+        keys, _ = manifest.cache_names(shape.cached_layers(range(shape.layers))[0])[0]
+        growth = (sizes(g, mask)[1] - sizes(g, feeds[keys])[2]).op("Max", 0)
+        advice = "This model cannot search with beams, and a batch needs past_present_share_buffer"
+        new_lengths += _require_zero(g, growth * (batch - 1), advice)
     feeds |= {
         "position_ids": _positions(g, config.rope.axis_count, given_axes=not from_ids),
         "new_lengths": g.cast(new_lengths.value, np.int32),
@@ -78,13 +85,18 @@ def decoder(g: Graph, folder: Path, config: DecoderConfig, shape: DecoderShape, 
         "wanted": (batch.range() * tokens + new_lengths - 1).value,
     }
 
-    pasts = _state_shapes(shape, "past_sequence_length")
-    feeds |= {past: g.input(past, g.dtype, axes) for (past, _), axes in pasts.items()}
     outputs = inline(g, folder / manifest.DECODER, feeds)
     logits = g.reshape(outputs["logits"], -1, 1, config.vocabulary)
     g.output("logits", logits, np.float32, ["batch_size", 1, config.vocabulary])
     for (_, present), axes in _state_shapes(shape, "present_sequence_length").items():
         g.output(present, outputs[present], g.dtype, axes)
+
+
+def _require_zero(g: Graph, counts: Integers, advice: str) -> Integers:
+    """Zeros, from a look-up that fails with `advice` in its message if any of the counts is positive."""
+    zeros = g.op("Gather", g.constant([0], np.int64), counts.value)
+    g.explain(zeros, advice)
+    return Integers(g, zeros)
 
 
 def _state_shapes(shape: DecoderShape, length: str) -> dict[tuple[str, str], Shape]:
