@@ -9,7 +9,7 @@ from foveal.engine.interrupts import deferred_interrupt
 from foveal.engine.prompt_job import EncodeJob, PromptJob
 from foveal.engine.steps import Steps
 from foveal.errors import FovealError
-from foveal.prompt.inputs import Layout
+from foveal.prompt.inputs import Layout, Prompt
 from foveal.runtime.devices.backend import Array
 from foveal.runtime.graphs import Graphs
 
@@ -23,7 +23,7 @@ class Engine:
         self, open_graphs: Callable[[], Graphs], *, cache_bytes: int, prompt_lookup: bool | None = None
     ) -> None:
         """By default, prompt lookup is on wherever it is exact."""
-        self._open_graphs, self.cache_bytes, self._prompt_lookup = open_graphs, cache_bytes, prompt_lookup
+        self._open_graphs, self._cache_bytes, self._prompt_lookup = open_graphs, cache_bytes, prompt_lookup
         self._start_with_no_jobs()
         self._load()
         forks.watch(self)
@@ -31,7 +31,7 @@ class Engine:
     def _load(self) -> None:
         self.graphs = graphs = self._open_graphs()
         self._steps = Steps(
-            graphs, self._news, cache_bytes=self.cache_bytes, prompt_lookup=self._prompt_lookup
+            graphs, self._news, cache_bytes=self._cache_bytes, prompt_lookup=self._prompt_lookup
         )
         self.budget, self.max_batch = self._steps.budget, graphs.max_batch
         self.vision_cache = self._steps.encoder.cache
@@ -58,6 +58,10 @@ class Engine:
                 f"This model was loaded on {min(others)} before the process forked, so it cannot run here. "
                 'Start processes with the "spawn" method, and load the model in each.'
             )
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        """Raises if the folder's prefill strategy cannot read it."""
+        self._steps.strategy.check(prompt)
 
     def submit(self, job: PromptJob) -> None:
         self.check_usable()

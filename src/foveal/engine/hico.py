@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from foveal.engine.finite import check_finite
 from foveal.engine.prompt_job import PromptJob
+from foveal.errors import RequestError
 from foveal.manifest import ranking_file
+from foveal.prompt.inputs import Prompt
 from foveal.runtime.devices.backend import Array, Backend, on_host
 from foveal.runtime.graphs import Graphs
 from foveal.runtime.runners.runner import Segment, StepBatch
@@ -34,6 +36,13 @@ class Hico:
                 backend = next(each.backend for each in graphs.stages if drop.layer in each.layers)
                 self._rankings[drop.layer] = backend, backend.open(graphs.folder / ranking_file(drop))
                 backend.free_with(self)
+
+    def check(self, prompt: Prompt) -> None:
+        if self._graphs.shape.drops and len(prompt.spans) > 1:
+            raise RequestError(
+                f"HiCo compresses one picture or video, and this prompt has {len(prompt.spans)}. "
+                "Send one, or load the model with --no-hico."
+            )
 
     def prepare(self, job: PromptJob) -> None:
         """Call this before a job's prompt is read, or read again."""

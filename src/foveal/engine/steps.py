@@ -40,13 +40,13 @@ class Steps:
             cache_bytes=cache_bytes - cache_bytes // _VISION_SHARE,
             guesses=graphs.is_batch_invariant if prompt_lookup is None else prompt_lookup,
         )
-        self._strategy = Hico(graphs)
+        self.strategy = Hico(graphs)
         self.budget = MemoryBudget(graphs)
         self._budgeted: list[PromptJob] | None = None
 
     def add(self, job: PromptJob) -> None:
         self.jobs.append(job)
-        self._strategy.prepare(job)
+        self.strategy.prepare(job)
         self.scheduler.add(job)
         self._budgeted = None
 
@@ -60,7 +60,7 @@ class Steps:
         plan = self.scheduler.plan(self.encoder.busy_with)
         for job in plan.paused:
             self._let_go(job)
-            self._strategy.prepare(job)
+            self.strategy.prepare(job)
         self.encoder.open(plan.awaiting_media)
         if plan.encode:
             with self._ending_on_error(plan.encode):
@@ -70,7 +70,7 @@ class Steps:
             self._run(packed)
         for piece in special:
             with self._ending_on_error(piece.work):
-                logits = self._strategy.step(piece.work, piece.tokens)
+                logits = self.strategy.step(piece.work, piece.tokens)
                 self._advance(piece, logits if logits is not None and piece.reaches_end else ())
         return self._collect_features() or bool(plan.pieces or plan.paused) or len(self.jobs) < unfinished
 
@@ -159,7 +159,7 @@ class Steps:
 
     def _let_go(self, job: PromptJob) -> None:
         self.encoder.drop(job)
-        self._strategy.forget(job)
+        self.strategy.forget(job)
         job.features.clear()
 
     def _end(self, job: PromptJob, outcome: FinishReason | FovealError) -> None:

@@ -60,6 +60,7 @@ class Frontend:
         """
         prompt, settings = request.prompt, request.settings
         self._check_tokens(request)
+        self.engine.check_prompt(prompt)
         longest = min(settings.max_tokens, self.prompts.room_after(prompt))
         max_tokens = self.engine.budget.fit(
             len(prompt.token_ids), longest, [each.layout for each in prompt.spans]

@@ -31,7 +31,6 @@ class PromptBuilder:
     vision: VisionInputs | None  # None for a text-only model
     context: int
     rope_steps: Sequence[int] = ()
-    compresses: bool = False
     bucketed: bool = False  # the largest bucket limits the context, and the model's own is longer
 
     @property
@@ -66,11 +65,6 @@ class PromptBuilder:
         )
         ends = np.cumsum([layout.tokens for layout in layouts])
         spans = [Span(each, rows[end - each.tokens : end]) for each, end in zip(layouts, ends, strict=True)]
-        if self.compresses and len(spans) > 1:
-            raise RequestError(
-                f"A model that drops visual tokens takes one picture or video, and this prompt has "
-                f"{len(spans)}. Send one, or use the model without that compression."
-            )
         return self._prompt(ids, spans)
 
     def raw(self, prompt: str | list[int]) -> Prompt:

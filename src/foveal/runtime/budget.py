@@ -17,6 +17,7 @@ _HOST: MemoryId = ("cpu", 0)
 
 class MemoryBudget:
     def __init__(self, graphs: Graphs) -> None:
+        self.kept_on_host = 0  # bytes of main memory that the engine must leave to others, such as a server
         self._graphs, self._manifest = graphs, graphs.manifest
         backends = [*(stage.backend for stage in graphs.stages), graphs.tower_backend]
         self._held_at_start = {
@@ -52,6 +53,7 @@ class MemoryBudget:
         for backend in self._held_at_start:
             need = self._footprint(backend, self._graphs.chunk, layouts)
             others = need.features + need.tower + need.prefill + cached * self._holds_features(backend)
+            others += self.kept_on_host * (backend.memory_id == _HOST)
             limits[backend.memory_id] = self.bytes_on(backend) - others
         return limits
 

@@ -49,6 +49,8 @@ def plan(frontend: Frontend, settings: Settings, *, may_shorten: bool) -> Plan:
                 "or --max-input-pixels."
             )
         context //= 2
+    # Cached prefixes are not in the plan. The engine drops them before it would take this memory.
+    frontend.engine.budget.kept_on_host = _request_bytes(frontend, settings)
     if not frontend.manifest.sees:
         return bare
     for worker_bytes in _worker_sizes():
@@ -68,12 +70,17 @@ def plan(frontend: Frontend, settings: Settings, *, may_shorten: bool) -> Plan:
 def _planned(frontend: Frontend, settings: Settings, context: int, worker_bytes: int) -> Plan:
     engine, manifest = frontend.engine, frontend.manifest
     framing, slots = Framing(max_pixels=settings.max_pixels), engine.max_batch
-    on_host = _BODY_COPIES * BODIES_HELD * settings.max_body_bytes + worker_bytes
-    on_host += _BYTES_A_PIXEL * settings.max_input_pixels * manifest.sees
+    on_host = _request_bytes(frontend, settings) + worker_bytes
     layouts = largest_request(frontend.prompts.seen_inputs, framing, context, manifest.most_patches)
     patches = _OFF_SQUARE * layouts[0].patches if layouts else math.inf
     needed, free = engine.budget.scarcest(context, layouts, slots, engine.vision_cache.max_bytes, on_host)
     return Plan(context, slots, patches, needed, free)
+
+
+def _request_bytes(frontend: Frontend, settings: Settings) -> int:
+    """The main memory for the bodies of requests, and for their decoded pictures."""
+    pixels = _BYTES_A_PIXEL * settings.max_input_pixels * frontend.manifest.sees
+    return _BODY_COPIES * BODIES_HELD * settings.max_body_bytes + pixels
 
 
 def _worker_sizes() -> Iterator[int]:
