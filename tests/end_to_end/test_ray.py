@@ -62,13 +62,14 @@ def test_two_nodes_give_the_same_index_though_a_worker_is_killed(two_nodes, retr
         from foveal.api.pages import embed_wanted
 
         node = ray.get_runtime_context().get_node_id()
+        first_seen = vars(model).setdefault("first_seen", time.time_ns())  # tells one load from another
         (tmp_path / f"node {node}").touch()
         deadline = time.monotonic() + 60  # or the first to start could do it all
         while len(list(tmp_path.glob("node *"))) < 2 and time.monotonic() < deadline:
             time.sleep(0.05)
         for page, result in zip(wanted, embed_wanted(model, wanted, record), strict=True):
             with (tmp_path / "log").open("a") as log:
-                log.write(json.dumps([node, os.getpid(), model._load_s]) + "\n")
+                log.write(json.dumps([node, os.getpid(), first_seen]) + "\n")
             yield result
             if page.path.endswith("21.png") and not (tmp_path / "killed").exists():
                 (tmp_path / "killed").touch()
