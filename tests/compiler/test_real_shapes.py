@@ -97,16 +97,18 @@ def test_qwen3_vl(size, tmp_path):
 @pytest.mark.parametrize(
     ("size", "state_mib"),
     [
-        ("0.8B", 19.3),
-        ("9B", 50.3),
-        ("27B", 149.6),
-        ("35B-A3B", 62.8),
-        ("122B-A10B", 149.1),
-        ("397B-A17B", 186.3),
+        ("3.5-0.8B", 19.3),
+        ("3.5-9B", 50.3),
+        ("3.5-27B", 149.6),
+        ("3.5-35B-A3B", 62.8),
+        ("3.5-122B-A10B", 149.1),
+        ("3.5-397B-A17B", 186.3),
+        ("3.6-27B-NVFP4", 149.6),
     ],
 )
 def test_qwen3_5(size, state_mib, tmp_path):
-    config = json.loads((PUBLISHED / f"Qwen3.5-{size}" / "config.json").read_text())
+    config = json.loads((PUBLISHED / f"Qwen{size}" / "config.json").read_text())
+    config.pop("quantization_config", None)  # without it, this describes the model that was quantised
     processor = json.loads((PUBLISHED / "Qwen3.5-0.8B" / "preprocessor_config.json").read_text())
     blueprint = assert_accounted_for(tmp_path, hollow(tmp_path, config, processor, transposed_experts=False))
     assert blueprint.shape.recurrent_values * 4 / 2**20 == pytest.approx(state_mib, abs=0.06)

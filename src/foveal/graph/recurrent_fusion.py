@@ -80,7 +80,8 @@ def _pattern(
     def unit_length(x: object) -> Op:
         heads = Op("Reshape", x, np.array([0, 0, key_heads, key_size]))
         gain = np.full(key_size, key_size**-0.5, np.float32)
-        normed = Op("RMSNormalization", heads, gain, epsilon=_LENGTH_EPS / key_size)
+        epsilon = _LENGTH_EPS / key_size  # a saved graph holds it in f32
+        normed = Op("RMSNormalization", heads, gain, epsilon=(epsilon, float(np.float32(epsilon))))
         return Op("Reshape", normed, np.array([0, 0, key_width]))
 
     key_width, value_width = key_heads * key_size, value_heads * value_size
