@@ -10,6 +10,7 @@ import foveal
 from foveal.retrieval.store import Store
 from tests.support.checkpoints import edit_json, noise, vision_checkpoint
 from tests.support.films import write_film
+from tests.support.qwen3_5_checkpoints import qwen3_5_checkpoint
 from tests.support.retriever_checkpoints import engine_layout
 
 STORED = Path(__file__).parent / "stored"
@@ -23,6 +24,9 @@ def results(stored):
         with foveal.load(stored / name) as model:
             found[f"{name} pages"] = model.logits(PROMPT, [pages], detail="low")
             found[f"{name} encoded"] = model.logits(PROMPT, sorted(stored.glob("*.safetensors")))
+    if (stored / "recurrent").is_dir():  # from format 4 on
+        with foveal.load(stored / "recurrent") as model:
+            found["folder with recurrent layers"] = model.logits(PROMPT, [pages], detail="low")
     for name in ("index", "compact"):
         with foveal.Index(stored / name, stored / "retriever") as index:
             found[name] = np.array([(hit.page, hit.score) for hit in index.search(QUERY)])
@@ -35,6 +39,7 @@ def write(stored, scratch):
     shapes = {"context_buckets": 256, "batch_sizes": 1, "prefill_chunk": 32}
     foveal.export(checkpoint, stored / "static", precision="f16", target="static", **shapes)
     foveal.export(engine_layout(checkpoint, scratch / "col"), stored / "retriever", precision="f16")
+    foveal.export(qwen3_5_checkpoint(scratch / "qwen3_5"), stored / "recurrent", precision="int8")
 
     noise(30, 40).save(pages := stored / "pages.tif", append_images=[noise(40, 30, 1), noise(30, 30, 2)])
     with foveal.load(stored / "folder") as model:

@@ -26,7 +26,7 @@ from tests.support.engine import forced_together
 from tests.support.helpers import assert_same_model, cli
 from tests.support.oracle import Oracle, user_turn
 from tests.support.qwen3_5_checkpoints import DENSE, MIXTURE, as_published, qwen3_5_checkpoint
-from tests.support.stand_in_gpu import OnGpu, StandIn
+from tests.support.stand_in_gpu import StandIn
 from tests.support.verification import verify
 
 needs_kernels = pytest.mark.skipif(not kernels.runnable(), reason="this CPU runs no build of the kernels")
@@ -152,7 +152,6 @@ def test_every_precision_in_every_form(kind, precision, form, saved, monkeypatch
         monkeypatch.setenv("FOVEAL_KERNELS", "off")
     if form == "cuda":
         monkeypatch.setitem(devices.BACKENDS, "cuda", StandIn)
-        monkeypatch.setattr(OnGpu, "fill", lambda self, value: self.held.fill(value), raising=False)
         model = foveal.load(foveal.export(saved(kind), tmp_path, target="cuda", precision=precision))
     else:
         model = foveal.load(saved(kind), precision=precision)

@@ -33,7 +33,7 @@ class OnGpu:
     def __getattr__(self, name):
         if name in ("copy", "reshape", "swapaxes"):
             return lambda *given: OnGpu(getattr(self.held, name)(*given))
-        if name in ("all", "dtype", "flags", "nbytes", "shape"):
+        if name in ("all", "dtype", "fill", "flags", "nbytes", "shape"):
             return getattr(self.held, name)
         raise AttributeError(name)
 
