@@ -1,6 +1,7 @@
 """Python, the command line and the server give the same answers to the same options."""
 
 import json
+import pickle
 
 import numpy as np
 import openai
@@ -92,3 +93,20 @@ def test_the_three_fronts_agree(model, folder):
 def test_an_option_that_cannot_be_honoured_is_refused(options, cause, model):
     with pytest.raises(foveal.RequestError, match=cause):
         model.generate("Hi", **options)
+
+
+def test_an_answer_that_the_first_release_pickled_still_loads(model):
+    stored = (
+        b"ccopy_reg\n_reconstructor\np0\n(cfoveal.engine.job\nAnswer\np1\nc__builtin__\nobject\np2\nNtp3\nRp4\n"
+        b"(dp5\nVtext\np6\nVA cat.\np7\nsVtoken_ids\np8\n(lp9\nI5\naI2\nasVprompt_tokens\np10\nI9\n"
+        b"sVfinish_reason\np11\nVstop\np12\nsVtimings\np13\ng0\n(cfoveal.engine.job\nTimings\np14\ng2\nNtp15\n"
+        b"Rp16\n(dp17\nVload_s\np18\nF1.0\nsVfirst_token_s\np19\nF2.0\nsVdecode_tokens_per_s\np20\nF3.0\n"
+        b"sbsVcached_tokens\np21\nI4\nsVboxes\np22\n(g0\n(cfoveal.prompt.boxes\nBox\np23\ng2\nNtp24\nRp25\n"
+        b"(dp26\nVlabel\np27\nVcat\np28\nsVxyxy\np29\n(I1\nI2\nI3\nI4\ntp30\nsVmedium\np31\nI0\nsbtp32\n"
+        b"sVparsed\np33\nNsb."
+    )
+    old = pickle.loads(stored)
+    assert isinstance(old, foveal.Answer)
+    assert (old.message["content"], old.timings.first_token_s, old.boxes[0].label) == ("A cat.", 2.0, "cat")
+    new = model.generate("Hi", max_tokens=2, n=2, logprobs=True)
+    assert pickle.loads(pickle.dumps(new)) == new

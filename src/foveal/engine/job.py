@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from importlib import import_module
 
 from foveal.engine.lookup import Lookup
 from foveal.engine.prompt_job import FinishReason, PromptJob
@@ -70,3 +71,10 @@ class Job(PromptJob):
         if piece:
             self.pieces.append(piece)
         return reason
+
+
+def __getattr__(name: str) -> object:
+    """Answers that were pickled with the first release name their classes in this module."""
+    if name in ("Answer", "Timings"):
+        return getattr(import_module("foveal.frontend.answers"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

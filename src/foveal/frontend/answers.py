@@ -57,6 +57,10 @@ class Answer:
     logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for
     alternatives: tuple["Answer", ...] = ()  # the other answers, if `n` was above 1
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles have no `content`."""
+        vars(self).update({"content": state["text"]} | state)
+
     @property
     def message(self) -> dict[str, Any]:
         """The answer as an assistant message, to append to the conversation."""
