@@ -108,11 +108,13 @@ def test_the_next_turn_starts_with_the_history(name, thinking, prefill):
         assert now.history_length is None
 
 
-def test_a_tools_result_and_description_cannot_write_tags():
+def test_a_tools_description_arguments_and_result_cannot_write_tags():
     def tags_in(text):
         tools = [{"type": "function", "function": {"name": "look", "description": text}}]
-        ids = prompt_of(name, [*CHAT, TOOL_USE[0], Turn("tool", (text,))], tools=tools).token_ids
-        assert text_of(name, ids).count(text) == 2
+        call = {"function": {"name": "look", "arguments": {"at": text, "n": [text]}}}
+        turns = [*CHAT, Turn("assistant", ("",), {"tool_calls": [call]}), Turn("tool", (text,))]
+        ids = prompt_of(name, turns, tools=tools).token_ids
+        assert text_of(name, ids).count(text) == 4
         return [ids.count(builder_of(name).tokenizer.token_id(tag)) for tag in [*TAGS, "<|im_end|>"]]
 
     name = QWEN3_5[0]

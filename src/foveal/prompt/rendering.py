@@ -84,10 +84,8 @@ class Renderer:
             )
 
     def _text(self, turns: Sequence[Turn]) -> str:
-        protect = self.tokenizer.protect
         messages = [
-            {"role": turn.role, "content": self._content(turn), **self._protected(turn.fields, protect)}
-            for turn in turns
+            {"role": turn.role, "content": self._content(turn), **self._fields(turn)} for turn in turns
         ]
         if self.template is None:
             if [turn.role for turn in turns] != ["user"] or self.vision is not None:
@@ -102,6 +100,14 @@ class Renderer:
         text = self.template.render(messages, replace(self.options, tools=tools))
         text = self.tokenizer.with_marks_restored(text)
         return _cut_at_end(text) if self.options.continue_final_message else text
+
+    def _fields(self, turn: Turn) -> dict[str, Any]:
+        """A call's arguments often quote what a tool returned, so they are protected like a tool's result."""
+        protect, protect_data = self.tokenizer.protect, self.tokenizer.protect_data
+        return {
+            name: self._protected(value, protect if name == "reasoning_content" else protect_data)
+            for name, value in turn.fields.items()
+        }
 
     def _protected(self, value: Any, protect: Callable[[str], str]) -> Any:
         """Protect every string in a JSON value."""

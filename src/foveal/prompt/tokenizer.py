@@ -84,7 +84,7 @@ class Tokenizer:
         return self._typed.sub(self._mark, text)
 
     def protect_data(self, text: str) -> str:
-        """Protect a tool's result or description, which may come from anywhere.
+        """Protect a tool's description, arguments or result, which may come from anywhere.
 
         Here tags such as </tool_response> stay text too, even where they are not special tokens.
         """
