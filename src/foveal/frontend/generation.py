@@ -3,7 +3,6 @@
 import json
 import secrets
 from collections.abc import Callable, Collection, Iterable
-from functools import cached_property
 
 from foveal.engine.constraints import Constrained, Vocabulary
 from foveal.engine.job import Job
@@ -65,9 +64,12 @@ class Generation(Job):
             started=started,
             top_logprobs=settings.top_logprobs if settings.wants_logprobs else None,
         )
+        if request.prompt.question_length:
+            self.branch_points.add(request.prompt.question_length)
         self.index = index
         self._request, self._prompts, self._vocabulary = request, prompts, vocabulary
         self._call_id = f"call_{secrets.token_hex(10)}"
+        self._boxes: tuple[Box, ...] | None = None
         # How far the deltas have got:
         self._parser = AnswerParser(answer_format)
         self._pieces_read = self._logprobs_read = self._calls_read = 0
@@ -115,7 +117,7 @@ class Generation(Job):
             finish_reason=whole.finish_reason or self.outcome,
             timings=Timings(load_s, self.first_token_s, self.decode_tokens_per_s),
             cached_tokens=self.reused,
-            boxes=self._boxes,
+            boxes=self._boxes_of_content(has_reasoning=bool(whole.reasoning)),
             parsed=self._constrained.parsed() if self._constrained and fits_schema else None,
             warnings=tuple(dict.fromkeys(self.warnings)),
             content=whole.content,
@@ -124,9 +126,10 @@ class Generation(Job):
             logprobs=whole.logprobs,
         )
 
-    @cached_property
-    def _boxes(self) -> tuple[Box, ...]:
-        return self._prompts.boxes(self.prompt, self.token_ids)
+    def _boxes_of_content(self, *, has_reasoning: bool) -> tuple[Box, ...]:
+        if self._boxes is None:  # they are read once, since that can log a warning
+            self._boxes = self._prompts.boxes(self.prompt, self.token_ids, has_reasoning=has_reasoning)
+        return self._boxes
 
     def _delta(
         self,

@@ -12,7 +12,7 @@ from foveal.progress import log
 from foveal.prompt.boxes import Box, Canvas
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Framing, Inputs, Layout, Positions, Prompt, Span, running_positions
-from foveal.prompt.marks import MARKS, THOUGHT_START
+from foveal.prompt.marks import MARKS, THOUGHT_END, THOUGHT_START
 from foveal.prompt.messages import Attachment, Turn, checked_text
 from foveal.prompt.rendering import Renderer, media_slots
 from foveal.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
@@ -49,8 +49,16 @@ class PromptBuilder:
         self.check_characters(len(self.tokenizer.unmarked(text)))  # tools, and very many turns, count too
         layouts = [self.lay_out(each, framing) for turn in turns for each in turn.attachments]
         prompt, ending = self.of_text(text, layouts), renderer.ending_left_out_later(turns)
-        if ending and prompt.token_ids[-len(ending) :] == ending:
-            return replace(prompt, history_length=len(prompt.token_ids) - len(ending))
+        if not ending or prompt.token_ids[-len(ending) :] != ending:
+            return prompt
+        prompt = replace(prompt, history_length=len(prompt.token_ids) - len(ending))
+        questions = [at for at, turn in enumerate(turns) if turn.role == "user"]
+        if turns[-1].role == "tool" and questions:
+            asked = turns[: questions[-1] + 1]
+            media = layouts[: sum(len(turn.attachments) for turn in asked)]
+            shared = self.of_text(renderer.render(asked)[0], media).token_ids[: -len(ending)]
+            if prompt.token_ids[: len(shared)] == shared:
+                return replace(prompt, question_length=len(shared))
         return prompt
 
     def of_text(self, text: str, layouts: Sequence[Layout]) -> Prompt:
@@ -140,8 +148,11 @@ class PromptBuilder:
     def penalised(self, prompt: Prompt) -> Sequence[int]:
         return prompt.token_ids if self.vision is None or self.vision.inputs.penalises_prompt else ()
 
-    def boxes(self, prompt: Prompt, answer: Sequence[int]) -> tuple[Box, ...]:
-        """The boxes that an answer names. No format says which image they are in, so this takes the last."""
+    def boxes(self, prompt: Prompt, answer: Sequence[int], *, has_reasoning: bool = False) -> tuple[Box, ...]:
+        """The boxes that an answer names, without the drafts in its reasoning.
+
+        No format says which image they are in, so this takes the last.
+        """
         pictures = [
             (at, span.layout) for at, span in enumerate(prompt.spans) if span.layout.outline.kind == "image"
         ]
@@ -150,9 +161,9 @@ class PromptBuilder:
         medium, layout = pictures[-1]
         if (space := self.vision.inputs.box_space(layout.outline)) is None:
             return ()
-        boxes = Canvas(medium, layout.size or space, space).boxes(
-            self.tokenizer.decode(answer, controls=True)
-        )
+        text = self.tokenizer.decode(answer, controls=True)
+        content = text.partition(THOUGHT_END)[2] if has_reasoning else text
+        boxes = Canvas(medium, layout.size or space, space).boxes(content)
         if boxes and layout.size is None:
             log.warning(
                 "The answer's boxes are left out, as the encoded picture has no size. Encode it again."

@@ -74,6 +74,9 @@ class Prompt:
     # How many of its tokens the next turn of a chat will start with. A template can end a prompt with text,
     # such as "<think>", that it leaves out of earlier turns. None means all of them.
     history_length: int | None = None
+    # After a tool's result: the `history_length` of the prompt that ended with the user's question. The next
+    # question parts from this prompt there, since the template then drops the reasoning before each call.
+    question_length: int | None = None
 
     def keys(self) -> list[Hashable]:
         """One key a token. Two prompts whose keys start alike have the same KV entries that far."""
