@@ -253,3 +253,58 @@ def test_a_step_runs_only_the_live_tokens_and_still_guesses(vlm):
     assert work["runs"][0][0] == 8  # all eight prompts are read in one step
     assert {sequences for sequences, _, _ in work["runs"][2:]} == {2}
     assert 2 < max(tokens for _, tokens, _ in work["runs"][2:]) <= 8
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("a fault")])
+def test_a_prompt_whose_run_fails_ends_no_answer_and_tries_again_if_it_lacked_memory(error, model, alone):
+    running, graphs = model.stream(**REQUESTS[0]), model._engine.graphs
+    next(running)
+    run = graphs.run
+
+    def failing_beside_others(segments, *others, **options):
+        if segments[0].tokens > 1 and not running._job.outcome:
+            raise error
+        return run(segments, *others, **options)
+
+    graphs.run = failing_beside_others
+    ((_, result),) = model.batch([REQUESTS[3]])
+    assert result.token_ids == alone[3] if isinstance(error, MemoryError) else "a fault" in str(result)
+    assert running.answer.token_ids == alone[0]
+
+
+def test_a_request_that_runs_out_of_memory_alone_is_told_so(model, monkeypatch):
+    model.generate("Hello", max_tokens=1)
+    monkeypatch.setattr(model._engine.graphs, "run", lambda *_, **__: bytearray(1 << 60))
+    with pytest.raises(foveal.RequestError, match="no memory left"):
+        model.generate("Goodbye")
+
+
+def test_encoding_a_medium_needs_no_place_in_the_batch(folder):
+    model = foveal.load(folder, max_batch=1)
+    with model.stream("Hello", max_tokens=2000) as stream:
+        stream._job._choose = lambda _: 50
+        next(stream)
+        model.encode(noise(40, 40), detail="low")
+        assert stream._job.outcome is None
+
+
+@pytest.mark.parametrize("kind", ["picture", "video"])
+def test_a_short_medium_is_decoded_although_long_ones_are_stuck(kind, model):
+    def job_of(seed, **options):
+        frames = [noise(90, 90, seed + at) for at in range(1 if options else 12)]
+        part = (
+            {"type": "video", "video": frames} if kind == "video" else {"type": "image", "image": frames[0]}
+        )
+        return model._job([{"role": "user", "content": [part]}], [], {"max_tokens": 1, **options})
+
+    go, stuck = threading.Event(), [job_of(100 * seed) for seed in range(1, 4)]
+    for job in stuck:
+        layout = job.next_layout
+        object.__setattr__(layout, "feeds", lambda feeds=layout.feeds: go.wait(60) and feeds())
+        model._engine.submit(job)
+    model._engine.step()
+    model._engine.submit(short := job_of(0, detail="low"))
+    model._engine.run_until(lambda: short.outcome)
+    assert short.outcome == "length" and not any(job.outcome for job in stuck)
+    go.set()
+    model._engine.run_until(lambda: all(job.outcome for job in stuck))

@@ -148,9 +148,28 @@ def test_a_device_that_runs_out_refuses_the_step_and_loses_nothing():
     state = DecoderState([memory])
     for sequence in range(2):
         state.start(sequence)
-    append_contiguous(memory, [0, 1], [7] * 1024)
+    append_contiguous(memory, [0, 1], [7] * 1008)
     backend.most = 3 * 1024 * 16 * 4
     assert not state.reserve({0: 1, 1: 1})
     state.free(0)
     assert state.reserve({1: 1})
-    assert append_contiguous(memory, [1], [8])[0][0] == [7] * 1024 + [8]
+    assert append_contiguous(memory, [1], [8])[0][0] == [7] * 1008 + [8]
+
+
+def test_running_sequences_change_rows_without_allocating():
+    memory = ContiguousMemory(backend := Gpu(1), shape_of(recurrent=True), range(2), ROWS, Cpu.dtype)
+    for sequence in range(ROWS):
+        memory.start(sequence)
+    memory.reserve(dict.fromkeys(range(ROWS), 9), 0)
+    backend.most = 0
+    for sequence in range(ROWS):
+        append_contiguous(memory, [sequence], [sequence + 1] * 2)
+    assert append_contiguous(memory, [0, 2], [9]) == [([1, 1, 9], 11), ([3, 3, 9], 15)]
+    assert append_contiguous(memory, [1], [9, 9]) == [([2, 2, 9, 9], 22)]
+
+
+def test_a_sequence_that_runs_alone_past_the_limit_takes_one_row():
+    memory = ContiguousMemory(Gpu(1), shape_of(recurrent=False), range(2), ROWS, Cpu.dtype)
+    memory.start(0)
+    append_contiguous(memory, [0], [7] * 2000)
+    assert (memory.rows, memory.capacity) == (1, 2048)

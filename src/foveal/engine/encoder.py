@@ -12,6 +12,7 @@ from foveal.runtime.graphs import Graphs
 from foveal.runtime.threads import ThreadPool
 
 # How many media are open at once. Each holds its decoded pixels, and a video holds a worker process too.
+# One place of each kind is kept for a request with less than half as much work left as the others.
 MEDIA_AT_ONCE = 3
 VIDEOS_AT_ONCE = 2
 
@@ -57,15 +58,24 @@ class Encoder:
     def open(self, jobs: Sequence[PromptJob]) -> None:
         """Starts to decode the next medium of as many of these jobs as there is room for, in order."""
         for job in jobs:
-            layout, others = job.next_layout, [each.layout for each in self._open.values()]
-            taken = [each.loader for each in self._open.values()]
-            loaders = [each for each in self._loaders if each not in taken]
-            videos = sum(each.outline.kind == "video" for each in (layout, *others))
+            layout = job.next_layout
             # A medium that another job is encoding will come from the cache.
-            is_open = job in self._open or any(each.key == layout.key for each in others)
-            if loaders and videos <= VIDEOS_AT_ONCE and not is_open and self.cache.get(layout) is None:
+            is_open = any(each.layout.key == layout.key for each in self._open.values())
+            if not is_open and self.cache.get(layout) is None and (loader := self._free_loader(job)):
                 assert self._graphs.tower is not None
-                self._open[job] = Encoding(job, loaders[0], self._graphs.tower.tiles_at_once, self._notify)
+                self._open[job] = Encoding(job, loader, self._graphs.tower.tiles_at_once, self._notify)
+
+    def _free_loader(self, job: PromptJob) -> ThreadPool | None:
+        *ordinary, for_short = self._loaders
+        users = {each.loader: other for other, each in self._open.items()}
+        rivals = [users[each] for each in ordinary if each in users]
+        videos = [each for each in rivals if each.next_layout.outline.kind == "video"]
+        if job.next_layout.outline.kind == "video" and len(videos) >= VIDEOS_AT_ONCE - 1:
+            rivals = videos
+        elif len(rivals) < len(ordinary):
+            return next(each for each in ordinary if each not in users)
+        is_short = 2 * job.remaining < min(each.remaining for each in rivals)
+        return for_short if is_short and for_short not in users else None
 
     def start_pass(self, job: PromptJob) -> None:
         feed, job.has_pixels = self._open[job].next_feed(), False

@@ -5,7 +5,7 @@ left goes first, so a short one passes a long one. The oldest prompt is never pa
 in a row, so none starves.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Generic
 
@@ -33,6 +33,10 @@ class Scheduler(Generic[W]):
         self._prompts: list[W] = []  # the running requests that are not decoding yet
         # A prompt for which others wait: how many of its tokens they need, and the most urgent of them.
         self._awaited: dict[W, tuple[int, float]] = {}
+        self._batch_limit = max_batch  # it is lower after a step has run out of memory, until a request ends
+        self._lacks_memory = (
+            False  # for the next admission, which is not tried again until a request comes or goes
+        )
         self._admissions_past_oldest = self._steps_past_oldest = self._decode_steps_owed = 0
 
     def add(self, work: W) -> None:
@@ -48,12 +52,12 @@ class Scheduler(Generic[W]):
             self._add_prompts(plan, encoding if encoding in self._prompts else None)
             tokens = {piece.work: len(piece.tokens) + len(piece.guesses) for piece in plan.pieces}
             # A request that is alone goes on, since it was checked against the memory when it was made.
-            if self.sequences.reserve(tokens) or len(self.sequences.running) <= 1:
+            if self.sequences.reserve(tokens) or len(self.sequences.in_batch) <= 1:
                 self._count_turns(plan, encoding)
                 return plan
             for piece in plan.pieces:
                 self.sequences.discard_rollback(piece)
-            paused.append(youngest := max(self.sequences.running, key=self._arrival.__getitem__))
+            paused.append(youngest := max(self.sequences.in_batch, key=self._arrival.__getitem__))
             self._stop(youngest, keep=False)
             self._wait(youngest)
 
@@ -69,10 +73,25 @@ class Scheduler(Generic[W]):
         """Call this once a piece has run, with the number of its guesses that were right."""
         self.sequences.commit(piece, accepted)
 
-    def failed(self, piece: Piece[W]) -> None:
-        """Call this in place of `commit` if the step failed. The request's state cannot be trusted."""
-        self.sequences.discard_rollback(piece)
-        piece.work.shares_prefix = False
+    def failed(self, pieces: Sequence[Piece[W]], *, out_of_memory: bool) -> bool:
+        """Call this in place of `commit` if the pieces' run failed, which leaves their states unusable.
+
+        Returns True if their requests are paused, to try again with more memory. Otherwise they must end.
+        """
+        for piece in pieces:
+            self.sequences.discard_rollback(piece)
+        batch, cache = len(self.sequences.in_batch), self.sequences.cache
+        if not out_of_memory or (batch == 1 and not cache.sequences):
+            for piece in pieces:
+                piece.work.shares_prefix = False
+            return False
+        self._batch_limit = max(1, batch - 1)
+        while cache.evict():
+            pass
+        for piece in pieces:
+            self._stop(piece.work, keep=False)
+            self._wait(piece.work)
+        return True
 
     def remove(self, work: W) -> None:
         """Ends a request, at any stage."""
@@ -81,10 +100,12 @@ class Scheduler(Generic[W]):
         else:
             self._waiting.remove(work)
         del self._arrival[work]
+        self._batch_limit, self._lacks_memory = self._max_batch, False
 
     def _wait(self, work: W) -> None:
         work.skip_to(self.sequences.best_match(work).reusable)  # an estimate, which ranks it in the queue
         self._waiting.append(work)
+        self._lacks_memory = False
 
     def _stop(self, work: W, *, keep: bool) -> None:
         self.sequences.stop(work, keep=keep)
@@ -101,14 +122,17 @@ class Scheduler(Generic[W]):
 
     def _admit(self) -> None:
         self._awaited = {}
-        while self._waiting and len(self.sequences.running) < self._max_batch and self._admit_one():
+        while self._admit_one():
             pass
 
     def _admit_one(self) -> bool:
+        is_full = self._lacks_memory or len(self.sequences.in_batch) >= self._batch_limit
+        if not (candidates := [each for each in self._waiting if not (is_full and each.keys)]):
+            return False
         oldest = self._oldest([*self._waiting, *self._prompts])
         paused = self._oldest(each for each in self._waiting if len(each.keys) > each.prompt_length)
         overdue = oldest if self._admissions_past_oldest >= _MOST_PASSES else paused
-        for work in sorted(self._waiting, key=lambda each: (each is not overdue, self._urgency(each))):
+        for work in sorted(candidates, key=lambda each: (each is not overdue, self._urgency(each))):
             match = self.sequences.best_match(work)
             work.skip_to(match.reusable)
             if self._awaits_prefix(work):
@@ -117,6 +141,7 @@ class Scheduler(Generic[W]):
             if work is not overdue and len(ahead) >= _PROMPTS_AHEAD and sum(ahead) >= self._chunk:
                 return False
             if not self.sequences.admit(work, match):
+                self._lacks_memory = True
                 return False
             passed = work is not oldest and oldest in self._waiting
             self._admissions_past_oldest = self._admissions_past_oldest + 1 if passed else 0

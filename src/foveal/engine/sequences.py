@@ -24,6 +24,11 @@ class Sequences(Generic[W]):
         self._state = state
         self._numbers = count()
 
+    @property
+    def in_batch(self) -> list[W]:
+        """The running requests, other than those that only encode a medium and so have no tokens."""
+        return [each for each in self.running if each.keys]
+
     def best_match(self, work: W) -> Match:
         if not work.shares_prefix:
             return Match()
@@ -38,14 +43,20 @@ class Sequences(Generic[W]):
         source, reused, sequence = match.source, match.reusable, next(self._numbers)
         growth = self._growth({each: len(each.keys) - each.computed + _HEADROOM for each in self.running})
         rest = len(work.keys) - reused + _HEADROOM
-        if source is None:
-            if not self._make_room(growth | {sequence: rest}) and self.running:
+        if not work.keys:
+            self._state.start(sequence)
+        elif self.in_batch and not self._state.has_room(growth | {sequence: rest}, self.cache.sequences):
+            return False  # emptying the cache would not help
+        elif source is None:
+            if not self._make_room(growth | {sequence: rest}) and self.in_batch:
                 return False
             self._state.start(sequence)
         elif not self._fork(source, reused, sequence, growth, rest):
             # The request takes the cached state itself, which needs no memory for a copy.
             growth[source.sequence] = max(0, reused + rest - source.length)
-            if source.sequence not in self.cache or (not self._make_room(growth, source) and self.running):
+            if source.sequence not in self.cache.sequences or (
+                not self._make_room(growth, source) and self.in_batch
+            ):
                 return False
             self._state.truncate(sequence := self.cache.take(source.sequence), reused)
         work.sequence = sequence
@@ -119,7 +130,11 @@ class Sequences(Generic[W]):
 
     def _fork(self, source: Held, tokens: int, target: int, growth: dict[int, int], rest: int) -> bool:
         """Starts `target` as a copy, unless taking over a cached KV cache would lose nothing."""
-        if source.sequence in self.cache and tokens == source.length and not self._state.is_recurrent:
+        if (
+            source.sequence in self.cache.sequences
+            and tokens == source.length
+            and not self._state.is_recurrent
+        ):
             return False
         self.cache.touch(source)
         while not self._state.fork(source.sequence, target, tokens, growth):
@@ -144,7 +159,7 @@ class Sequences(Generic[W]):
         return copy
 
     def _growth(self, tokens: Mapping[W, int]) -> dict[int, int]:
-        return {each.sequence: tokens.get(each, 0) for each in self.running if each.sequence is not None}
+        return {each.sequence: tokens.get(each, 0) for each in self.in_batch if each.sequence is not None}
 
     def _running_states(self) -> Iterator[Held]:
         for each in self.running:

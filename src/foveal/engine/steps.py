@@ -18,6 +18,7 @@ from foveal.engine.work import Piece
 from foveal.errors import FovealError, RequestError
 from foveal.runtime.budget import MemoryBudget
 from foveal.runtime.devices.backend import Array, on_host
+from foveal.runtime.devices.sessions import is_out_of_memory
 from foveal.runtime.graphs import Graphs
 from foveal.runtime.runners.runner import Segment
 
@@ -59,15 +60,18 @@ class Steps:
         self._update_limits()
         plan = self.scheduler.plan(self.encoder.busy_with)
         for job in plan.paused:
-            self._let_go(job)
-            self.strategy.prepare(job)
+            self._pause(job)
         self.encoder.open(plan.awaiting_media)
         if plan.encode:
             with self._ending_on_error(plan.encode):
                 self.encoder.start_pass(plan.encode)
         special = [piece for piece in plan.pieces if piece.work.needs_more_prefill]
-        if packed := [piece for piece in plan.pieces if not piece.work.needs_more_prefill]:
-            self._run(packed)
+        ordinary = [piece for piece in plan.pieces if not piece.work.needs_more_prefill]
+        # Where a prompt has a run of its own anyway, its failure must not end the others.
+        apart = [] if self.graphs.packs else [piece for piece in ordinary if not _segment(piece).decodes]
+        for pieces in [[piece for piece in ordinary if piece not in apart], *([piece] for piece in apart)]:
+            if pieces:
+                self._run(pieces)
         for piece in special:
             with self._ending_on_error(piece.work):
                 logits = self.strategy.step(piece.work, piece.tokens)
@@ -108,9 +112,12 @@ class Steps:
                 keep_states=isinstance(first, VectorJob) and first.keeps_states,
             )
         except Exception as error:
+            paused = self.scheduler.failed(pieces, out_of_memory=is_out_of_memory(error))
             for piece in pieces:
-                self.scheduler.failed(piece)
-                self._end(piece.work, _as_outcome(error))
+                if paused:
+                    self._pause(piece.work)
+                else:
+                    self._end(piece.work, _as_outcome(error))
             return
         logits = iter(outputs)
         for piece, segment in zip(pieces, segments, strict=True):
@@ -157,6 +164,10 @@ class Steps:
             if job.outcome is None:
                 self._end(job, _as_outcome(error))
 
+    def _pause(self, job: PromptJob) -> None:
+        self._let_go(job)
+        self.strategy.prepare(job)
+
     def _let_go(self, job: PromptJob) -> None:
         self.encoder.drop(job)
         self.strategy.forget(job)
@@ -182,7 +193,7 @@ def _segment(piece: Piece[PromptJob]) -> Segment:
 def _as_outcome(error: Exception) -> FovealError:
     if isinstance(error, FovealError):
         return error
-    if isinstance(error, MemoryError):
+    if is_out_of_memory(error):
         outcome: FovealError = RequestError("There is no memory left for this request. Send a shorter one.")
     else:
         outcome = FovealError(f"The run failed: {error!r}")

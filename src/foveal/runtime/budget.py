@@ -10,6 +10,7 @@ from foveal.runtime.devices.backend import Backend, MemoryId
 from foveal.runtime.footprint import Footprint, request_footprint
 from foveal.runtime.graphs import Graphs
 from foveal.runtime.host import available_bytes
+from foveal.runtime.state.contiguous import UNUSED_TOKENS
 
 _SHORT_ANSWER = 64
 _HOST: MemoryId = ("cpu", 0)
@@ -18,6 +19,7 @@ _HOST: MemoryId = ("cpu", 0)
 class MemoryBudget:
     def __init__(self, graphs: Graphs) -> None:
         self.kept_on_host = 0  # bytes of main memory that the engine must leave to others, such as a server
+        self._cached = 0  # the size of the vision cache, when it was last given
         self._graphs, self._manifest = graphs, graphs.manifest
         backends = [*(stage.backend for stage in graphs.stages), graphs.tower_backend]
         self._held_at_start = {
@@ -49,6 +51,7 @@ class MemoryBudget:
 
         `cached` is the size of the vision cache.
         """
+        self._cached = cached
         limits: dict[MemoryId, float] = {}
         for backend in self._held_at_start:
             need = self._footprint(backend, self._graphs.chunk, layouts)
@@ -89,7 +92,9 @@ class MemoryBudget:
         token_bytes = self._token_bytes(backend)
         tokens = prompt + min(answer, _SHORT_ANSWER) if token_bytes else 0
         need = self._footprint(backend, tokens, layouts)
-        if need.total > (room := self.bytes_on(backend)):
+        room = self.bytes_on(backend) - self._cached * self._holds_features(backend)
+        room = max(0, room - (0 if backend.allocates_lazily else UNUSED_TOKENS * token_bytes))
+        if need.total > room:
             raise RequestError(
                 f"This request needs about {need.total >> 20:,} MB of memory; {room >> 20:,} MB are free. "
                 f"Its {tokens:,} tokens take {need.kv_cache >> 20:,} MB. "

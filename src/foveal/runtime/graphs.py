@@ -54,6 +54,11 @@ class Graphs:
         return ContiguousRunner(graph, backend, self.shape, layers, self.max_batch)
 
     @property
+    def packs(self) -> bool:
+        """Several prompts and answers can share one run of each graph."""
+        return all(isinstance(stage, PagedRunner) for stage in self.stages)
+
+    @property
     def is_batch_invariant(self) -> bool:
         """A token's logits are the same to the bit, whether it runs alone or among others."""
         return all(stage.kernels for stage in self.stages) and not (

@@ -13,7 +13,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
-__all__ = ["loading", "open_on_host", "open_session", "ort", "session_options"]
+__all__ = ["is_out_of_memory", "loading", "open_on_host", "open_session", "ort", "session_options"]
 
 _FATAL_ONLY = 4  # its errors reach us as exceptions
 
@@ -49,3 +49,9 @@ def loading(runtime: str, file: Path) -> Iterator[None]:
         yield
     except Exception as error:  # their exceptions share no narrower base
         raise ModelError(f"{runtime} cannot load {file}: {error}") from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """ONNX Runtime has no type of exception for that. These are its arena's words, C++'s and CUDA's."""
+    phrases = ("Failed to allocate memory", "bad_alloc", "out of memory")
+    return isinstance(error, MemoryError) or any(each in str(error) for each in phrases)

@@ -13,6 +13,8 @@ from foveal.runtime.state.memory import Growth, Memory
 from foveal.runtime.state.pages import PAGE, pages_for
 
 _CAPACITY_STEP = 1024  # tokens
+_PADDING = 16  # tokens of room past the end of every row, for the padding of a batch
+UNUSED_TOKENS = _CAPACITY_STEP + _PADDING  # the most by which a row is longer than its sequence needs
 _SHRINK_FACTOR = 4  # the rows are made shorter once they are this many times as long as needed
 
 
@@ -68,6 +70,7 @@ class ContiguousMemory(Memory):
         self._arrays: list[Any] = [None] * len(self._tensors)
         self._resized = True  # False if a resize ran out of memory half way
         self._row_of: dict[int, int] = {}  # least recently run first
+        self._running: set[int] = set()  # as of the last reservation
         self._parked: dict[int, list[Array]] = {}
         backend.free_with(self)
 
@@ -75,7 +78,7 @@ class ContiguousMemory(Memory):
         self.lengths[sequence] = 0
 
     def fork(self, source: int, target: int, tokens: int) -> None:
-        if (free := self._free_rows()) and tokens <= self.capacity:
+        if (free := self._free_rows()) and self._holds(tokens):
             self._copy(self._held(source), self._row(free[0]), tokens)
             self._row_of[target] = free[0]
         else:
@@ -87,6 +90,7 @@ class ContiguousMemory(Memory):
 
     def free(self, sequence: int) -> None:
         del self.lengths[sequence]
+        self._running.discard(sequence)
         self._parked.pop(sequence, None)
         if sequence in self._row_of:
             self._vacate(sequence)
@@ -106,14 +110,17 @@ class ContiguousMemory(Memory):
 
     def reserve(self, growth: Growth, spare_bytes: float) -> None:
         """Takes every row and doubles their length if the spare memory allows, so that resizing is rare."""
-        tokens = max(self._grown(growth), default=0)
+        tokens, self._running = max(self._grown(growth), default=0), set(growth)
         least = (len(growth), _capacity_for(tokens))
         now = (self.rows, self.capacity)
-        if self._resized and least[0] <= self.rows and tokens <= self.capacity:
+        if self._resized and least[0] <= self.rows and self._holds(tokens):
             wanted = [now]
         else:
-            longer = self.capacity if tokens <= self.capacity else min(2 * self.capacity, self._context + 1)
-            wanted = [(self._max_rows, _capacity_for(max(tokens, longer))), (self._max_rows, least[1])]
+            longer = self.capacity if self._holds(tokens) else min(2 * self.capacity, self._context)
+            wanted = [
+                (self._max_rows, _capacity_for(max(tokens, longer - _PADDING))),
+                (self._max_rows, least[1]),
+            ]
         limit = math.inf if self.backend.allocates_lazily else self._bytes_of(*least) + spare_bytes
         size = next((each for each in wanted if self._bytes_of(*each) <= limit), least)
         if size != now or not self._resized:
@@ -129,19 +136,22 @@ class ContiguousMemory(Memory):
 
     def arrange(self, sequences: Sequence[int], tokens: int, *, from_start: bool) -> list[int]:
         """Puts the sequences in neighbouring rows with room for `tokens` more, and returns their rows."""
-        in_batch = [*sequences, *self._row_of] if from_start else sequences  # idle rows can be in it too
-        longest = max(self.lengths[each] for each in in_batch)
-        if not self._resized or len(sequences) > self.rows or longest + tokens > self.capacity:
-            rows = max(len(sequences), self.rows or self._max_rows)
-            self._resize(rows, max(self.capacity, _capacity_for(longest + tokens)), running=sequences)
-        window = range(len(sequences)) if from_start else self._cheapest_window(sequences)
-        for other, row in list(self._row_of.items()):
-            if row in window and other not in sequences:
-                self._move(other, next((each for each in self._free_rows() if each not in window), None))
+        longest = max(self.lengths[each] for each in sequences)
+        if not self._resized or len(sequences) > self.rows or longest + tokens >= self.capacity:
+            self.reserve(dict.fromkeys(self._running, 0) | dict.fromkeys(sequences, tokens), 0)
         for sequence in sequences:
-            if self._row_of.get(sequence, -1) not in window:
-                self._move(sequence, next(each for each in self._free_rows() if each in window))
+            if sequence not in self._row_of:
+                self._move(sequence, self._row_for_one_of(sequences))
             self._row_of[sequence] = self._row_of.pop(sequence)
+        rows = [self._row_of[each] for each in sequences]
+        window = range(len(rows))
+        if not from_start:  # the window that needs the fewest moves
+            starts = range(self.rows - len(rows) + 1)
+            start = max(starts, key=lambda start: sum(start <= row < start + len(rows) for row in rows))
+            window = range(start, start + len(rows))
+        outside = [each for each in sequences if self._row_of[each] not in window]
+        for sequence, row in zip(outside, sorted(set(window).difference(rows)), strict=True):
+            self._swap(sequence, row)
         return [self._row_of[each] for each in sequences]
 
     def lengths_of(self, rows: range) -> list[int]:
@@ -180,14 +190,31 @@ class ContiguousMemory(Memory):
     def _free_rows(self) -> list[int]:
         return sorted(set(range(self.rows)).difference(self._row_of.values()))
 
-    def _cheapest_window(self, sequences: Sequence[int]) -> range:
-        """The rows that need the fewest moves. Among equals, those whose sequences have been idle longest."""
-        costs = [0] * self.rows
-        for recency, (sequence, row) in enumerate(self._row_of.items()):
-            costs[row] = -2 * self.rows if sequence in sequences else self.rows + recency
-        size = len(sequences)
-        start = min(range(self.rows - size + 1), key=lambda row: sum(costs[row : row + size]))
-        return range(start, start + size)
+    def _holds(self, tokens: int) -> bool:
+        return tokens + _PADDING <= self.capacity
+
+    def _row_for_one_of(self, sequences: Collection[int]) -> int:
+        """A free row. If there is none, the sequence that has been idle longest is parked."""
+        if not self._free_rows():
+            others = [each for each in self._row_of if each not in sequences]
+            self._move(min(others, key=self._running.__contains__), None)
+        return self._free_rows()[0]
+
+    def _swap(self, sequence: int, row: int) -> None:
+        """Moves it to that row, whose sequence takes its own. Only one tensor is held aside at a time."""
+        other = next((each for each, own in self._row_of.items() if own == row), None)
+        if other is None:
+            self._move(sequence, row)
+            return
+        own, tokens = self._row_of[sequence], max(self.lengths[sequence], self.lengths[other])
+        with self.backend.active():
+            for tensor, array in zip(self._tensors, self._arrays, strict=True):
+                first, second = tensor.part(array[own], tokens), tensor.part(array[row], tokens)
+                aside = first.copy()
+                first[...] = second
+                second[...] = aside
+            self.backend.wait()
+        self._row_of[sequence], self._row_of[other] = row, own
 
     def _row(self, row: int) -> list[Array]:
         return [array[row] for array in self._arrays]
@@ -235,7 +262,7 @@ class ContiguousMemory(Memory):
     def _resize(self, rows: int, capacity: int, running: Collection[int]) -> None:
         """One array at a time, so that the old and the new ones are never all held together."""
         for sequence, row in list(self._row_of.items()):
-            if sequence not in running and (row >= rows or self.lengths[sequence] > capacity):
+            if sequence not in running and (row >= rows or self.lengths[sequence] + _PADDING > capacity):
                 self._move(sequence, None)
         for sequence, row in list(self._row_of.items()):
             if row >= rows:
@@ -257,7 +284,7 @@ class ContiguousMemory(Memory):
 
 
 def _capacity_for(tokens: int) -> int:
-    return math.ceil(max(tokens, 1) / _CAPACITY_STEP) * _CAPACITY_STEP
+    return math.ceil((tokens + _PADDING) / _CAPACITY_STEP) * _CAPACITY_STEP
 
 
 def _in_whole_pages(tokens: int) -> int:

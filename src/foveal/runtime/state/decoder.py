@@ -46,8 +46,9 @@ class DecoderState:
             if sequence in part.lengths:
                 part.free(sequence)
 
-    def has_room(self, growth: Growth) -> bool:
-        return min(self._spare(growth)) >= 0
+    def has_room(self, growth: Growth, without: Collection[int] = ()) -> bool:
+        """Whether that growth is within the limits, once the sequences in `without` are freed."""
+        return min(self._spare(growth, without=without)) >= 0
 
     def reserve(self, growth: Growth) -> bool:
         """Allocates for that growth. False if it is past a limit, or a device has run out of memory."""
@@ -69,9 +70,12 @@ class DecoderState:
             with suppress(MemoryError):  # shrinking needs a little memory, and can wait
                 part.release()
 
-    def _spare(self, growth: Growth, forked: int = 0) -> list[float]:
+    def _spare(self, growth: Growth, forked: int = 0, without: Collection[int] = ()) -> list[float]:
         """For each stage, the bytes that its device would have left."""
-        needs = [part.bytes_with(growth) + (forked and part.bytes_to_fork(forked)) for part in self.parts]
+        needs = [
+            part.bytes_with(growth) + (forked and part.bytes_to_fork(forked)) - part.bytes_only_of(without)
+            for part in self.parts
+        ]
         on_device = Counter[MemoryId]()
         for part, need in zip(self.parts, needs, strict=True):
             on_device[part.backend.memory_id] += need

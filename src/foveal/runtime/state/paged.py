@@ -34,7 +34,10 @@ class _Pool:
         if not self.row_bytes:
             self.array = np.empty(shape, old.dtype)
             return
-        self.array = self._backend.zeros(shape, old.dtype)
+        try:
+            self.array = self._backend.zeros(shape, old.dtype)
+        except MemoryError:
+            self.array = self._backend.zeros((rows, *shape[1:]), old.dtype)
         for row in set(range(in_use.end)).difference(*in_use.free_runs()):
             self.array[row] = old[row]
             self._backend.discard(old, range(row, row + 1))
