@@ -160,3 +160,16 @@ def test_boxes_in_the_reasoning_are_drafts(taught, monkeypatch):
         for text, boxes in [(f"Is it {draft}?</think>{final}", [(0, 0, 100, 65)]), (f"Is it {draft}", [])]:
             dictate(monkeypatch, tokenizer, text)
             assert [each.xyxy for each in model.generate("Find it.", [PICTURE]).boxes] == boxes
+
+
+def test_a_small_cache_keeps_the_picture_and_the_question_through_many_calls(taught, jobs, monkeypatch):
+    folder, tokenizer = taught("Qwen3.6-27B")
+    with foveal.load(folder, max_batch=1) as model:
+        converse(
+            lambda messages: model.generate(messages, tools=TOOLS).message,
+            lambda text: dictate(monkeypatch, tokenizer, THOUGHT + text),
+            calls=4,
+        )
+        assert_skips_the_past(jobs)
+        other = model.generate([user(image(PICTURE), "How old is it?")], tools=TOOLS)
+    assert other.cached_tokens > jobs[-1].prompt.spans[0].rows[-1]

@@ -119,9 +119,9 @@ class Sequences(Generic[W]):
         self.running.remove(work)
         if keep and work.shares_prefix and work.computed:
             self.cache.add(work.sequence, work.keys[: work.computed])
-            if self._state.is_recurrent and (lengths := self._snapshot_lengths(work)):
-                # The next turn is likelier to go on from the last snapshot than from the end of the answer.
-                self.cache.touch(self.cache.best_match(work.keys[: max(lengths)]).source)
+            # The next prompt is likelier to go on from one of its snapshots than from the end of the answer.
+            for length in sorted(self._snapshot_lengths(work)) if self._state.is_recurrent else ():
+                self.cache.touch(self.cache.best_match(work.keys[:length]).source)
         else:
             self._state.free(work.sequence)
         work.sequence = None
