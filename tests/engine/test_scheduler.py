@@ -21,6 +21,7 @@ def small_sizes():
     """So that prompts of a dozen tokens cross pages, share prefixes and run out of memory."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pages, "PAGE", 3)
+        patch.setattr(sequences, "_GROWTH_STEP", 3)
         patch.setattr(sequences, "_HEADROOM", 1)
         patch.setattr(sequences, "_SHORTEST_BRANCH", 3)
         patch.setattr(scheduler, "_WORTH_WAITING", 2)

@@ -40,7 +40,9 @@ def builder_of(name):
     source = json.loads(path.read_text())["chat_template"] if path.suffix == ".json" else path.read_text()
     tokenizer = make_tokenizer(CONTROLS)
     tokenizer.add_tokens(TAGS)  # not special, as in Qwen's tokenizers
-    return PromptBuilder(Tokenizer(tokenizer.backend_tokenizer), ChatTemplate(source, {}), None, 10_000)
+    return PromptBuilder(
+        Tokenizer(tokenizer.backend_tokenizer), ChatTemplate(source, {}), None, 10_000, marks_history=True
+    )
 
 
 def prompt_of(name, turns, **options):

@@ -59,7 +59,7 @@ def append_contiguous(memory, sequences, values):
 
 
 def append_paged(memory, sequences, values):
-    feed, held = memory.extend(sequences, [len(values)] * len(sequences)), []
+    feed, held = memory.extend(sequences, [len(values)] * len(sequences)) | memory.pools, []
     for start, table, slot in zip(feed["past_lengths"], feed["page_table"], feed["state_slots"], strict=True):
         places, state = np.arange(start + len(values)), feed["recurrent_states"][slot]
         feed["kv_pages"][table[places[start:] // PAGE], 0, 0, places[start:] % PAGE] = values
@@ -123,7 +123,7 @@ def test_pages_take_what_the_tokens_need_and_are_given_back():
     lengths = [8000, *[100] * 7]
     for sequence, tokens in enumerate(lengths):
         memory.start(sequence)
-        feed = memory.extend([sequence], [tokens])
+        feed = memory.extend([sequence], [tokens]) | memory.pools
         feed["kv_pages"][feed["page_table"][0]] = 1
     assert 1 <= resident_bytes(feed["kv_pages"]) / (sum(lengths) * memory.token_bytes) <= 1.2
     for sequence in range(len(lengths)):

@@ -12,6 +12,7 @@ from foveal.engine.prompt_job import PromptJob
 from foveal.notices import collected_warnings
 from foveal.prompt.inputs import Feed
 from foveal.runtime.devices.backend import Array
+from foveal.runtime.host import release_freed
 
 
 class Encoding:
@@ -79,6 +80,8 @@ class Encoding:
                 feeds = list(islice(self._feeds, None if is_last else self._batch))
         except Cancelled:
             return []
+        if first == 0 or is_last:
+            release_freed()  # glibc would keep what decoding took, where only this thread can use it again
         self.warnings += warnings
         assert len(feeds) == min(self._batch, self.layout.passes - first), "the layout miscounted its passes"
         if self.layout.skips_repeats:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 Growth = Mapping[int, int]  # every running sequence, and how many tokens it is about to gain
 
-_COMPARED_AT_ONCE = 256
+_COMPARED_AT_ONCE = 64
 
 
 class State(Protocol):

@@ -47,9 +47,13 @@ class PromptJob(Work):
         return self.prompt.token_ids[tokens.start : tokens.stop] + self.token_ids[start:stop]
 
     def positions(self, tokens: range) -> Positions:
+        if tokens.start >= self.prompt_length:
+            later = range(tokens.start + self._answer_offset, tokens.stop + self._answer_offset)
+            return np.array([later] * len(self.prompt.positions))
         in_prompt = self.prompt.positions[:, tokens.start : tokens.stop]
-        later = np.arange(max(tokens.start, self.prompt_length), tokens.stop) + self._answer_offset
-        return np.concatenate([in_prompt, later[None].repeat(len(in_prompt), axis=0)], axis=1)
+        if tokens.stop <= self.prompt_length:
+            return in_prompt
+        return np.concatenate([in_prompt, self.positions(range(self.prompt_length, tokens.stop))], axis=1)
 
     def take_features(self, tokens: range) -> list[tuple[Array, Array]]:
         """The visual tokens among these, as indices into `tokens` and their features.

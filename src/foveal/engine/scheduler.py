@@ -49,7 +49,8 @@ class Scheduler(Generic[W]):
         self._admit()
         while True:
             plan = Plan(self._decodes(), paused=paused)
-            self._add_prompts(plan, encoding if encoding in self._prompts else None)
+            if self._prompts:
+                self._add_prompts(plan, encoding if encoding in self._prompts else None)
             tokens = {piece.work: len(piece.tokens) + len(piece.guesses) for piece in plan.pieces}
             # A request that is alone goes on, since it was checked against the memory when it was made.
             if self.sequences.reserve(tokens) or len(self.sequences.in_batch) <= 1:
@@ -122,7 +123,7 @@ class Scheduler(Generic[W]):
 
     def _admit(self) -> None:
         self._awaited = {}
-        while self._admit_one():
+        while self._waiting and self._admit_one():
             pass
 
     def _admit_one(self) -> bool:

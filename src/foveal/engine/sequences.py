@@ -11,6 +11,8 @@ from foveal.engine.work import Piece, W
 # With two or more, a prompt's result does not depend on where it was cut or how much was cached.
 SHORTEST_CHUNK = 2
 _HEADROOM = 64  # a request is admitted only if every running one could then gain this many more tokens
+_GROWTH_STEP = 16  # a state needs more memory only when its length passes a multiple of this
+_MOST_LOST = 128  # tokens at the end of a cached prefix that a request may overwrite, to save a copy
 _SHORTEST_BRANCH = 64  # a snapshot where two prompts part must save the next one this many tokens
 _ENTRIES_PER_REQUEST = 2  # the prefix cache keeps this many prompts for each request of a full batch
 _STATES_PER_PROMPT = 3  # a recurrent model keeps those after the media, after the history and at the end
@@ -68,6 +70,8 @@ class Sequences(Generic[W]):
 
     def reserve(self, tokens: Mapping[W, int]) -> bool:
         """Makes room for a step, at the cost of cached prefixes. False if that is not enough."""
+        if all(self._stays_in_place(work, tokens.get(work, 0)) for work in self.running):
+            return True
         growth = self._growth(tokens)
         while not self._state.reserve(growth):
             if not self.cache.evict():
@@ -129,12 +133,9 @@ class Sequences(Generic[W]):
         self._state.release()
 
     def _fork(self, source: Held, tokens: int, target: int, growth: dict[int, int], rest: int) -> bool:
-        """Starts `target` as a copy, unless taking over a cached KV cache would lose nothing."""
-        if (
-            source.sequence in self.cache.sequences
-            and tokens == source.length
-            and not self._state.is_recurrent
-        ):
+        """Starts `target` as a copy, unless taking over a cached KV cache would lose little of it."""
+        loses_little = source.length - tokens <= min(_MOST_LOST, tokens // 4)
+        if source.sequence in self.cache.sequences and loses_little and not self._state.is_recurrent:
             return False
         self.cache.touch(source)
         while not self._state.fork(source.sequence, target, tokens, growth):
@@ -143,6 +144,12 @@ class Sequences(Generic[W]):
         if not (fits := self._make_room(growth | {target: rest}, source)):
             self._state.free(target)
         return fits
+
+    @staticmethod
+    def _stays_in_place(work: W, tokens: int) -> bool:
+        """Whether it is an answer that needs no more memory for those tokens, as in most decode steps."""
+        last = work.computed - 1
+        return work.computed >= work.prompt_length and last // _GROWTH_STEP == (last + tokens) // _GROWTH_STEP
 
     def _make_room(self, growth: Mapping[int, int], spare: Held | None = None) -> bool:
         while not self._state.has_room(growth):

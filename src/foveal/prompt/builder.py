@@ -32,6 +32,7 @@ class PromptBuilder:
     context: int
     rope_steps: Sequence[int] = ()
     bucketed: bool = False  # the largest bucket limits the context, and the model's own is longer
+    marks_history: bool = False  # it finds where later turns will part from a prompt, for a recurrent model
 
     @property
     def seen_inputs(self) -> Inputs | None:
@@ -48,7 +49,8 @@ class PromptBuilder:
         text, turns = renderer.render(turns)
         self.check_characters(len(self.tokenizer.unmarked(text)))  # tools, and very many turns, count too
         layouts = [self.lay_out(each, framing) for turn in turns for each in turn.attachments]
-        prompt, ending = self.of_text(text, layouts), renderer.ending_left_out_later(turns)
+        prompt = self.of_text(text, layouts)
+        ending = renderer.ending_left_out_later(turns) if self.marks_history else None
         if not ending or prompt.token_ids[-len(ending) :] != ending:
             return prompt
         prompt = replace(prompt, history_length=len(prompt.token_ids) - len(ending))

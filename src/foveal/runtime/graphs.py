@@ -97,9 +97,10 @@ class Graphs:
             inputs = {name: x}
             for layer in range(stage.layers.start, min(stage.layers.stop, self.shape.additions)):
                 inputs[f"addition.{layer}"] = embeddings[:, (layer + 1) * width : (layer + 2) * width]
-            # A stage that holds only some of a sequence's tokens counts positions among those.
-            missing = np.subtract(lengths, [stage.memory.lengths[each.sequence] for each in segments])
-            own = positions - np.repeat(missing, [each.tokens for each in segments])
+            own = positions
+            if (held := [stage.memory.lengths[each.sequence] for each in segments]) != lengths:
+                # A stage that holds only some of a sequence's tokens counts positions among those.
+                own = own - np.repeat(np.subtract(lengths, held), [each.tokens for each in segments])
             x, *more = stage.run(StepBatch(segments, inputs, own, keep_states))
             states += [each.reshape(len(each), -1, width) for each in more]
             name = "inputs_embeds"

@@ -18,25 +18,32 @@ class PagedRunner(Runner):
         self.kernels = backend.kernels_for(graph)
         self.memory = PagedMemory(backend, shape, layers)
         self._session = backend.open(graph, busy=self._busy)
-        self._input_names = [each.name for each in self._session.get_inputs()]
+        self._input_names = {each.name for each in self._session.get_inputs()}
+        self._binding = self._session.io_binding()
+        self._bound_pools: dict[str, Array] = {}
 
     def run(self, batch: StepBatch) -> list[Array]:
         counts, tokens, wanted = batch.counts, batch.positions.shape[1], batch.wanted
         feed = {name: self.backend.put(values)[None] for name, values in batch.inputs.items()}
         feed["position_ids"] = np.ascontiguousarray(batch.positions[:, None], np.int64)
-        feed["rope_choices"] = np.repeat([[each.rope_choice for each in batch.segments]], counts, axis=1)
         feed["wanted"] = np.array(wanted, np.int64)
-        feed["state_rows"] = np.arange(tokens if batch.keeps_states else 0, dtype=np.int64)
+        if "rope_choices" in self._input_names:
+            feed["rope_choices"] = np.repeat([[each.rope_choice for each in batch.segments]], counts, axis=1)
+        if self._states_width:
+            feed["state_rows"] = np.arange(tokens if batch.keeps_states else 0, dtype=np.int64)
         feed |= self.memory.extend(batch.sequences, counts)
+        for name in self._input_names & feed.keys():
+            self._binding.bind_cpu_input(name, feed[name])
+        for name, pool in self.memory.pools.items():
+            if name in self._input_names and self._bound_pools.get(name) is not pool:
+                self._binding.bind_input(name, *self.backend.where(pool))  # the kernels write into it
+                self._bound_pools[name] = pool
 
-        # The kernels write into the pools, so those are bound by address and never copied.
-        binding = self._session.io_binding()
-        for name in self._input_names:
-            binding.bind_input(name, *self.backend.where(feed[name]))
-        shapes = {self._output: (len(wanted) if self._gives_logits else tokens, self._width)}
-        shapes |= {"states": (tokens, self._states_width)} if batch.keeps_states else {}
+        shapes = {self._output: (1, len(wanted) if self._gives_logits else tokens, self._width)}
+        if self._states_width:
+            shapes["states"] = (1, len(feed["state_rows"]), self._states_width)
         results = [np.empty(shape, np.float32) for shape in shapes.values()]
         for name, result in zip(shapes, results, strict=True):
-            binding.bind_output(name, *self.backend.where(result[None]))
-        self.backend.run(self._session, binding)
-        return results
+            self._binding.bind_output(name, *self.backend.where(result))
+        self.backend.run(self._session, self._binding)
+        return [each[0] for each in results[: 1 + batch.keeps_states]]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,11 @@ class PagedMemory(Memory):
         self.lengths = self._tables.lengths
         self.token_bytes, self.recurrent_bytes = self._pages.row_bytes // PAGE, self._states.row_bytes
 
+    @property
+    def pools(self) -> dict[str, Array]:
+        """The graph's inputs that hold the state. An array is replaced when its pool grows."""
+        return {"kv_pages": self._pages.array, "recurrent_states": self._states.array}
+
     def start(self, sequence: int) -> None:
         self._tables.start(sequence)
 
@@ -98,7 +104,7 @@ class PagedMemory(Memory):
         self._states.release(self._slots_in_use)
 
     def extend(self, sequences: Sequence[int], counts: Sequence[int]) -> dict[str, Array]:
-        """Makes each sequence longer by its count. Returns the graph's inputs for writing those tokens."""
+        """Makes each sequence longer by its count. Returns the graph's inputs that say where they go."""
         self.reserve(dict(zip(sequences, counts, strict=True)), 0)
         past = [self.lengths[each] for each in sequences]
         for sequence, count in zip(sequences, counts, strict=True):
@@ -107,16 +113,12 @@ class PagedMemory(Memory):
                 self._slots[sequence] = self._slots_in_use.take()
                 self._states.array[self._slots[sequence]] = 0
         tables = [self._tables.tables[each] for each in sequences]
-        page_table = np.zeros((len(tables), max(map(len, tables))), np.int32)
-        for row, table in zip(page_table, tables, strict=True):
-            row[: len(table)] = table
+        longest = max(map(len, tables))
         return {
-            "token_offsets": np.cumsum([0, *counts], dtype=np.int32),
+            "token_offsets": np.array([0, *accumulate(counts)], np.int32),
             "past_lengths": np.array(past, np.int32),
-            "page_table": page_table,
-            "kv_pages": self._pages.array,
+            "page_table": np.array([table + [0] * (longest - len(table)) for table in tables], np.int32),
             "state_slots": np.array([self._slots[each] for each in sequences], np.int32),
-            "recurrent_states": self._states.array,
         }
 
     def _bytes(self, pages: int, states: int) -> int:
