@@ -32,11 +32,12 @@ def test_streams_join_and_leave_at_any_step(model, alone):
     pieces = [next(first), next(dropped) and ""]
     last = model.stream(**REQUESTS[2])
     next(last)
-    dropped.close()  # leaves an idle slot between two running ones
+    dropped.close()  # leaves a gap between two running sequences
+    written = len(dropped._job.token_ids)
     pieces += [piece for piece, _ in zip_longest(first, last, fillvalue="")]
     assert [first.answer.token_ids, last.answer.token_ids] == [alone[0], alone[2]]
     assert "".join(pieces) == first.answer.text
-    assert len(dropped._job.token_ids) < 30
+    assert len(dropped._job.token_ids) == written
 
 
 def test_threads_share_a_model(model, alone):
