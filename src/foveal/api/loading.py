@@ -7,6 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+# Deep inside the imports below, NumPy takes twice as long to import: CPython keeps mapping and unmapping
+# a new part of its frame stack.
+import numpy  # noqa: F401
+
 from foveal.api.choices import check_choices, placed_folder, recipe_for, started
 from foveal.api.model import Model, frontend_of
 from foveal.api.settings import ExportSettings, LoadSettings

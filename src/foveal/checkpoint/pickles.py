@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
-from foveal.checkpoint.stored import DTYPES, Stored
+from foveal.checkpoint.stored import Stored, numpy_type
 from foveal.errors import MediaError, ModelError, explain
 
 _MAX_PICKLE_BYTES = 64 << 20  # each tensor takes about a hundred bytes of the pickle
@@ -84,7 +84,9 @@ def lone_tensor(data: bytes, name: str) -> NDArray[Any]:
             members, listed = _contents(archive, _MAX_SINGLE_PICKLE_BYTES)
             view = _View.model_validate(listed)
             storage = archive.read(members[f"data/{view.storage}"])
-        tensor = _viewed(storage, view, (DTYPES | _INTEGERS)[view.dtype])
+        tensor = _viewed(
+            storage, view, _INTEGERS[view.dtype] if view.dtype in _INTEGERS else numpy_type(view.dtype)
+        )
         if tensor.nbytes > len(storage):
             raise ValueError("it repeats its values")
     except Exception as error:  # a damaged pickle can raise any kind
@@ -118,7 +120,7 @@ def _viewed(storage: Any, view: _View, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _read(shard: Path, start: int, size: int, view: _View, rows: slice) -> NDArray[Any]:
-    dtype = DTYPES[view.dtype]
+    dtype = numpy_type(view.dtype)
     with _explained(shard):
         storage = np.memmap(shard, np.uint8, "r", start, size)  # mapped per chunk, to release its pages
         return _viewed(storage, view, dtype)[rows].copy()

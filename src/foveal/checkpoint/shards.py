@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from foveal.checkpoint.pickles import list_pickled
-from foveal.checkpoint.stored import Stored
+from foveal.checkpoint.stored import Stored, numpy_type
 from foveal.errors import ModelError
 
 
@@ -27,6 +27,7 @@ def _list_safetensors(shard: Path) -> Iterator[Stored]:
 
 
 def _read(shard: Path, name: str, rows: slice) -> NDArray[Any]:
+    numpy_type("BF16")  # safetensors looks that type up by its name
     # Mapped pages count as this process's memory until the file closes, so it is opened for each chunk.
     with _opened(shard) as file:
         values: NDArray[Any] = file.get_slice(name)[rows]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,7 +14,14 @@ from foveal.checkpoint.weight import Floats, Weight
 from foveal.errors import ModelError
 
 _CHUNK_VALUES = 1 << 21
-DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def numpy_type(stored: str) -> np.dtype[Any]:
+    """Importing ml_dtypes adds bfloat16 to NumPy. That can take a second, so it is done on first use."""
+    import ml_dtypes  # noqa: F401
+
+    return np.dtype(DTYPES[stored])
 
 
 @dataclass(frozen=True)

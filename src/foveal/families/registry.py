@@ -1,25 +1,15 @@
 """The known families."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
 from foveal.errors import ModelError, explain
-from foveal.families import (
-    hyperclovax,
-    idefics3,
-    llama,
-    qwen2,
-    qwen2_5_vl,
-    qwen2_vl,
-    qwen3_5,
-    qwen3_vl,
-    qwen_vl,
-    retrievers,
-    videochat_flash,
-)
+from foveal.families import retrievers
 from foveal.families.family import Family
 from foveal.manifest import MANIFEST, Manifest
 from foveal.progress import log
@@ -28,22 +18,31 @@ from foveal.prompt.inputs import Inputs
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
 
-FAMILIES: dict[str, Family] = {
-    family.name: family
-    for family in (
-        hyperclovax.FAMILY,
-        idefics3.FAMILY,
-        llama.FAMILY,
-        qwen2.FAMILY,
-        qwen2_vl.FAMILY,
-        qwen2_5_vl.FAMILY,
-        qwen3_vl.FAMILY,
-        qwen3_5.FAMILY,
-        qwen3_5.TEXT_FAMILY,
-        qwen_vl.FAMILY,
-        videochat_flash.FAMILY,
-    )
+# Each family's name, and where it is defined. Loading a folder imports only its own family.
+_DEFINITIONS = {
+    "hyperclovax_vision_v2": ("hyperclovax", "FAMILY"),
+    "idefics3": ("idefics3", "FAMILY"),
+    "llama": ("llama", "FAMILY"),
+    "qwen2": ("qwen2", "FAMILY"),
+    "qwen2_vl": ("qwen2_vl", "FAMILY"),
+    "qwen2_5_vl": ("qwen2_5_vl", "FAMILY"),
+    "qwen3_vl": ("qwen3_vl", "FAMILY"),
+    "qwen3_5": ("qwen3_5", "FAMILY"),
+    "qwen3_5_text": ("qwen3_5", "TEXT_FAMILY"),
+    "qwen_vl": ("qwen_vl", "FAMILY"),
+    "videochat_flash": ("videochat_flash", "FAMILY"),
 }
+
+
+def _family(name: str) -> Family:
+    module, attribute = _DEFINITIONS[name]
+    family: Family = getattr(import_module(f"foveal.families.{module}"), attribute)
+    assert family.name == name, "a folder finds its family by this name"
+    return family
+
+
+def _families() -> Iterator[Family]:
+    return map(_family, _DEFINITIONS)
 
 
 def family_of(checkpoint: "Checkpoint") -> Family:
@@ -51,10 +50,10 @@ def family_of(checkpoint: "Checkpoint") -> Family:
     config = checkpoint.json("config.json")
     if config.get("model_type") == retrievers.WRAPPER:
         return _wrapped_family(checkpoint, config.get(retrievers.BACKBONE_CONFIG))
-    for family in FAMILIES.values():
+    for family in _families():
         if config.get("model_type") in family.model_types:
             return retrievers.with_retrievers(family)
-    known = sorted([retrievers.WRAPPER, *(name for each in FAMILIES.values() for name in each.model_types)])
+    known = sorted([retrievers.WRAPPER, *(name for each in _families() for name in each.model_types)])
     owner = f"{checkpoint.base.name}, the base of {checkpoint.name}," if checkpoint.base else checkpoint.name
     raise ModelError(
         f"{owner} has model_type {config.get('model_type')!r}, an architecture that Foveal "
@@ -64,7 +63,7 @@ def family_of(checkpoint: "Checkpoint") -> Family:
 
 def _wrapped_family(checkpoint: "Checkpoint", backbone: object) -> Family:
     kind = backbone.get("model_type", "qwen2_vl") if isinstance(backbone, dict) else None
-    for family in FAMILIES.values():
+    for family in _families():
         if kind in family.model_types and family.retriever and family.retriever.in_transformers:
             return replace(family, read=retrievers.wrapped(family, family.retriever))
     raise ModelError(
@@ -74,11 +73,11 @@ def _wrapped_family(checkpoint: "Checkpoint", backbone: object) -> Family:
 
 
 def inputs_of(folder: Path, manifest: Manifest) -> Inputs | None:
-    family = FAMILIES.get(manifest.family)
-    if family is None:
+    if manifest.family not in _DEFINITIONS:
         raise ModelError(
             f"{folder} holds a {manifest.family} model, which this Foveal lacks. Upgrade Foveal."
         )
+    family = _family(manifest.family)
     if manifest.edition < family.correct_from_edition.get(manifest.target, 0):
         log.warning(
             "%s comes from an earlier Foveal, and sees media wrongly on %s. Export it again.",

@@ -24,7 +24,7 @@ from foveal.prompt.messages import Viewing
 
 MAX_ANSWERS = 16
 MAX_TOP_LOGPROBS = 20
-FunctionName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+FunctionName = Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=128)]
 
 
 class MediaSettings(Framing):
