@@ -16,7 +16,7 @@ from tests.support.helpers import ROOT
 
 README = (ROOT / "README.md").read_text("utf-8")
 PAGES = (README, *((ROOT / "docs" / name).read_text("utf-8") for name in ("usage.md", "media.md")))
-PROGRAMS = [re.search(r"```python\n(.*?)```", page, re.DOTALL)[1] for page in PAGES]
+PROGRAMS = [re.search(r"```python\n(import foveal\n.*?)```", page, re.DOTALL)[1] for page in PAGES]
 FIRST_COMMAND, FIRST_ANSWER = re.search(r"^\$ scripts/foveal (.*)\n(.*)", README, re.MULTILINE).groups()
 SCHEMA_COMMAND, SCHEMA_ANSWER = re.search(
     r"^\$ scripts/foveal (.*--schema.*)\n(.*)", README, re.MULTILINE
