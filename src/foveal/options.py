@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_PAGE_MODEL = "ibm-granite/granite-docling-258M"
 DEFAULT_MAX_TOKENS = 1024
 DEFAULT_MAX_BATCH = 8
 DEFAULT_CACHE_MB = 1024
@@ -25,6 +26,8 @@ Target = Literal["cpu", "cuda", "static", "genai"]
 Device = Literal["cpu", "cuda", "qnn", "openvino"]
 Form = Literal["cpu", "cuda", "static"]  # in which one graph is written
 Detail = Literal["full", "auto", "low"]
+OutputFormat = Literal["markdown", "html", "json", "text"]
+SearchMode = Literal["text", "vector", "hybrid"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
 
@@ -92,6 +95,8 @@ class Options(PromptOptions, total=False):
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    no_repeat_ngram_size: int | None
+    repetition_detection: bool | Mapping[str, int] | None
     seed: int | None
     stop: str | Sequence[str] | None
     include_stop_str_in_output: bool | None
@@ -102,13 +107,27 @@ class Options(PromptOptions, total=False):
     logprobs: bool | None
     top_logprobs: int | None
     n: int | None
+    draft: str | None
 
 
-class BatchOptions(Options, LoadOptions, total=False):
-    """The options of every request of a batch, and the arguments of `load`."""
+class EngineOptions(LoadOptions, total=False):
+    """The arguments of `load`."""
 
     max_batch: int | None
     cache_mb: int | None
     context: int | None
     hico: bool | None
     prompt_lookup: bool | None
+
+
+class BatchOptions(Options, EngineOptions, total=False):
+    """The options of every request of a batch, and the arguments of `load`."""
+
+
+class ConvertOptions(EngineOptions, total=False):
+    """Which pages are converted and how much of each the model sees, and the arguments of `load`."""
+
+    pages: str | int | Iterable[int] | None
+    password: str | None
+    detail: Detail | None
+    max_pixels: int | None

@@ -71,3 +71,5 @@ def print_stream(stream: Stream) -> None:
 def _warn_if_cut(answer: Answer) -> None:
     if answer.finish_reason == "length":
         log.warning("The answer was cut at %d tokens, by --max-tokens or the context.", len(answer.token_ids))
+    elif answer.finish_reason == "repetition":
+        log.warning("The answer was stopped at %d tokens, because it repeated itself.", len(answer.token_ids))

@@ -31,6 +31,8 @@ def request_options(flags: Mapping[str, Any]) -> dict[str, Any]:
             raise FovealError(
                 f'{path} is not a list of tools. Write [{{"type": "function", "function": {{"name": ...}}}}].'
             )
+    if path := options.get("draft"):
+        options["draft"] = _read_text(path)
     return options
 
 
@@ -40,6 +42,15 @@ def load_settings(model: str, flags: Mapping[str, Any]) -> LoadSettings:
 
 def request_settings(flags: Mapping[str, Any]) -> RequestSettings:
     return RequestSettings.from_options(request_options(flags))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise FovealError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeError as error:
+        raise FovealError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def _read_json(path: Path) -> Any:

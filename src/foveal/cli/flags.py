@@ -82,6 +82,7 @@ Media = Annotated[
     list[str] | None,
     typer.Argument(metavar="[MEDIA]...", help="Images, videos, PDFs or encoded media.", show_default=False),
 ]
+Documents = Annotated[list[str], typer.Argument(metavar="PATH...", help="PDFs, images and folders of them.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Ray = Annotated[
     str | None,
@@ -140,6 +141,15 @@ ANSWER = _group(
         ),
         _flag("presence_penalty", float, "Lowers a token's logit by this much if the answer already has it."),
         _flag("frequency_penalty", float, "Lowers a token's logit once for each time it has appeared."),
+        _flag(
+            "no_repeat_ngram_size", int, "Never let a run of N tokens come twice in the answer.", metavar="N"
+        ),
+        _flag(
+            "repetition_detection",
+            bool,
+            "Stop an answer that has fallen into a loop.",
+            "--repetition-detection",
+        ),
         _flag("seed", int, "Makes sampling repeatable."),
         _flag("stop", list[str], "End the answer before this text. Can be repeated."),
         _flag(
@@ -180,6 +190,12 @@ SINGLE_ANSWER = _group(
             metavar="N",
         ),
         _flag("n", int, "Sample N answers to the prompt. Default: 1.", "--n", "-n", metavar="N"),
+        _flag(
+            "draft",
+            Path,
+            "A text that the answer is likely to resemble. It speeds the answer up, and never changes it.",
+            metavar="FILE",
+        ),
         _flag(
             "continue_final_message",
             bool,
@@ -223,7 +239,7 @@ ENGINE = _group(
         _flag("context", int, "The most tokens in a prompt and its answer. Default: the model's."),
         _switch(
             "prompt_lookup",
-            "Speculative decoding from the prompt, for answers that repeat their input. "
+            "Speculative decoding from the prompt or a draft, for answers that repeat them. "
             "Default: on wherever the output stays the same.",
         ),
     ]

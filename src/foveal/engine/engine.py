@@ -34,7 +34,7 @@ class Engine:
             graphs, self._news, cache_bytes=self._cache_bytes, prompt_lookup=self._prompt_lookup
         )
         self.budget, self.max_batch = self._steps.budget, graphs.max_batch
-        self.vision_cache = self._steps.encoder.cache
+        self.vision_cache, self.guesses = self._steps.encoder.cache, self._steps.guesses
         self._inherited = False
 
     def _start_with_no_jobs(self) -> None:

@@ -4,11 +4,15 @@ import time
 from collections.abc import Callable
 from importlib import import_module
 
+from foveal.engine.drafts import Draft
 from foveal.engine.lookup import Lookup
 from foveal.engine.prompt_job import FinishReason, PromptJob
 from foveal.engine.sampling import Logits, Logprobs
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Prompt
+
+# Takes each token and the text that it adds, and returns whether the answer is now in a loop.
+LoopDetector = Callable[[int, str], bool]
 
 
 class Job(PromptJob):
@@ -27,6 +31,10 @@ class Job(PromptJob):
         super().__init__(prompt)
         self.pieces: list[str] = []  # of the answer's text
         self.logprobs: list[Logprobs] = []  # one for each token, unless `top_logprobs` is None
+        # These two can be set until the job is submitted.
+        self.draft: Draft | None = None
+        self.loop_detectors: list[LoopDetector] = []
+        self.accepted_guesses = self.rejected_guesses = 0
         self._choose, self._top_logprobs = choose, top_logprobs
         self._lookup = Lookup(prompt.token_ids)
         self._detokenizer = detokenizer
@@ -46,9 +54,17 @@ class Job(PromptJob):
         later = len(self.token_ids) - 1
         return later / self.decode_s if later > 0 else 0
 
+    @property
+    def has_draft(self) -> bool:
+        return self.draft is not None
+
     def guess(self, most: int) -> list[int]:
         """Tokens that may follow the newest, and that the answer has room for."""
-        return self._lookup.guess(min(most, self._max_tokens - len(self.token_ids) - 1))
+        most = min(most, self._max_tokens - len(self.token_ids) - 1)
+        drafted = self.draft.guess(most) if self.draft else []
+        if self.draft and self.draft.is_followed:
+            return drafted
+        return max(drafted, self._lookup.guess(most), key=len)
 
     def advance(self, logits: Logits) -> FinishReason | None:
         """Choose the next token. Returns why the answer ends with it, if it does."""
@@ -61,9 +77,13 @@ class Job(PromptJob):
         self.token_ids.append(token)
         self._lookup.add(token)
         piece = self._detokenizer.push(token)
+        if self.draft:
+            self.draft.add(token, piece)
         reason: FinishReason | None = None
         if self._detokenizer.stopped:
             reason = "stop"
+        elif any(is_looping(token, piece) for is_looping in self.loop_detectors):
+            reason = "repetition"
         elif len(self.token_ids) == self._max_tokens:
             reason = "length"
         if reason:

@@ -9,7 +9,7 @@ from foveal.errors import FovealError
 from foveal.prompt.inputs import Layout, Positions, Prompt, Span
 from foveal.runtime.devices.backend import Array
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "repetition"]
 
 
 class PromptJob(Work):

@@ -17,6 +17,7 @@ _MOST_PASSES = 3  # how often in a row the oldest prompt can be passed
 _PROMPTS_AHEAD = 2  # a prompt starts only behind fewer than this many, unless they fit in one step
 _WORTH_WAITING = 16  # tokens that a request must save by waiting for another to read their common prefix
 _GUESSING_TOKENS = 8  # guesses fill a decode step up to this many; past it, a step is not bound by memory
+_DRAFTING_TOKENS, _LONGEST_DRAFT = 128, 15  # the same for guesses from a draft, and the most for one request
 _LONG_PROMPT_CHUNKS = 4
 _DECODES_BETWEEN_CHUNKS = 7  # steps in which a long prompt waits, so that answers do not crawl beside it
 
@@ -167,14 +168,15 @@ class Scheduler(Generic[W]):
     def _decodes(self) -> list[Piece[W]]:
         decoding = [each for each in self.sequences.running if each not in self._prompts]
         pieces = [Piece(each, range(each.computed, len(each.keys))) for each in decoding]
-        most = _GUESSING_TOKENS // len(pieces) - 1 if pieces and self._guesses else 0
+        return [self._with_guesses(piece, len(pieces)) for piece in pieces] if self._guesses else pieces
+
+    def _with_guesses(self, piece: Piece[W], batch: int) -> Piece[W]:
+        step_tokens = _DRAFTING_TOKENS if piece.work.has_draft else _GUESSING_TOKENS
+        most = min(step_tokens // batch - 1, _LONGEST_DRAFT)
         # Tokens that run again after a rollback get no guesses, or they might never be kept.
-        return [
-            self.sequences.with_guesses(piece, piece.work.guess(most))
-            if most > 0 and len(piece.tokens) == 1
-            else piece
-            for piece in pieces
-        ]
+        if most < 1 or len(piece.tokens) != 1:
+            return piece
+        return self.sequences.with_guesses(piece, piece.work.guess(most))
 
     def _add_prompts(self, plan: Plan[W], encoding: W | None) -> None:
         """Prefill and the vision encoder compete for the device, so both go by one order of urgency."""

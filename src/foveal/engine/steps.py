@@ -34,12 +34,13 @@ class Steps:
         """`news` is set when something that a step was waiting for has happened."""
         self.graphs, self.jobs = graphs, list[PromptJob]()
         self.encoder = Encoder(graphs, cache_bytes // _VISION_SHARE, news.set)
+        self.guesses = graphs.is_batch_invariant if prompt_lookup is None else prompt_lookup
         self.scheduler = Scheduler[PromptJob](
             graphs.state,
             max_batch=graphs.max_batch,
             chunk=graphs.chunk,
             cache_bytes=cache_bytes - cache_bytes // _VISION_SHARE,
-            guesses=graphs.is_batch_invariant if prompt_lookup is None else prompt_lookup,
+            guesses=self.guesses,
         )
         self.strategy = Hico(graphs)
         self.budget = MemoryBudget(graphs)
@@ -152,6 +153,9 @@ class Steps:
                 accepted += 1
         finally:
             self.scheduler.commit(piece, accepted)
+        if isinstance(job, Job):
+            job.accepted_guesses += accepted
+            job.rejected_guesses += len(piece.guesses) - accepted
         if reason:
             self._end(job, reason)
 

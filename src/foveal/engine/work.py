@@ -44,6 +44,11 @@ class Work:
         more = self.prompt_length * self.needs_more_prefill
         return len(self.keys) - self.computed + more + ENCODING_COST * unencoded
 
+    @property
+    def has_draft(self) -> bool:
+        """Whether its guesses come from a draft. Most of those are right, so they pay in a full batch too."""
+        return False
+
     def skip_to(self, length: int) -> None:
         """Takes its first `length` tokens, and the media within them, as done."""
         self.computed, self.encoded_share, self.has_pixels = length, 0.0, False

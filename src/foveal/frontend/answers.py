@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from foveal.prompt.boxes import Box
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "repetition", "tool_calls"]
+CUT = ("length", "repetition")  # the reasons for which an answer is incomplete
 ToolCall = dict[str, Any]  # in OpenAI's form: an id, a type, and a function with its name and JSON arguments
 
 
@@ -56,6 +57,9 @@ class Answer:
     tool_calls: tuple[ToolCall, ...] = ()
     logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for
     alternatives: tuple["Answer", ...] = ()  # the other answers, if `n` was above 1
+    # With a draft: how many guessed tokens were right, each of which saved a step, and how many were wrong.
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The first release's pickles have no `content`."""
@@ -89,6 +93,8 @@ def answer_fields(answer: Answer) -> dict[str, Any]:
         "logprobs": [_logprob_fields(each) for each in answer.logprobs],
         "boxes": [asdict(each) for each in answer.boxes],
         "warnings": answer.warnings,
+        "accepted_draft_tokens": answer.accepted_draft_tokens,
+        "rejected_draft_tokens": answer.rejected_draft_tokens,
         "alternatives": [answer_fields(each) for each in answer.alternatives],
     }
     return fields | {name: value for name, value in unless_empty.items() if value}

@@ -4,10 +4,11 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, Self
 
 from foveal.engine.constraints import Vocabulary
+from foveal.engine.drafts import Draft
 from foveal.engine.engine import Engine
 from foveal.errors import FovealError, ModelError, RequestError
 from foveal.frontend.answers import Answer
@@ -19,8 +20,14 @@ from foveal.frontend.stream import Stream, cancel, have_ended, whole_answer
 from foveal.frontend.validation import OptionError, stated
 from foveal.manifest import Manifest
 from foveal.media.opening import Medium
+from foveal.progress import log
 from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.messages import Messages, Turn, read_turns
+
+_DRAFT_UNUSED = (
+    "The draft is not used, because speculative decoding is off. With this device, precision and model it "
+    "could change an answer by rounding, or --no-prompt-lookup was given. --prompt-lookup turns it on."
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ class Frontend:
             *settings.stop_token_ids,
             *(() if settings.ignore_eos else self.manifest.stop_token_ids),
         ]
-        return [
+        jobs = [
             Generation(
                 request,
                 index,
@@ -82,6 +89,14 @@ class Frontend:
             )
             for index in range(settings.n)
         ]
+        if settings.draft:
+            self._add_draft(jobs, settings.draft)
+        return jobs
+
+    def draft_tokens(self, text: str) -> list[int]:
+        """The tokens of a guessed text, up to the first for which the model has no embedding."""
+        size = self.manifest.decoder.vocabulary
+        return list(takewhile(lambda token: token < size, self.prompts.tokenizer.encode(text)))
 
     def jobs_for(
         self,
@@ -130,6 +145,21 @@ class Frontend:
         finally:
             for jobs in running.values():
                 cancel(jobs)
+
+    def _add_draft(self, jobs: Sequence[Generation], text: str) -> None:
+        if len(text) > (limit := self.prompts.most_characters):
+            raise OptionError(
+                f"The draft has {len(text):,} characters, and the limit for this context is {limit:,}. "
+                "Shorten it.",
+                "prediction",
+            )
+        if not self.engine.guesses:
+            log.warning("%s", _DRAFT_UNUSED)
+        for job in jobs:
+            if self.engine.guesses:
+                job.draft = Draft(text, self.draft_tokens)
+            else:
+                job.warnings.append(_DRAFT_UNUSED)
 
     def _answer_or_error(self, jobs: Sequence[Generation]) -> Answer | FovealError:
         try:

@@ -3,9 +3,11 @@
 import json
 import secrets
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 from foveal.engine.constraints import Constrained, Vocabulary
 from foveal.engine.job import Job
+from foveal.engine.repetition import RepetitionDetector
 from foveal.engine.sampling import Logits, Logprobs, NoRepeatNgram, Sampler
 from foveal.errors import FovealError
 from foveal.frontend.answers import Answer, Delta, FinishReason, Logprob, Timings, ToolCall
@@ -64,6 +66,9 @@ class Generation(Job):
             started=started,
             top_logprobs=settings.top_logprobs if settings.wants_logprobs else None,
         )
+        if rule := settings.repetition_detection:
+            decode = partial(prompts.tokenizer.decode, controls=True)
+            self.loop_detectors.append(RepetitionDetector(decode, None if rule is True else rule))
         if request.prompt.question_length:
             self.branch_points.add(request.prompt.question_length)
         self.index = index
@@ -124,6 +129,8 @@ class Generation(Job):
             reasoning=whole.reasoning,
             tool_calls=whole.tool_calls,
             logprobs=whole.logprobs,
+            accepted_draft_tokens=self.accepted_guesses if self.draft else 0,
+            rejected_draft_tokens=self.rejected_guesses if self.draft else 0,
         )
 
     def _boxes_of_content(self, *, has_reasoning: bool) -> tuple[Box, ...]:

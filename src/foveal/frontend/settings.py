@@ -11,9 +11,11 @@ from pydantic import (
     NonNegativeInt,
     PlainValidator,
     PositiveInt,
+    StrictBool,
     field_validator,
 )
 
+from foveal.engine.repetition import RepetitionRule
 from foveal.engine.sampling import Sampling
 from foveal.errors import RequestError
 from foveal.frontend.validation import OptionError, checked, stated
@@ -76,6 +78,9 @@ class RequestSettings(Sampling, Viewing):
     grammar: Annotated[Grammar | None, PlainValidator(of_schema), Field(alias="schema")] = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    no_repeat_ngram_size: NonNegativeInt = 0  # 0 is off
+    repetition_detection: RepetitionRule | StrictBool = False
+    draft: Annotated[str, Field(repr=False, min_length=0)] = ""  # the length check also checks its Unicode
 
     thinking: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
@@ -89,7 +94,6 @@ class RequestSettings(Sampling, Viewing):
     logit_bias: Mapping[NonNegativeInt, float] = {}
     ignore_eos: bool = False
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
-    no_repeat_ngram_size: NonNegativeInt = 0  # 0 is off
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:

@@ -101,7 +101,16 @@ def _totals(jobs: Sequence[Generation], choices: int) -> dict[str, Any]:
     prompts, first = jobs[::choices], jobs[0]
     read, cached = sum(len(job.prompt.token_ids) for job in prompts), sum(job.reused for job in prompts)
     written = sum(len(job.token_ids) for job in jobs)
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    usage: dict[str, Any] = {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+    }
+    if first.has_draft:
+        usage["completion_tokens_details"] = {
+            "accepted_prediction_tokens": sum(job.accepted_guesses for job in jobs),
+            "rejected_prediction_tokens": sum(job.rejected_guesses for job in jobs),
+        }
     return {
         "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}},
         "timings": {

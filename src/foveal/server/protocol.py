@@ -11,10 +11,12 @@ from pydantic import (
     Json,
     NonNegativeInt,
     PositiveInt,
+    StrictBool,
     ValidationError,
     model_validator,
 )
 
+from foveal.engine.repetition import RepetitionRule
 from foveal.errors import explain
 from foveal.frontend.settings import MAX_ANSWERS, MAX_TOP_LOGPROBS, FunctionName
 from foveal.options import ReasoningEffort
@@ -178,6 +180,17 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
+class Prediction(Strict):
+    """OpenAI's predicted output, which is a draft of the answer."""
+
+    type: Literal["content"] = "content"
+    content: str | Annotated[list[Text], Field(max_length=MOST_PARTS)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(each.text for each in self.content)
+
+
 class ExtraArguments(Strict):
     """What vLLM hands to its plug-ins. These are the arguments of MinerU's."""
 
@@ -234,6 +247,9 @@ class Generation(Request):
     repetition_penalty: float | None = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
+    no_repeat_ngram_size: NonNegativeInt = 0
+    repetition_detection: RepetitionRule | StrictBool = False
+    prediction: Prediction | None = None
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
     ignore_eos: bool = False
     stop_token_ids: Annotated[list[NonNegativeInt], Field(max_length=64)] = []

@@ -22,6 +22,7 @@ _SAME_NAMES = {
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
+    "repetition_detection",
     "logit_bias",
     "ignore_eos",
     "stop_token_ids",
@@ -65,7 +66,8 @@ def _shared(body: protocol.Generation, default_tokens: int, context: int) -> dic
         "top_k": body.top_k and max(body.top_k, 0),
         "seed": None if body.seed is None or body.seed == -1 else body.seed % (1 << 64),
         "stop": body.stop or None,
-        "no_repeat_ngram_size": max(body.vllm_xargs.no_repeat_ngram_size, 0),
+        "no_repeat_ngram_size": body.no_repeat_ngram_size or max(body.vllm_xargs.no_repeat_ngram_size, 0),
+        "draft": body.prediction and body.prediction.text,
         "schema": _grammar(body),
     }
 

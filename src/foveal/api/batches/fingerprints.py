@@ -28,16 +28,7 @@ class Fingerprinter:
     """Computes the fingerprints of one batch's requests, for the compiled model with this manifest."""
 
     def __init__(self, manifest: Manifest, loading: LoadSettings, settings: RequestSettings) -> None:
-        # Quantised weights may round differently on each machine, so the checkpoint's weights stand for them.
-        skipped = (*manifest.editable, *([".data"] if manifest.fingerprint else []))
-        files = {  # only an old export lacks checksums, and then the model's name is its folder
-            name: manifest.checksums.get(name) or _content(f"{loading.model}/{name}")
-            for name in manifest.files
-            if not name.endswith(skipped)
-        }
-        described = manifest.model_dump(mode="json", exclude=_NOT_THE_MODEL, exclude_defaults=True)
-        # The other load settings choose the model, which the manifest describes, or only how fast it runs.
-        self._model = digest([described, files, {"context": loading.usable_context(manifest.context)}])
+        self._model = model_fingerprint(manifest, loading)
         self._settings, self._defaults = settings, manifest.sampling
 
     def of_each(self, requests: Iterable[Mapping[str, Any]]) -> list[Fingerprint]:
@@ -63,9 +54,22 @@ class Fingerprinter:
         return digest([self._model, prompt, media, schema, changed_settings(settings)])
 
 
+def model_fingerprint(manifest: Manifest, loading: LoadSettings) -> str:
+    # Quantised weights may round differently on each machine, so the checkpoint's weights stand for them.
+    skipped = (*manifest.editable, *([".data"] if manifest.fingerprint else []))
+    files = {  # only an old export lacks checksums, and then the model's name is its folder
+        name: manifest.checksums.get(name) or _content(f"{loading.model}/{name}")
+        for name in manifest.files
+        if not name.endswith(skipped)
+    }
+    described = manifest.model_dump(mode="json", exclude=_NOT_THE_MODEL, exclude_defaults=True)
+    # The other load settings choose the model, which the manifest describes, or only how fast it runs.
+    return digest([described, files, {"context": loading.usable_context(manifest.context)}])
+
+
 def changed_settings(settings: RequestSettings) -> dict[str, Any]:
     """The settings that differ from their defaults, so that a new option outdates no earlier answer."""
-    changed = settings.model_dump(exclude_defaults=True, exclude={"password", "grammar"})
+    changed = settings.model_dump(exclude_defaults=True, exclude={"password", "grammar", "draft"})
     if "tools" in changed:  # as text, because the order of their keys shapes the prompt
         changed["tools"] = json.dumps(changed["tools"])
     return changed

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, Literal
 
 from foveal.api.batches.lines import Id
 from foveal.errors import FovealError, writing
+from foveal.frontend.answers import CUT
 from foveal.home import locked
 
 Result = dict[str, Any]  # one line of the output: an answer or an error
@@ -67,7 +68,7 @@ class ResultsFile:
 
 
 def outcome_of(result: Result) -> Outcome:
-    return "error" if "error" in result else "cut" if result["finish_reason"] == "length" else "done"
+    return "error" if "error" in result else "cut" if result["finish_reason"] in CUT else "done"
 
 
 @contextmanager

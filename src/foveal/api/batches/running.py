@@ -36,7 +36,7 @@ class BatchReport:
     """How the lines of a batch ended, including those that an earlier run answered."""
 
     done: int
-    cut: int  # by max_tokens or the context
+    cut: int  # by max_tokens, the context or repetition_detection
     failed: int
 
 
