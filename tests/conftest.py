@@ -110,3 +110,13 @@ def retriever(qwen, vlm, tmp_path_factory):
         )
 
     return checkpoint
+
+
+@pytest.fixture(scope="session")
+def doctags_model(vlm, tmp_path_factory):
+    """A compiled folder whose vocabulary has DocTags."""
+    import foveal
+    from tests.support.page_models import doctags_checkpoint
+
+    scratch = tmp_path_factory.mktemp("doctags")
+    return foveal.export(doctags_checkpoint(vlm, scratch / "checkpoint"), scratch / "folder")

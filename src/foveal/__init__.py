@@ -7,16 +7,18 @@ TYPE_CHECKING = False  # as in `typing`, which takes time to import
 
 if TYPE_CHECKING:
     from foveal.api.batches.running import BatchReport, run_batch
+    from foveal.api.conversion import convert
     from foveal.api.index import Index
     from foveal.api.loading import export, load
     from foveal.api.model import Model
+    from foveal.conversion.report import ConversionReport, PageReport
     from foveal.errors import ContextError, FovealError, MediaError, ModelError, RequestError
     from foveal.frontend.answers import Answer, Delta, Logprob
     from foveal.frontend.stream import Stream
     from foveal.media.encoded import EncodedMedium
     from foveal.prompt.boxes import Box
+    from foveal.retrieval.hits import Hit
     from foveal.retrieval.scores import maxsim
-    from foveal.retrieval.search import Hit
     from foveal.retrieval.update import IndexReport
     from foveal.server.app import create_app
 
@@ -25,6 +27,7 @@ __all__ = [
     "BatchReport",
     "Box",
     "ContextError",
+    "ConversionReport",
     "Delta",
     "EncodedMedium",
     "FovealError",
@@ -35,8 +38,10 @@ __all__ = [
     "MediaError",
     "Model",
     "ModelError",
+    "PageReport",
     "RequestError",
     "Stream",
+    "convert",
     "create_app",
     "export",
     "load",
@@ -51,18 +56,21 @@ _HOMES = {
     "BatchReport": "foveal.api.batches.running",
     "Box": "foveal.prompt.boxes",
     "ContextError": "foveal.errors",
+    "ConversionReport": "foveal.conversion.report",
     "Delta": "foveal.frontend.answers",
     "EncodedMedium": "foveal.media.encoded",
     "FovealError": "foveal.errors",
-    "Hit": "foveal.retrieval.search",
+    "Hit": "foveal.retrieval.hits",
     "Index": "foveal.api.index",
     "IndexReport": "foveal.retrieval.update",
     "Logprob": "foveal.frontend.answers",
     "MediaError": "foveal.errors",
     "Model": "foveal.api.model",
     "ModelError": "foveal.errors",
+    "PageReport": "foveal.conversion.report",
     "RequestError": "foveal.errors",
     "Stream": "foveal.frontend.stream",
+    "convert": "foveal.api.conversion",
     "create_app": "foveal.server.app",
     "export": "foveal.api.loading",
     "load": "foveal.api.loading",

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from foveal import manifest
 from foveal.media import encoded
 from foveal.retrieval import record
 from tests.compatibility import surface
-from tests.compatibility.write import QUERY, STORED, results
+from tests.compatibility.write import CONVERTING, QUERY, STORED, results
 from tests.support.checkpoints import noise
+from tests.support.page_models import text_pdf
 
 
 @pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda path: path.name)
@@ -41,6 +43,34 @@ def test_a_stored_index_takes_more_pages_and_embeds_none_again(stored, name):
         report = index.update([stored / "pages.tif", stored / "new.png"])
         assert (report.files, report.pages, report.added) == (2, 4, 1)
         assert index.html(QUERY, index.search(QUERY)).count("data:image/jpeg") == 4
+
+
+# Text indexes and conversions are stored from 0.2 on.
+SINCE_TEXT = pytest.mark.parametrize(
+    "stored", sorted(path.parent for path in STORED.glob("*/text")), ids=lambda path: path.name, indirect=True
+)
+
+
+@SINCE_TEXT
+def test_a_stored_text_index_finds_its_words_and_takes_more(stored):
+    (stored / "new.pdf").write_bytes(text_pdf("Invoice INV-0043"))
+    for name, retriever in (("text", None), ("hybrid", stored / "retriever")):
+        with foveal.Index(stored / name, retriever) as index:
+            assert index.update([stored / "new.pdf"]).pages == 3
+            found = [index.search(query)[0] for query in ("INV-0042", "plum", "INV-0043")]
+            assert [(Path(hit.path).stem, hit.page) for hit in found] == [
+                ("words", 2),
+                ("words", 1),
+                ("new", 1),
+            ]
+
+
+@SINCE_TEXT
+def test_a_stored_conversion_is_written_again_from_its_stored_pages(stored):
+    expected = (output := stored / "converted" / "pages.md").read_bytes()
+    output.unlink()
+    report = foveal.convert(stored / "pages.tif", output.parent, model=stored / "folder", **CONVERTING)
+    assert (report.pages, report.read, output.read_bytes()) == (3, 0, expected)
 
 
 def test_every_format_is_among_them():

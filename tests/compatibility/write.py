@@ -1,20 +1,25 @@
 """Writes what users store, as this version does: python -m tests.compatibility.write NAME"""
 
+import sqlite3
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 import foveal
+from foveal.retrieval.record import Record
 from foveal.retrieval.store import Store
 from tests.support.checkpoints import edit_json, noise, vision_checkpoint
 from tests.support.films import write_film
+from tests.support.page_models import text_pdf
 from tests.support.qwen3_5_checkpoints import qwen3_5_checkpoint
 from tests.support.retriever_checkpoints import engine_layout
 
 STORED = Path(__file__).parent / "stored"
 PROMPT, QUERY = "What is in this picture?", "a cat"
+CONVERTING = {"detail": "low", "context": 256}
 
 
 def results(stored):
@@ -49,11 +54,32 @@ def write(stored, scratch):
     for name in ("index", "compact"):
         with foveal.Index(stored / name, stored / "retriever") as index:
             index.update([pages], compact=name == "compact", detail="low")
-        store = Store(stored / name)  # as if it came from another machine
-        store.set_files({"/documents/pages.tif": store.files()[str(pages)]})
-        store.tidy()
-        edit_json(stored / name / "index.json", model="/models/retriever")
+        as_if_from_another_machine(stored / name)
+    write_text_indexes_and_conversion(stored, scratch)
     np.savez(stored / "results.npz", **results(stored))
+
+
+def write_text_indexes_and_conversion(stored, scratch):
+    (scratch / "words.pdf").write_bytes(text_pdf("Pears and plums", "Invoice INV-0042"))
+    for name, retriever in (("text", None), ("hybrid", stored / "retriever")):
+        with foveal.Index(stored / name, retriever) as index:
+            index.update([scratch / "words.pdf"], detail="low", text=True)
+        as_if_from_another_machine(stored / name)
+
+    foveal.convert(stored / "pages.tif", stored / "converted", model=stored / "folder", **CONVERTING)
+    with closing(
+        sqlite3.connect(stored / "converted/.foveal/conversions.sqlite", isolation_level=None)
+    ) as ledger:
+        ledger.execute("UPDATE outputs SET source = ?", [b"/documents/pages.tif"])
+        ledger.execute("VACUUM")
+
+
+def as_if_from_another_machine(index):
+    store = Store(index)
+    store.set_files({f"/documents/{Path(path).name}": digest for path, digest in store.files().items()})
+    store.tidy()
+    if isinstance(store.record(), Record):
+        edit_json(index / "index.json", model="/models/retriever")
 
 
 if __name__ == "__main__":

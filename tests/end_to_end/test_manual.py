@@ -8,12 +8,15 @@ import re
 import shlex
 import shutil
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
 import typer
 
 from foveal.cli.main import app
+from foveal.frontend import generation
+from foveal.options import DEFAULT_PAGE_MODEL
 from foveal.server import protocol
 from tests.compatibility import surface
 from tests.support.checkpoints import copy, edit_json, noise
@@ -39,7 +42,7 @@ def commands(block):
 
 
 @pytest.fixture(scope="module")
-def desk(tmp_path_factory, vlm, qwen, retriever, film):
+def desk(tmp_path_factory, vlm, qwen, retriever, film, doctags_model):
     desk = tmp_path_factory.mktemp("desk")
     for name, checkpoint in {
         "HuggingFaceTB/SmolVLM-256M-Instruct": vlm,
@@ -54,6 +57,7 @@ def desk(tmp_path_factory, vlm, qwen, retriever, film):
         if name.startswith("Qwen/Qwen3"):
             text = json.loads(config.read_text())["text_config"]
             edit_json(config, text_config=text | {"max_position_embeddings": 8192})
+    copy(doctags_model, desk / DEFAULT_PAGE_MODEL)
     shutil.copytree(ROOT / "examples", desk / "examples")
     shutil.copy(film, desk / "clip.mp4")
     (desk / "papers").mkdir()
@@ -87,6 +91,14 @@ def follow(command, capsys):
         ), command
 
 
+def reading_pages(sampler, request, index, prompts):
+    """The stand-in for the page model finds the same words on every page. A random one would loop."""
+    if not prompts.tokenizer.has_token("<doctag>"):
+        return sampler(request, index, prompts)
+    tokens = iter(prompts.tokenizer.encode("<doctag><text>Revenue by region</text></doctag><|im_end|>"))
+    return lambda logits: next(tokens)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page(page, desk, tmp_path, monkeypatch, capsys):
     for each in desk.iterdir():
@@ -94,6 +106,7 @@ def test_the_examples_of_a_page(page, desk, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("FOVEAL_HOME", str(desk.parent / "the manual's home"))
+    monkeypatch.setattr(generation, "_sampler", partial(reading_pages, generation._sampler))
     for language, block in blocks(page):
         if language == "console":
             for command in commands(block):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -82,6 +83,17 @@ def test_two_nodes_give_the_same_index_though_a_worker_is_killed(two_nodes, retr
     assert (tmp_path / "killed").exists() and len(nodes) > alone.added + len(alone.errors)
     assert len(set(nodes)) == 2
     assert len(set(loads)) == len(set(processes))
+
+
+def test_two_nodes_convert_as_one_process_does(two_nodes, doctags_model, tmp_path):
+    documents = write_documents(tmp_path / "documents")
+    options = {"model": doctags_model, "to": "text", "context": 128}
+    alone = foveal.convert(documents, tmp_path / "alone", **options)
+    spread = foveal.convert(documents, tmp_path / "spread", ray=two_nodes, **options)
+    assert (spread.read, spread.doubts) == (7, alone.doubts)
+    for source, output in alone.outputs.items():
+        assert Path(spread.outputs[source]).read_bytes() == Path(output).read_bytes() != b""
+    assert foveal.convert(documents, tmp_path / "spread", **options).read == 0
 
 
 def test_a_workers_reply_carries_its_warnings_and_its_error(caplog):

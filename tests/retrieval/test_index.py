@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 
 import foveal
-from foveal.api import pages as index_pages
+from foveal.media import documents as reopening
 from foveal.media.documents import Document
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import read_medium
@@ -143,10 +143,10 @@ def test_a_page_that_cannot_be_rendered_is_reported_and_retried(compiled, docume
     assert index.update([documents]) == foveal.IndexReport(4, 7, 2, 0, [])
 
 
-@pytest.mark.parametrize("opener", [survey, index_pages], ids=["while listing", "while embedding"])
+@pytest.mark.parametrize("opener", [survey, reopening], ids=["while listing", "while embedding"])
 def test_a_file_that_times_out_is_reported_and_keeps_its_pages(opener, index, documents, monkeypatch):
-    def opened(path, name, usual=opener.open_document):
-        return time_out() if path.suffix.lower() == ".pdf" else usual(path, name)
+    def opened(path, *others, usual=opener.open_document):
+        return time_out() if path.suffix.lower() == ".pdf" else usual(path, *others)
 
     noise(50, 50, 8).save(documents / "a.pdf")
     noise(50, 50, 9).save(documents / "b.png")
@@ -220,7 +220,6 @@ def test_the_index_keeps_to_its_model_and_settings(index, retriever, qwen, compi
         (lambda: index.search(QUERY, k=0), "from 1 up"),
         (lambda: foveal.Index(documents, compiled).update([place]), "is not an index"),
         (lambda: foveal.Index(tmp_path / "new").search(QUERY), "There is no index"),
-        (lambda: foveal.Index(tmp_path / "new").update([documents]), "needs a model"),
         (lambda: foveal.Index(tmp_path / "new", compiled).update([documents], max_pixels=9), "at least"),
         (lambda: foveal.Index(tmp_path / "new", qwen("qwen2_vl")).update([documents]), "gives no vectors"),
     ]:

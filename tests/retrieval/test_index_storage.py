@@ -44,7 +44,7 @@ def embed(wanted):
 def run_update(index, documents, embed=embed):
     store = Store(index)
     with store.alone():
-        return update(store, [documents], embed, RECORD, drop_missing=False)
+        return update(store, [documents], {"pages": embed}, RECORD, drop_missing=False)
 
 
 def traces_of(path):

@@ -96,6 +96,10 @@ class Cluster:
                 "Start one, or change --threads or --device."
             )
 
+    def for_model(self, loading: LoadSettings) -> "Cluster":
+        """The same cluster, with workers that load another model."""
+        return Cluster(self._ray, loading)
+
     def call(self, work: Callable[[LoadSettings], Result]) -> Result:
         """Call `work` with the load settings, on a node that can run the model."""
         with self._faults():

@@ -18,7 +18,7 @@ from foveal.errors import MediaError, RequestError
 from foveal.families.registry import inputs_of
 from foveal.frontend.embedding import Embedder, retrieval_prompts
 from foveal.manifest import Manifest, read_whole_folder
-from foveal.media.documents import open_document
+from foveal.media.documents import PageOfFile, open_unchanged
 from foveal.media.pdfs import DPI
 from foveal.media.pictures import Picture
 from foveal.progress import log
@@ -27,7 +27,6 @@ from foveal.retrieval.codes import coded_count
 from foveal.retrieval.record import Record
 from foveal.retrieval.scores import heat
 from foveal.retrieval.store import Page
-from foveal.retrieval.update import Wanted
 
 _ANY_PAGE = (1654, 2339)  # A4
 
@@ -104,12 +103,11 @@ def embedder_for(model: Model, record: Record) -> Embedder:
     return embedder.with_prompts(record.prompts)
 
 
-def embed_wanted(model: Model, wanted: Sequence[Wanted], record: Record) -> Iterator[Page | str]:
+def embed_wanted(model: Model, wanted: Sequence[PageOfFile], record: Record) -> Iterator[Page | str]:
     embedder = embedder_for(model, record)
     for (path, digest), pages in groupby(wanted, attrgetter("path", "digest")):
         try:
-            if (document := open_document(Path(path), path)).digest != digest:
-                raise MediaError(f"{path} changed while it was being read, or differs between machines.")
+            document = open_unchanged(path, digest)
         except MediaError as error:
             yield str(error)
             continue
@@ -118,8 +116,7 @@ def embed_wanted(model: Model, wanted: Sequence[Wanted], record: Record) -> Iter
                 prompt = embedder.page_prompt(document.page(page.number - 1), record.framing)
                 yield Page.of(digest, page.number, embedder.run(prompt).vectors, record.compact)
             except RequestError as error:
-                subject = f"Page {page.number} of {path}"
-                yield str(error) if str(error).startswith(subject) else f"{subject}: {error}"
+                yield page.failed(str(error))
 
 
 def typed_vectors(embedder: Embedder, query: str) -> Vectors:

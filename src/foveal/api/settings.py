@@ -1,4 +1,4 @@
-"""The settings for loading a model, exporting one and filling an index."""
+"""The settings for loading a model, exporting one, converting documents and filling an index."""
 
 import os
 from typing import Annotated
@@ -6,7 +6,16 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, SkipValidation, StrictBool
 
 from foveal.errors import RequestError
-from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MODEL, Detail, Precision, Target
+from foveal.media.paging import Paging
+from foveal.options import (
+    DEFAULT_CACHE_MB,
+    DEFAULT_MAX_BATCH,
+    DEFAULT_MODEL,
+    Detail,
+    OutputFormat,
+    Precision,
+    Target,
+)
 from foveal.placement import PlacementOptions, Places
 
 
@@ -47,6 +56,14 @@ class LoadSettings(BaseModel):
 class ExportSettings(LoadSettings):
     target: Target | None = None
     text_only: StrictBool = False
+
+
+class ConvertSettings(Paging):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    to: OutputFormat
+    detail: Detail = "full"
+    max_pixels: PositiveInt | None = None
 
 
 class IndexSettings(BaseModel):

@@ -15,7 +15,16 @@ from foveal.cli.exits import run_interruptibly
 from foveal.cli.head_start import prepare_for
 from foveal.cli.output import emit
 from foveal.errors import FovealError
-from foveal.options import DEFAULT_HITS, DEFAULT_MODEL, Detail, Precision, Target
+from foveal.options import (
+    DEFAULT_HITS,
+    DEFAULT_MODEL,
+    DEFAULT_PAGE_MODEL,
+    Detail,
+    OutputFormat,
+    Precision,
+    SearchMode,
+    Target,
+)
 
 app = typer.Typer(
     help='Compile vision-language models to ONNX and run them.\n\nTry: foveal run "What is this?" photo.jpg',
@@ -133,6 +142,55 @@ def chat(media: flags.Media = None, model: flags.Model = DEFAULT_MODEL, **shared
 
 
 @app.command()
+@flags.taking(
+    flags.PAGES,
+    flags.only(flags.MEDIA, "detail", "max_pixels"),
+    flags.without(flags.LOADING, "cache_mb", "hico"),
+)
+def convert(
+    paths: flags.Documents,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="The directory to write to, with the figures. Default: standard output, for one file.",
+        ),
+    ] = None,
+    to: Annotated[
+        OutputFormat, typer.Option(help="The format to write. json is Docling's document format.")
+    ] = "markdown",
+    model: flags.Model = DEFAULT_PAGE_MODEL,
+    ray: flags.Ray = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the outputs, failures and doubtful numbers as JSON.")
+    ] = False,
+    **shared: Any,
+) -> None:
+    """Convert PDFs and scans to Markdown, HTML, JSON or text.
+
+    \b
+    foveal convert report.pdf > report.md
+    foveal convert ~/papers -o markdown
+
+    With -o, run it again to resume, or to convert what has changed. Exits with 1 if a file or a page failed.
+    """
+    prepare_for(paths)
+    from foveal.cli.converting import emit_beside_bar, print_report
+
+    if as_json and output is None:
+        raise FovealError(
+            "--json prints a report, and needs -o DIR. For the document in JSON, use --to json."
+        )
+    report = foveal.convert(
+        paths, emit_beside_bar if output is None else output, to=to, model=model, ray=ray, **shared
+    )
+    print_report(report, has_directory=output is not None, as_json=as_json)
+    raise typer.Exit(1 if report.errors else 0)
+
+
+@app.command()
 @flags.taking(flags.SERVER, flags.MEDIA, flags.LOADING)
 def serve(
     model: flags.Model = DEFAULT_MODEL,
@@ -170,8 +228,26 @@ def serve(
 )
 def index(
     folder: flags.IndexFolder,
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="PDFs, images and folders.")],
-    model: flags.Retriever = None,
+    paths: flags.Documents,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model",
+            "-m",
+            metavar="MODEL",
+            help="A retriever, to find pages by how they look. Default: the index's own, or none.",
+        ),
+    ] = None,
+    text: Annotated[
+        bool, typer.Option("--text", help="Index the pages' text too, beside the retriever's vectors.")
+    ] = False,
+    convert_model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL",
+            help=f"The model that reads pages with no text layer. Default: {DEFAULT_PAGE_MODEL}.",
+        ),
+    ] = None,
     compact: Annotated[
         bool,
         typer.Option(
@@ -188,9 +264,10 @@ def index(
     ] = None,
     **shared: Any,
 ) -> None:
-    """Make pages searchable by how they look. Run it again to add what is new and drop what is gone.
+    """Make pages searchable by their text, or by how they look. Run it again to bring the index up to date.
 
     \b
+    foveal index papers.index ~/papers
     foveal index papers.index ~/papers -m vidore/colSmol-256M
     """
     from foveal.cli.flag_values import load_options
@@ -204,6 +281,8 @@ def index(
             max_pixels=shared["max_pixels"],
             drop_missing=drop_missing,
             ray=ray,
+            text=text,
+            convert_model=convert_model,
         )
     print_report(report, as_json=as_json)
 
@@ -220,7 +299,11 @@ def search(
     k: Annotated[int, typer.Option("-k", metavar="N", help="How many pages to list.")] = DEFAULT_HITS,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     html: Annotated[
-        Path | None, typer.Option(metavar="OUT", help="Also write the pages, with heat maps of what matched.")
+        Path | None, typer.Option(metavar="OUT", help="Also write the pages as HTML, and mark what matched.")
+    ] = None,
+    mode: Annotated[
+        SearchMode | None,
+        typer.Option(help="Search the pages' text, their vectors, or both. Default: all that the index has."),
     ] = None,
     answer: Annotated[
         bool, typer.Option("--answer", help="Answer from the best pages, and cite them.")
@@ -257,6 +340,7 @@ def search(
             pages,
             query,
             k,
+            mode=mode,
             as_json=as_json,
             html=html,
             answering=answering if answer or answer_model else None,

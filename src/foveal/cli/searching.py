@@ -11,6 +11,7 @@ from foveal.api.settings import LoadSettings
 from foveal.cli.output import emit, printable
 from foveal.errors import FovealError, writing
 from foveal.frontend.settings import RequestSettings
+from foveal.options import SearchMode
 from foveal.paths import is_directory
 from foveal.progress import log
 from foveal.retrieval.update import IndexReport
@@ -36,11 +37,20 @@ def print_report(report: IndexReport, *, as_json: bool) -> None:
 
 
 def search_index(
-    index: Index, query: str, k: int, *, as_json: bool, html: Path | None, answering: Answering | None
+    index: Index,
+    query: str,
+    k: int,
+    *,
+    mode: SearchMode | None,
+    as_json: bool,
+    html: Path | None,
+    answering: Answering | None,
 ) -> None:
     if html and (is_directory(html) or not is_directory(html.parent)):
         raise FovealError(f"--html cannot write {html}. Name a file in a directory that exists.")
-    hits, answer = index.search(query, k), None
+    hits, answer = index.search(query, k, mode=mode), None
+    if not hits and not answering:
+        log.info("No page was found.")
     if answering:
         cited = hits[: answering.pages]
         index.close()  # so that only one model is loaded at a time
@@ -50,7 +60,7 @@ def search_index(
         if answer.finish_reason == "length":
             log.warning("The answer was cut at %d tokens.", len(answer.token_ids))
     if html:
-        page = index.html(query, hits, answer.text if answer else None)
+        page = index.html(query, hits, answer.text if answer else None, mode=mode)
         with writing(html):
             html.write_text(page, encoding="utf-8")
     if as_json:

@@ -18,6 +18,7 @@ from foveal.layer_specs import FullCache, LayerSpec, RecurrentState, StateTensor
 from foveal.manifest import DecoderShape, RetrievalPrompts, TowerShape
 from foveal.options import Target
 from foveal.prompt.inputs import Inputs
+from foveal.prompt.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
@@ -64,6 +65,21 @@ class RetrieverForm:
     pad: str  # the token that is repeated after a query
     query_end: str = ""
     in_transformers: bool = False  # whether transformers' retriever class supports this backbone
+
+
+@dataclass(frozen=True)
+class PageForm:
+    """How `foveal convert` asks a model to read a page."""
+
+    prompt: str
+    markup: str  # that the model answers in: a name in `conversion.markups.MARKUPS`
+
+
+CHAT_PAGE_FORM = PageForm(
+    "Convert this page to Markdown. Copy all of its text exactly, in reading order, without running headers "
+    "and footers. Write tables as Markdown tables and formulas in LaTeX. Answer with only the Markdown.",
+    "markdown",
+)
 
 
 @dataclass(frozen=True)
@@ -137,3 +153,5 @@ class Family:
     genai: "Callable[[Any], GenaiVision] | None" = None
     genai_text_type: str = "qwen2"
     retriever: RetrieverForm | None = None
+    # For a model that was trained to read pages. Given its tokenizer, this is None for a general chat model.
+    page_form: Callable[[Tokenizer], PageForm | None] | None = None

@@ -10,10 +10,11 @@ from pydantic import ValidationError
 
 from foveal.errors import ModelError, explain
 from foveal.families import retrievers
-from foveal.families.family import Family
+from foveal.families.family import CHAT_PAGE_FORM, Family, PageForm
 from foveal.manifest import MANIFEST, Manifest
 from foveal.progress import log
 from foveal.prompt.inputs import Inputs
+from foveal.prompt.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
@@ -70,6 +71,11 @@ def _wrapped_family(checkpoint: "Checkpoint", backbone: object) -> Family:
         f"Cannot compile {checkpoint.name}: in config.json, {retrievers.BACKBONE_CONFIG} has model_type "
         f"{kind!r}. Foveal runs ColQwen2 and ColQwen2.5."
     )
+
+
+def page_form_of(manifest: Manifest, tokenizer: Tokenizer) -> PageForm:
+    own = _family(manifest.family).page_form
+    return (own(tokenizer) if own else None) or CHAT_PAGE_FORM
 
 
 def inputs_of(folder: Path, manifest: Manifest) -> Inputs | None:

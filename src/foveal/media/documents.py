@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from foveal.errors import MediaError
 from foveal.media import pictures, tiffs
@@ -13,9 +14,21 @@ from foveal.media.paging import Paging
 from foveal.media.pdfs import SIGNATURE, Pdf, is_pdf
 from foveal.media.picture_errors import UnsupportedPictureError
 from foveal.media.pictures import Picture
+from foveal.media.text_layers import TextLayer
 from foveal.notices import collected_warnings
 
 MAX_PAGES = 100_000
+
+
+class PageOfFile(NamedTuple):
+    path: str
+    digest: str  # of the file, when the page was chosen
+    number: int  # from 1
+
+    def failed(self, reason: str) -> str:
+        """The reason, as a message that names the page."""
+        subject = f"Page {self.number} of {self.path}"
+        return reason if reason.startswith(subject) else f"{subject}: {reason}"
 
 
 class _PictureFile:
@@ -42,6 +55,12 @@ class _PictureFile:
                 pages.append(pictures.of_page(image, data, name, self.digest, index))
         return pages
 
+    def page_size(self, index: int) -> tuple[float, float]:
+        return self.pages([index])[0].size
+
+    def text_layer(self, index: int) -> TextLayer:
+        return TextLayer()
+
 
 @dataclass(frozen=True)
 class Document:
@@ -65,11 +84,22 @@ class Document:
         """The page at `index`, which counts from 0."""
         return self._pages([index])[0]
 
+    def page_size(self, index: int) -> tuple[float, float]:
+        """In points for a PDF, and in pixels for an image."""
+        return self._file.page_size(index)
+
+    def text_layer(self, index: int) -> TextLayer:
+        return self._file.text_layer(index)
+
     def chosen(self, paging: Paging) -> list[Picture]:
+        """The pages that `paging` selects for a prompt."""
+        return self._pages(self.indices(paging, for_prompt=True))
+
+    def indices(self, paging: Paging, *, for_prompt: bool = False) -> list[int]:
         """The pages that `paging` selects. A TIFF's thumbnail is included only if it is named by itself."""
-        indices = paging.indices(self.count, self._file.name)
+        indices = paging.indices(self.count, self._file.name, for_prompt=for_prompt)
         unwanted = self._file.previews - {first - 1 for first, last in paging.pages or () if first == last}
-        return self._pages([each for each in indices if each not in unwanted] or indices)
+        return [each for each in indices if each not in unwanted] or indices
 
     def __iter__(self) -> Iterator[Picture]:
         return map(self.page, range(self.count))
@@ -97,10 +127,17 @@ def is_document(path: Path) -> bool:
         return False
 
 
-def open_document(path: Path, name: str) -> Document:
+def open_document(path: Path, name: str, password: str | None = None) -> Document:
     """Open a PDF or an image. An ordinary image is a document of one page."""
-    if (document := document_in(path, name, formats=pictures.FORMATS)) is None:
+    if (document := document_in(path, name, password, pictures.FORMATS)) is None:
         raise MediaError(f"{name} is not a PDF or a picture that Foveal can read, or it is cut short.")
+    return document
+
+
+def open_unchanged(path: str, digest: str, password: str | None = None) -> Document:
+    """Open a file again, perhaps on another machine, and check that its content is the same."""
+    if (document := open_document(Path(path), path, password)).digest != digest:
+        raise MediaError(f"{path} changed while it was being read, or differs between machines.")
     return document
 
 

@@ -46,16 +46,23 @@ class Paging(BaseModel):
     pages: Annotated[Ranges | None, PlainValidator(_ranges)] = None
     password: Annotated[str | None, Field(repr=False, min_length=0)] = None  # this checks its Unicode
 
-    def indices(self, count: int, name: str) -> list[int]:
+    def up_to(self, count: int) -> "Paging":
+        """Without the pages past the last of `count`, unless that leaves none."""
+        ranges = tuple(
+            (first, last and min(last, count)) for first, last in self.pages or () if first <= count
+        )
+        return self.model_copy(update={"pages": ranges}) if ranges else self
+
+    def indices(self, count: int, name: str, *, for_prompt: bool = True) -> list[int]:
         """The selected pages, counted from 0, in the order given and without duplicates."""
         chosen: dict[int, None] = {}
         for first, last in self.pages or [(1, None)]:
             if (highest := last or first) > count:
                 raise MediaError(f"{name} has no page {highest:,}: its last is {count:,}. Change --pages.")
             chosen |= dict.fromkeys(range(first - 1, last or count))
-            if len(chosen) > MAX_SHOWN_PAGES:
+            if for_prompt and len(chosen) > MAX_SHOWN_PAGES:
                 raise MediaError(
                     f"{name} has {count:,} pages, and a prompt takes up to {MAX_SHOWN_PAGES:,} of them. "
-                    "Choose fewer with --pages, or search it with foveal index."
+                    "Choose fewer with --pages, or use foveal convert or foveal index."
                 )
         return list(chosen)

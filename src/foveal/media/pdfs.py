@@ -11,6 +11,7 @@ from PIL import Image
 from foveal.errors import MediaError
 from foveal.media.files import Source
 from foveal.media.pictures import Picture
+from foveal.media.text_layers import TextLayer
 from foveal.media.worker_files import WorkerFile, image_of
 
 DPI = 200
@@ -40,6 +41,17 @@ class Pdf:
     def pages(self, indices: Sequence[int]) -> list[Picture]:
         sizes = self._file.call("pdf_reading.page_sizes", self._password, indices)
         return list(map(self._page, indices, sizes))
+
+    def page_size(self, index: int) -> tuple[float, float]:
+        """In points."""
+        ((width, height),) = self._file.call("pdf_reading.page_sizes", self._password, [index])
+        return width, height
+
+    def text_layer(self, index: int) -> TextLayer:
+        subject = f"Page {index + 1} of {self.name}"
+        return TextLayer.of(
+            *self._file.call("pdf_reading.text_layer", self._password, index, subject=subject)
+        )
 
     def _page(self, index: int, points: tuple[float, float]) -> Picture:
         if not 0 < min(points) <= max(points) < math.inf:

@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from foveal.retrieval.search import Hit
+from foveal.retrieval.excerpts import Excerpt
+from foveal.retrieval.hits import Hit
 
 _LARGEST = (1200, 1600)
 _MAX_OPACITY = 170
@@ -25,14 +26,13 @@ class Card:
     page: str = ""  # the page's image and its heat map, as data URLs
     heat: str = ""
     fault: str = ""
+    excerpt: Excerpt = field(default_factory=list)
 
     @classmethod
-    def of(cls, hit: Hit, page: Image.Image, heat: NDArray[np.float32]) -> "Card":
-        small, level = page.copy(), Image.fromarray(np.rint(255 * heat).astype(np.uint8))
-        small.thumbnail(_LARGEST)
-        glow = ImageOps.colorize(level, "gold", "red")
-        glow.putalpha(level.point(lambda value: value * _MAX_OPACITY // 255))
-        return cls(hit, _data_url(small, "jpeg", quality=85), _data_url(glow, "png"))
+    def of(cls, hit: Hit, page: Image.Image, heat: NDArray[np.float32] | None, excerpt: Excerpt) -> "Card":
+        (small := page.copy()).thumbnail(_LARGEST)
+        glow = "" if heat is None else _heat_map(heat)
+        return cls(hit, _data_url(small, "jpeg", quality=85), glow, excerpt=excerpt)
 
     @property
     def link(self) -> str:
@@ -45,6 +45,13 @@ def render(query: str, cards: Sequence[Card], answer: str | None) -> str:
     )
     # A file's name need not be valid Unicode.
     return template.render(query=query, cards=cards, answer=answer).encode(errors="backslashreplace").decode()
+
+
+def _heat_map(heat: NDArray[np.float32]) -> str:
+    level = Image.fromarray(np.rint(255 * heat).astype(np.uint8))
+    glow = ImageOps.colorize(level, "gold", "red")
+    glow.putalpha(level.point(lambda value: value * _MAX_OPACITY // 255))
+    return _data_url(glow, "png")
 
 
 def _data_url(image: Image.Image, kind: str, **options: Any) -> str:

@@ -1,9 +1,9 @@
-"""`index.json` records every setting that affects an index's vectors. New pages must use the same ones."""
+"""`index.json` says what an index holds, and records every setting that affects its vectors."""
 
 import json
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
@@ -12,17 +12,37 @@ from foveal.manifest import Manifest, RetrievalPrompts, read_versioned
 from foveal.options import Detail, Precision
 from foveal.prompt.inputs import Framing, Inputs
 
-FORMAT = 1
+FORMAT = 2  # it adds the pages' text. An index of vectors alone is written in format 1.
 RECORD = "index.json"
 DRAFT = ".index.json.partial"
 _NEW_INDEX = "or make a new index"
 
 
-class Record(BaseModel):
+def _new_id() -> str:
+    return secrets.token_hex(8)
+
+
+class IndexRecord(BaseModel):
+    """The whole record of an index that has no vectors."""
+
     model_config = ConfigDict(frozen=True)
 
-    format: int = FORMAT
-    id: str = Field(default_factory=lambda: secrets.token_hex(8))  # differs if the index is made anew
+    format: int = 1
+    id: str = Field(default_factory=_new_id)  # differs if the index is made anew, or gains a table
+    text: bool = False  # whether it has the pages' text
+
+    def with_text(self) -> Self:
+        return self if self.text else self.model_copy(update={"format": 2, "id": _new_id(), "text": True})
+
+    def write(self, folder: Path) -> None:
+        fields = self.model_dump(exclude=None if self.text else {"text"})
+        (folder / DRAFT).write_text(json.dumps(fields, indent=2) + "\n", encoding="ascii")
+        (folder / DRAFT).replace(folder / RECORD)
+
+
+class Record(IndexRecord):
+    """Of an index with a retriever's vectors. New pages must be embedded with the same settings."""
+
     model: str  # a hub id, or a full path
     revision: str | None  # the commit, for a hub id
     base: str | None = None  # an adapter's base model, if the user chose one: a hub id or a full path
@@ -69,20 +89,18 @@ class Record(BaseModel):
                     f"The index was made with {name} {held}, not {value}. Leave that out, {_NEW_INDEX}."
                 )
 
-    def write(self, folder: Path) -> None:
-        (folder / DRAFT).write_text(json.dumps(self.model_dump(), indent=2) + "\n", encoding="ascii")
-        (folder / DRAFT).replace(folder / RECORD)
-
 
 def _for_pages(inputs: Inputs) -> dict[str, Any]:
     """The preprocessing without its video settings, which cannot affect an index."""
     return inputs.model_dump(exclude={"video"})
 
 
-def read_record(folder: Path) -> Record | None:
+def read_record(folder: Path) -> IndexRecord | None:
     path = folder / RECORD
     try:
-        return Record.model_validate(read_versioned(path, FORMAT, FovealError))
+        fields = read_versioned(path, FORMAT, FovealError)
+        is_only_text = isinstance(fields, dict) and fields.get("text") is True and "model" not in fields
+        return (IndexRecord if is_only_text else Record).model_validate(fields)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:

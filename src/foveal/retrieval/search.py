@@ -1,10 +1,11 @@
-"""Search scores every page by its 3-bit codes, then rescores the likely best pages on their f16 vectors."""
+"""Searches an index by its vectors or by its text.
+
+A search by vectors scores every page by its 3-bit codes, then rescores the likely best on their f16 vectors.
+"""
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import TypeVar
 
@@ -12,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveal.errors import FovealError, MediaError
-from foveal.progress import log
 from foveal.retrieval.codes import Floats, decode
-from foveal.retrieval.record import Record
+from foveal.retrieval.hits import Hit, best_first
+from foveal.retrieval.record import IndexRecord, Record
 from foveal.retrieval.scans import Scans, widened
 from foveal.retrieval.store import Blobs, Store
 from foveal.runtime.host import available_bytes, usable_cores
@@ -27,42 +28,34 @@ _DEVIATIONS = 3  # a page is rescored if this many standard deviations of that e
 _MAX_RESCORED = 512  # pages beyond k
 _RESCORE_BATCH = 64  # pages whose vectors are in memory
 _MEMORY_DIVISOR = 4  # codes stay in memory if they take less than a quarter of what is free
-
-
-@dataclass(frozen=True)
-class Hit:
-    path: str
-    page: int  # from 1
-    score: float  # MaxSim
+_SPARE_TEXT_HITS = 64  # for pages whose files an update has dropped, and has yet to erase
 
 
 class _Snapshot:
     """One version of an index."""
 
-    def __init__(self, store: Store, record: Record, threads: int) -> None:
+    def __init__(self, store: Store, threads: int) -> None:
         self.versions, self.files = store.versions(), store.files()
-        self._store, self._record, self._threads = store, record, threads
+        self._store, self._threads = store, threads
         self._paths = defaultdict(list)
         for path, digest in sorted(self.files.items()):
             self._paths[digest].append(path)
         pages = store.columns("digest", "number", "tokens").to_pydict()
         self._keys = list(zip(pages["digest"], pages["number"], strict=True))
         self._live = np.flatnonzero([digest in self._paths for digest in pages["digest"]])
-        self._code_bytes = sum(pages["tokens"]) * record.width // 2
+        self._tokens = sum(pages["tokens"])
+        self._codes: list[Blobs] | None = None  # every page's, once a search has found room for them
 
-    @cached_property
-    def _codes(self) -> list[Blobs] | None:
-        """Every page's codes, loaded at the first search. None if they would take too much memory."""
-        return list(self._store.codes()) if self._code_bytes < available_bytes() // _MEMORY_DIVISOR else None
-
-    def search(self, query: Floats, k: int) -> list[Hit]:
+    def search(self, record: Record, query: Floats, k: int) -> list[Hit]:
         if not len(self._live):
             return []
+        if self._codes is None and self._tokens * record.width // 2 < available_bytes() // _MEMORY_DIVISOR:
+            self._codes = list(self._store.codes())
         scans = Scans(query)
         with ThreadPool(self._threads, "foveal-search") as pool:
             scores = np.concatenate(list(self._coded_scores(scans, pool)))
             ranked = self._live[np.argsort(-scores[self._live], kind="stable")]
-            if not self._record.compact:
+            if not record.compact:
                 ranked = self._rescore(scans, k, scores, ranked, pool)
         floor = np.sort(scores[ranked])[-k:][0]
         hits = [
@@ -70,14 +63,24 @@ class _Snapshot:
             for row in ranked[scores[ranked] >= floor]
             for path in self._paths[self._keys[row][0]]
         ]
-        return sorted(hits, key=lambda hit: (-hit.score, hit.path, hit.page))[:k]
+        return best_first(hits, k)
 
-    def vectors(self, hit: Hit) -> Floats:
+    def search_text(self, query: str, k: int, only_phrase: bool) -> list[Hit]:
+        rows = self._store.find_text(query, min(k, 1 << 30) + _SPARE_TEXT_HITS, only_phrase=only_phrase)
+        hits = (
+            Hit(path, page, score) for digest, page, score in rows for path in self._paths.get(digest, ())
+        )
+        return best_first(hits, k)
+
+    def text(self, hit: Hit) -> str:
+        return self._store.text_of(self.files[hit.path], hit.page) if hit.path in self.files else ""
+
+    def vectors(self, record: Record, hit: Hit) -> Floats:
         if (key := (self.files.get(hit.path), hit.page)) not in self._keys:
             raise MediaError(f"The index no longer has page {hit.page} of {hit.path}. Search again.")
-        column = "codes" if self._record.compact else "vectors"
+        column = "codes" if record.compact else "vectors"
         ((_, (data, (start, end))),) = self._store.take([self._keys.index(key)], column)
-        return (decode if self._record.compact else widened)(data[start:end], self._record.width)
+        return (decode if record.compact else widened)(data[start:end], record.width)
 
     def _coded_scores(self, scans: Scans, pool: ThreadPool) -> Iterator[Floats]:
         batches = iter(self._codes or self._store.codes())
@@ -114,21 +117,25 @@ class Searcher:
         self._lock = threading.Lock()
 
     def search(self, record: Record, query: Floats, k: int) -> list[Hit]:
-        if self._store.unfinished:
-            log.warning("An update of the index is running or was stopped, so it may lack some pages.")
-        return self._with_snapshot(record, lambda now: now.search(query, k))
+        return self._with_snapshot(record, lambda now: now.search(record, query, k))
+
+    def search_text(self, record: IndexRecord, query: str, k: int, *, only_phrase: bool = False) -> list[Hit]:
+        return self._with_snapshot(record, lambda now: now.search_text(query, k, only_phrase))
+
+    def text(self, record: IndexRecord, hit: Hit) -> str:
+        return self._with_snapshot(record, lambda now: now.text(hit))
 
     def vectors(self, record: Record, hit: Hit) -> Floats:
-        return self._with_snapshot(record, lambda now: now.vectors(hit))
+        return self._with_snapshot(record, lambda now: now.vectors(record, hit))
 
-    def digest(self, record: Record, hit: Hit) -> str | None:
+    def digest(self, record: IndexRecord, hit: Hit) -> str | None:
         return self._with_snapshot(record, lambda now: now.files.get(hit.path))
 
     def forget(self) -> None:
         with self._lock:
             self._snapshot = None
 
-    def _with_snapshot(self, record: Record, read: Callable[[_Snapshot], Result]) -> Result:
+    def _with_snapshot(self, record: IndexRecord, read: Callable[[_Snapshot], Result]) -> Result:
         with self._lock:
             if self._id not in (None, record.id):
                 self._store, self._snapshot = Store(self._store.folder), None
@@ -138,7 +145,7 @@ class Searcher:
                 try:
                     if self._snapshot is None or self._snapshot.versions != versions:
                         self._snapshot = None  # first, for its memory
-                        self._snapshot = _Snapshot(self._store, record, self._threads)
+                        self._snapshot = _Snapshot(self._store, self._threads)
                     return read(self._snapshot)
                 except FovealError:
                     # If the version changed, a writer removed the files being read, so try again.

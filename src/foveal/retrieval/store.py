@@ -1,6 +1,7 @@
-"""An index on disk: its record, and two LanceDB tables.
+"""An index on disk: its record, and its LanceDB tables.
 
-`pages` is keyed by a file's content and a page's number, so a copy or a renamed file costs nothing.
+`pages` has the vectors, and `texts` the text, if the index holds that. Both are keyed by a file's content and
+a page's number, so a copy or a renamed file costs nothing.
 `files` says which content each path has. A search never returns a page whose file has no path there.
 """
 
@@ -9,7 +10,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +21,10 @@ from foveal.errors import FovealError, extra, writing
 from foveal.home import locked
 from foveal.progress import log
 from foveal.retrieval.codes import Bytes, Floats, encode
-from foveal.retrieval.record import DRAFT, RECORD, Record, read_record
+from foveal.retrieval.record import DRAFT, RECORD, IndexRecord, read_record
 
 _LOCK, _UNFINISHED = ".lock", ".unfinished"
-_OWN_NAMES = {_LOCK, _UNFINISHED, DRAFT, RECORD, "files.lance", "pages.lance", "__manifest"}
+_OWN_NAMES = {_LOCK, _UNFINISHED, DRAFT, RECORD, "files.lance", "pages.lance", "texts.lance", "__manifest"}
 _BATCH = 128
 _COMMITS_BETWEEN_TIDYING = 100
 _COMPACTION = {
@@ -36,6 +37,11 @@ _COMPACTION = {
     "num_threads": 1,
 }
 
+_FULL_TEXT = {
+    "base_tokenizer": "icu/split",  # it also finds the words of scripts that have no spaces, such as Chinese
+    "with_position": True,  # for phrases
+    "remove_stop_words": False,  # they are English, and can be part of a phrase or of a code such as A-12
+}
 
 Blobs = tuple[Bytes, NDArray[np.int64]]  # the bytes of several pages, and the offsets that delimit each
 
@@ -58,13 +64,19 @@ class Page(NamedTuple):
         )
 
 
+class PageText(NamedTuple):
+    digest: str
+    number: int
+    text: str
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._tables: dict[str, Any] = {}
         self._commits = 0
 
-    def record(self) -> Record | None:
+    def record(self) -> IndexRecord | None:
         """The index's record, or None if the folder is absent or empty and so can become an index."""
         record = read_record(self.folder)
         with writing(self.folder):
@@ -79,6 +91,10 @@ class Store:
                     )
         return record
 
+    @cached_property
+    def page_tables(self) -> tuple[str, ...]:
+        return _page_tables(self.record())
+
     @property
     def unfinished(self) -> bool:
         return (self.folder / _UNFINISHED).exists()
@@ -92,7 +108,7 @@ class Store:
             yield
 
     @contextmanager
-    def changing(self, record: Record) -> Iterator[None]:
+    def changing(self, record: IndexRecord) -> Iterator[None]:
         """Mark the index as unfinished during the block, and create it if needed.
 
         The record is written after the tables, so a folder with a record always has them.
@@ -101,6 +117,9 @@ class Store:
             (self.folder / _UNFINISHED).touch()
             if (held := self.record()) is None:
                 self._create()
+            if record.text and not (held and held.text):
+                self._create_texts()
+            self.page_tables = _page_tables(record)
             if held != record:
                 record.write(self.folder)
         yield
@@ -110,19 +129,25 @@ class Store:
     def versions(self) -> tuple[int, ...]:
         """Check out the latest version of each table for later reads, and return the version numbers."""
         with self._explained_errors():
-            for name in ("files", "pages"):
-                self._table(name).checkout_latest()
-            return tuple(table.version for table in self._tables.values())
+            tables = [self._table(name) for name in ("files", *self.page_tables)]
+            for table in tables:
+                table.checkout_latest()
+            return tuple(table.version for table in tables)
 
     def files(self) -> dict[str, str]:
         """The digest of each path."""
         rows = self._read("files", ["path", "digest"]).to_pydict()
         return dict(zip(map(os.fsdecode, rows["path"]), rows["digest"], strict=True))
 
-    def is_empty(self) -> bool:
+    def has_vectors(self) -> bool:
         self.versions()
         with self._explained_errors():
-            return not self._table("pages").count_rows()
+            return bool(self._table("pages").count_rows())
+
+    def keys(self, table: str) -> set[tuple[str, int]]:
+        """The file's digest and the number of each page in one of the `page_tables`."""
+        rows = self._read(table, ["digest", "number"]).to_pydict()
+        return set(zip(rows["digest"], rows["number"], strict=True))
 
     def columns(self, *names: str) -> Any:
         """An Arrow table, with a row for each page."""
@@ -141,6 +166,24 @@ class Store:
             batches = query.to_arrow().to_batches()
         return [(each["_rowoffset"].to_numpy(), _as_numpy(each[column])) for each in batches]
 
+    def find_text(self, query: str, limit: int, *, only_phrase: bool) -> list[tuple[str, int, float]]:
+        """The digest, number and BM25 score of the pages that match best. The query has no operators.
+
+        A page scores for each word, and again if it has all the words in a row.
+        """
+        from lancedb.query import BooleanQuery, MatchQuery, Occur, PhraseQuery
+
+        words, phrase = MatchQuery(query, "text"), PhraseQuery(query, "text")
+        asked = phrase if only_phrase else BooleanQuery([(Occur.SHOULD, words), (Occur.SHOULD, phrase)])
+        with self._explained_errors():
+            search = self._table("texts").search(asked).select(["digest", "number", "_score"])
+            return [(row["digest"], row["number"], row["_score"]) for row in search.limit(limit).to_list()]
+
+    def text_of(self, digest: str, number: int) -> str:
+        with self._explained_errors():
+            search = self._table("texts").search().where(f"digest = '{digest}' AND number = {number:d}")
+            return "".join(row["text"] for row in search.select(["text"]).limit(1).to_list())
+
     def set_files(self, files: Mapping[str, str]) -> None:
         import pyarrow as pa
 
@@ -149,11 +192,12 @@ class Store:
             rows = pa.table([list(map(os.fsencode, files)), list(files.values())], schema=table.schema)
             table.add(rows, mode="overwrite")
 
-    def add(self, pages: Sequence[Page]) -> None:
+    def add(self, pages: Sequence[Page | PageText]) -> None:
+        """They are all of one kind."""
         import pyarrow as pa
 
         with self._explained_errors():
-            table = self._table("pages")
+            table = self._table("pages" if isinstance(pages[0], Page) else "texts")
             table.add(pa.table(list(zip(*pages, strict=True)), schema=table.schema))
         self._commits += 1
         if self._commits % _COMMITS_BETWEEN_TIDYING == 0:
@@ -161,21 +205,27 @@ class Store:
 
     def remove(self, digests: Collection[str]) -> None:
         """Marks their pages as deleted. `tidy` then erases them."""
-        if not digests:
-            return
-        # LanceDB logs a deletion's condition, so this one names rows and not the files' hashes.
-        pages, unwanted = self.columns("digest", "_rowid").to_pydict(), set(digests)
-        rows = [
-            row for row, digest in zip(pages["_rowid"], pages["digest"], strict=True) if digest in unwanted
-        ]
-        with self._explained_errors():
-            self._table("pages").delete(f"_rowid IN ({', '.join(map(str, rows))})")
+        unwanted = set(digests)
+        for name in self.page_tables:
+            # LanceDB logs a deletion's condition, so this one names rows and not the files' hashes.
+            pages = self._read(name, ["digest", "_rowid"]).to_pylist()
+            if rows := [str(each["_rowid"]) for each in pages if each["digest"] in unwanted]:
+                with self._explained_errors():
+                    self._table(name).delete(f"_rowid IN ({', '.join(rows)})")
+
+    def index_texts(self) -> None:
+        """Builds the full-text index anew, which also rids it of the words of deleted pages."""
+        from lancedb.index import FTS
+
+        if "texts" in self.page_tables:
+            with self._explained_errors():
+                self._table("texts").create_index("text", config=FTS(**_FULL_TEXT), replace=True)
 
     def tidy(self) -> None:
         """Merges small commits, and erases deleted rows, old versions and what a killed writer left."""
         # LanceDB warns that this can fail a reader. A search then starts again, on the new version.
         with self._explained_errors(), warnings.catch_warnings(action="ignore", category=UserWarning):
-            for name in ("files", "pages"):
+            for name in ("files", *self.page_tables):
                 self._table(name).optimize(
                     cleanup_older_than=timedelta(0), delete_unverified=True, compaction_options=_COMPACTION
                 )
@@ -201,6 +251,16 @@ class Store:
         }.items():
             self._tables[name] = database.create_table(name, schema=pa.schema(fields), mode="overwrite")
 
+    def _create_texts(self) -> None:
+        import pyarrow as pa
+
+        schema = pa.schema([("digest", pa.string()), ("number", pa.int32()), ("text", pa.large_string())])
+        self._tables["texts"] = (
+            lancedb().connect(self.folder).create_table("texts", schema=schema, mode="overwrite")
+        )
+        self.page_tables = ("pages", "texts")
+        self.index_texts()
+
     @contextmanager
     def _explained_errors(self) -> Iterator[None]:
         try:
@@ -210,6 +270,10 @@ class Store:
                 f"Cannot use the index {self.folder}: {' '.join(str(error).split()):.300}. "
                 "Check its disk and its permissions. If it is damaged, make a new one."
             ) from error
+
+
+def _page_tables(record: IndexRecord | None) -> tuple[str, ...]:
+    return ("pages", "texts") if record and record.text else ("pages",)
 
 
 def _as_numpy(blobs: Any) -> Blobs:

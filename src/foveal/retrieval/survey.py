@@ -1,25 +1,17 @@
 """Works out which files an index should hold, from the paths that the user names and those it has now."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from PIL import Image
-
 from foveal.errors import MediaError
-from foveal.media import pictures
-from foveal.media.documents import is_document, open_document
+from foveal.media.documents import open_document
 from foveal.media.files import digest_of
+from foveal.media.folders import report_left_out, resolved, seems_document, walk
 from foveal.paths import is_directory, is_file, user_path
 from foveal.progress import Bar, log
-from foveal.retrieval.record import RECORD
-
-_SUFFIXES = {
-    ".pdf",
-    *(end for end, kind in Image.registered_extensions().items() if kind in pictures.FORMATS),
-}
 
 
 @dataclass
@@ -33,6 +25,10 @@ class Survey:
     def fail(self, message: str) -> None:
         log.warning("Skipped: %s", message)
         self.errors.append(message)
+
+    def fail_to_list(self, error: OSError) -> None:
+        self.unreadable.add(Path(error.filename))
+        self.fail(f"Cannot read {error.filename}: {error.strerror}.")
 
     def read(self, path: Path, indexed: Collection[str]) -> None:
         """Hash a file and count its pages. `indexed` has the digests that the index already holds."""
@@ -62,7 +58,7 @@ def roots_of(
     roots = []
     for given in paths:
         path = user_path(given).absolute()
-        root = Path(os.path.realpath(path)) if is_directory(path) else _resolved(path)
+        root = Path(os.path.realpath(path)) if is_directory(path) else resolved(path)
         if not os.fspath(given) or not os.path.lexists(root):
             if not os.fspath(given) or not any(_under(each, {root}) for each in held):
                 raise MediaError(f"{given or repr(given)!s:.300} does not exist. Check the path.")
@@ -79,21 +75,18 @@ def survey(roots: Sequence[Path], held: Mapping[str, str], drop_missing: bool) -
     found, others, named, is_mounted = Survey(), [], set(roots), cache(_is_mounted)
     indexed = set(held.values())
     paths = dict[Path, Path]()  # maps each file's resolved path to the first path that led to it
-    for path in (path for root in roots for path in _walk(root, found)):
-        paths.setdefault(_resolved(path), path)
+    for path in (path for root in roots for path in walk(root, found.fail_to_list)):
+        paths.setdefault(resolved(path), path)
     for path in Bar(paths.values(), desc="Reading files", unit="file"):
-        if path in named or path.suffix.lower() in _SUFFIXES or is_document(path):
+        if path in named or seems_document(path):
             found.read(path, indexed)
         else:
             others.append(path)
-    if others:
-        log.info(
-            "Files that are not PDFs or pictures, and were left out: %d, such as %s", len(others), others[0]
-        )
+    report_left_out(others)
 
     unreachable = []
     for name, digest in held.items():
-        if _under(name, found.unreadable) or (_resolved(Path(name)) not in paths and os.path.lexists(name)):
+        if _under(name, found.unreadable) or (resolved(Path(name)) not in paths and os.path.lexists(name)):
             found.files.setdefault(name, digest)
         elif not os.path.lexists(name):
             moved = digest in found.documents
@@ -110,11 +103,6 @@ def survey(roots: Sequence[Path], held: Mapping[str, str], drop_missing: bool) -
     return found
 
 
-def _resolved(path: Path) -> Path:
-    """The path with its directory resolved. A link to a file keeps its own name."""
-    return Path(os.path.realpath(path.parent), path.name)
-
-
 def _is_mounted(folder: Path) -> bool:
     """Whether the folder's disk seems to be mounted. An unplugged one leaves no folder, or an empty one."""
     try:
@@ -125,25 +113,3 @@ def _is_mounted(folder: Path) -> bool:
 
 def _under(name: str, places: Collection[Path]) -> bool:
     return any(each in places for each in (Path(name), *Path(name).parents))
-
-
-def _walk(root: Path, found: Survey) -> Iterator[Path]:
-    """The files under `root`, without hidden ones and indexes. Links are followed, each directory once."""
-    if not root.is_dir():
-        yield from [root] if os.path.lexists(root) else []
-        return
-
-    def report(error: OSError) -> None:
-        found.unreadable.add(Path(error.filename))
-        found.fail(f"Cannot read {error.filename}: {error.strerror}.")
-
-    entered, starts = set(), [root]
-    for start in starts:  # links come last, so that a file is listed under its direct path
-        for folder, below, names in os.walk(start, onerror=report):
-            if (real := os.path.realpath(folder)) in entered or (RECORD in names and "pages.lance" in below):
-                below.clear()
-                continue
-            entered.add(real)
-            below[:] = sorted(name for name in below if not name.startswith("."))
-            starts += filter(os.path.islink, (Path(folder, name) for name in below))
-            yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))

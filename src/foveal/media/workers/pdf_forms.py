@@ -7,7 +7,7 @@ from typing import Any
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
-_TEXT_FIELDS = (raw.FPDF_FORMFIELD_TEXTFIELD, raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
+TEXT_FIELDS = (raw.FPDF_FORMFIELD_TEXTFIELD, raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
 _FRAME_PATHS = 4  # more paths than this are likely to be the outlines of letters
 _STAMP = ctypes.cast(ctypes.create_string_buffer("Stamp\0".encode("utf-16-le")), raw.FPDF_WIDESTRING)
 
@@ -49,7 +49,7 @@ def _repair(page: Any, widget: Any) -> bool:
     if kind <= raw.FPDF_FORMFIELD_UNKNOWN:
         # PDFium skips a widget that has lost its field, as a radio button can. It draws a stamp as stored.
         return bool(raw.FPDFAnnot_SetStringValue(widget, b"Subtype", _STAMP))
-    if kind in _TEXT_FIELDS and has_value(page, widget) and _is_blank(widget):
+    if kind in TEXT_FIELDS and has_value(page, widget) and _is_blank(widget):
         # The lost list of fields had asked viewers to draw the values anew. With no appearance, PDFium does.
         return bool(raw.FPDFAnnot_SetAP(widget, raw.FPDF_ANNOT_APPEARANCEMODE_NORMAL, None))
     return False

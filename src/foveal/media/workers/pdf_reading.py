@@ -12,6 +12,7 @@ from foveal.media.files import Source
 from foveal.media.workers.messages import DamagedPdfError, Pixels
 from foveal.media.workers.pdf_forms import FormDocument
 from foveal.media.workers.pdf_omissions import warn_about_document, warn_about_page
+from foveal.media.workers.pdf_text import largest_image_share, text_of
 
 
 def describe(source: Source, name: str, password: str | None) -> Iterator[int]:
@@ -39,6 +40,12 @@ def render(source: Source, name: str, password: str | None, index: int, scale: f
             yield Pixels(bitmap.mode, (bitmap.width, bitmap.height), bitmap.stride, pixels)
 
 
+def text_layer(source: Source, name: str, password: str | None, index: int) -> Iterator[tuple[str, float]]:
+    """Yield one page's text, and the share of its area that its largest image takes."""
+    with _opened(source, name, password) as pdf, closing(pdf.repaired_page(index)) as page:
+        yield text_of(page), largest_image_share(page)
+
+
 @contextmanager
 def _opened(source: Source, name: str, password: str | None) -> Iterator[Any]:
     try:
@@ -63,4 +70,6 @@ def _explained(error: Any, name: str, password: str | None) -> MediaError:
         return DamagedPdfError(f"{name} is a damaged PDF: {error} Save or copy it again.")
     if password:
         return MediaError(f"The password does not open {name}. Check it.")
-    return MediaError(f"{name} needs a password. Save a copy without one, or give --password to run or chat.")
+    return MediaError(
+        f"{name} needs a password. Save a copy without one, or give --password to run, chat or convert."
+    )

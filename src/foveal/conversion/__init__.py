@@ -1,0 +1,1 @@
+"""Documents to Markdown, HTML, JSON or text: a model reads each page, and writers join the pages."""

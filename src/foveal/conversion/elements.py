@@ -1,0 +1,69 @@
+"""What a page holds, whichever markup the model wrote it in."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Label = Literal[
+    "title",
+    "section_header",
+    "text",
+    "list_item",
+    "formula",
+    "code",
+    "caption",
+    "footnote",
+    "checkbox_selected",
+    "checkbox_unselected",
+    "page_header",
+    "page_footer",
+    "table",
+    "picture",
+]  # Docling's names
+FURNITURE = ("page_header", "page_footer")  # these are left out of every output but JSON
+# A cell has its own text, or it is merged with its neighbour on the left, above, or both.
+CellKind = Literal["data", "column_header", "row_header", "row_section", "left", "up", "left_and_up"]
+
+
+class Region(NamedTuple):
+    """A rectangle, in fractions of a page's width and height from its top left corner."""
+
+    left: float = 0.0
+    top: float = 0.0
+    right: float = 1.0
+    bottom: float = 1.0
+
+    def within(self, outer: "Region") -> "Region":
+        """Takes this as fractions of `outer`, and returns it as fractions of the page."""
+        width, height = outer.right - outer.left, outer.bottom - outer.top
+        corners = (
+            *(outer.left + self.left * width, outer.top + self.top * height),
+            *(outer.left + self.right * width, outer.top + self.bottom * height),
+        )
+        return Region(*(min(max(each, 0.0), 1.0) for each in corners))
+
+    def scaled(self, size: tuple[float, float]) -> tuple[float, float, float, float]:
+        width, height = size
+        return self.left * width, self.top * height, self.right * width, self.bottom * height
+
+
+@dataclass
+class Cell:
+    kind: CellKind
+    text: str = ""
+
+
+@dataclass
+class Element:
+    label: Label
+    text: str = ""
+    box: Region | None = None
+    level: int = 1  # of a section header
+    kind: str = ""  # the language of code, the class of a picture, or "ordered" for a list's item
+    starts_list: bool = False
+    rows: list[list[Cell]] = field(default_factory=list)  # of a table, or of the data that a chart shows
+    notes: list["Element"] = field(default_factory=list)  # the captions and footnotes of a table or picture
+
+    @property
+    def plain_text(self) -> str:
+        rows = (" ".join(cell.text for cell in row if cell.text) for row in self.rows)
+        return "\n".join(filter(None, [self.text, *rows, *(each.text for each in self.notes)]))

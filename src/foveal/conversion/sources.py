@@ -1,0 +1,71 @@
+"""The files that a conversion reads, and which of their pages."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from foveal.errors import MediaError
+from foveal.media.documents import open_document
+from foveal.media.folders import report_left_out, resolved, seems_document, walk
+from foveal.media.paging import Paging
+from foveal.paths import is_directory, is_file, user_path
+from foveal.progress import Bar
+
+FIGURES_SUFFIX = "_figures"
+_OWN_FIGURE = re.compile(rf".*{FIGURES_SUFFIX}/page-\d+-[0-9a-f]{{8}}\.png", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    relative: PurePath  # below the folder that the user named, or else the file's own name
+    digest: str
+    numbers: Sequence[int]  # of the chosen pages, from 1
+
+
+def roots_of(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
+    for given in paths:
+        if not os.fspath(given) or not os.path.lexists(user_path(given)):
+            raise MediaError(f"{given or repr(given)!s:.300} does not exist. Check the path.")
+    return list(map(user_path, paths))
+
+
+def opened(path: Path, relative: PurePath, paging: Paging, *, is_alone: bool) -> Source:
+    """Among several files, a range of pages ends where each file does."""
+    if not is_file(path):
+        raise MediaError(f"{path} is a broken link, or not a regular file. Save the document to a file.")
+    document = open_document(path, str(path), paging.password)
+    indices = document.indices(paging if is_alone else paging.up_to(document.count))
+    is_all = indices == list(range(document.count))
+    numbers = range(1, document.count + 1) if is_all else [each + 1 for each in indices]
+    return Source(path, relative, document.digest, numbers)
+
+
+def find_sources(roots: Sequence[Path], paging: Paging, fail: Callable[[str], None]) -> list[Source]:
+    """A file that cannot be read is reported to `fail`, unless it is the only one that was named."""
+    if len(roots) == 1 and not is_directory(roots[0]):
+        return [opened(roots[0], PurePath(roots[0].name), paging, is_alone=True)]
+    sources, others, named = [], [], set(roots)
+    for path, relative in Bar(list(_files(roots, fail)), desc="Reading files", unit="file"):
+        if path not in named and not seems_document(path):
+            others.append(path)
+            continue
+        try:
+            sources.append(opened(path, relative, paging, is_alone=False))
+        except MediaError as error:
+            fail(str(error))
+    report_left_out(others)
+    return sources
+
+
+def _files(roots: Sequence[Path], fail: Callable[[str], None]) -> Iterator[tuple[Path, PurePath]]:
+    """Each file once. Figures that a conversion saved are left out, as they may lie among the sources."""
+    seen = set()
+    for root in roots:
+        for path in walk(root, lambda error: fail(f"Cannot read {error.filename}: {error.strerror}.")):
+            is_own = path != root and _OWN_FIGURE.fullmatch(path.as_posix())
+            if not is_own and (place := resolved(path)) not in seen:
+                seen.add(place)
+                yield path, PurePath(path.name) if path == root else path.relative_to(root)

@@ -1,0 +1,15 @@
+"""A page that a search has found."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Hit:
+    path: str
+    page: int  # from 1
+    score: float  # MaxSim for vectors, BM25 for text, or the sum of reciprocal ranks for both
+
+
+def best_first(hits: Iterable[Hit], k: int) -> list[Hit]:
+    return sorted(hits, key=lambda hit: (-hit.score, hit.path, hit.page))[:k]
