@@ -13,6 +13,8 @@ from foveal.runtime.host import usable_cores
 ROOT = Path(__file__).parent.parent
 LLAMA_CPP = "llama-cpp-python==0.3.38"  # its source package holds all of llama.cpp, with the converter
 OPENVINO = ("optimum-intel==2.2.0", "openvino-genai==2026.4.1.0", "nncf")
+DOCLING = "docling-slim[convert-core,format-pdf]==2.155.0"
+OLMOCR = "olmocr==0.4.27"
 FAST_PLAID = "fast-plaid==1.7.0.2110"
 # Both convert through torch, and optimum-intel exports SmolVLM with no later transformers.
 _CONVERSION = ("torch==2.13.0", "transformers==4.57.6", "pillow")
@@ -47,6 +49,18 @@ def openvino() -> Path:
         _pip(home, "uninstall", "--yes", "torchvision")  # pip's choice does not load beside a CPU-only torch
 
     return _environment("openvino", (*_CONVERSION, *OPENVINO, "num2words"), mend)
+
+
+def docling() -> Path:
+    """Its home, with bin/python, and only what its pipeline for vision-language models needs."""
+    needs = (DOCLING, "torch==2.13.0", "transformers==5.27.1", "accelerate")
+    return _environment("docling", needs, lambda home: None)
+
+
+def olmocr_scorer() -> Path:
+    """Its home, with bin/python. The rest of olmOCR, which runs its own model, is left out."""
+    needs = ("beautifulsoup4", "fuzzysearch", "lxml", "numpy", "playwright", "rapidfuzz", "tqdm")
+    return _environment("olmocr", needs, lambda home: _pip(home, "install", "--no-deps", OLMOCR), OLMOCR)
 
 
 def fast_plaid() -> Path:
