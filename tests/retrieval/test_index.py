@@ -17,6 +17,7 @@ import pytest
 from PIL import Image
 
 import foveal
+from foveal.api import pages as index_pages
 from foveal.media import documents as reopening
 from foveal.media.documents import Document
 from foveal.prompt.inputs import Framing
