@@ -18,7 +18,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.page_jobs import recorded_jobs
 from benchmarks.runners import Setup
 from benchmarks.speed import checkpoint_of
-from foveal.api.page_reading import CACHE_MB
+from foveal.api.page_model import CACHE_MB
 from foveal.frontend.generation import Generation
 from foveal.media.documents import open_document
 from foveal.options import DEFAULT_MAX_BATCH, DEFAULT_PAGE_MODEL

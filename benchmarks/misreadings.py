@@ -10,7 +10,7 @@ import foveal
 from benchmarks.figures import table
 from benchmarks.generated_pages import KnownPage, known_page
 from benchmarks.machine import describe_machine
-from foveal.conversion.doubts import numbers_in
+from foveal.conversion.confidence import NUMBER
 
 # Rows, columns and the font's size in points. The print is small, since larger print is seldom misread.
 TABLES = [(20, 6, 6), (16, 7, 5), (24, 5, 4.5)]
@@ -20,8 +20,8 @@ SCAN_DPI = 120
 def tally(known: KnownPage, text: str, lists: dict[str, set[str]]) -> Counter[tuple[str, bool]]:
     """Counts the written numbers by the list that has them, and by whether they are misread."""
     cells = (cell for row in known.rows for cell in row)
-    truth = Counter(numbers_in(" ".join([known.heading, known.sentence, *cells])))
-    written = Counter(numbers_in(text))
+    truth = Counter(NUMBER.findall(" ".join([known.heading, known.sentence, *cells])))
+    written = Counter(NUMBER.findall(text))
     counts = Counter[tuple[str, bool]]()
     for is_misread, numbers in ((True, written - truth), (False, written & truth)):
         for number in numbers.elements():

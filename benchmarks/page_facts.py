@@ -14,7 +14,7 @@ from benchmarks.figures import table
 from benchmarks.machine import describe_machine
 from benchmarks.page_reference import Reference
 from foveal.conversion.elements import Region
-from foveal.conversion.readings import Part, Reading
+from foveal.conversion.results import PageResult, Part
 from foveal.conversion.writers import WRITERS
 from foveal.media.documents import open_document
 from foveal.options import DEFAULT_PAGE_MODEL
@@ -31,8 +31,8 @@ KINDS = {
 
 
 def markdown_of(doctags: str) -> str:
-    reading = Reading("", 1, "doctags", (1, 1), [Part(Region(), doctags)])
-    return "".join(WRITERS["markdown"]("", [reading], lambda reading, element: None))
+    result = PageResult("", 1, "doctags", (1, 1), [Part(Region(), doctags)])
+    return "".join(WRITERS["markdown"]("", [result], lambda result, element: None))
 
 
 def main() -> None:
@@ -65,7 +65,7 @@ def main() -> None:
 
     command = [peers.olmocr_scorer() / "bin" / "python", peers.ROOT / "benchmarks" / "olmocr_scorer.py"]
     printed = subprocess.check_output(command, input=json.dumps([facts, sides]), text=True)
-    passed = json.loads(printed.splitlines()[-1])
+    passed = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
     for fact, one, other in zip(facts, passed[OURS], passed[THEIRS], strict=True):
         if one != other:
             print(f"Only {OURS if one else THEIRS} has {fact['id']}.", file=sys.stderr)

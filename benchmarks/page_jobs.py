@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from foveal.conversion.attempts import Attempt
-from foveal.conversion.reader import Reader
+from foveal.conversion.reader import PageReader
 from foveal.frontend.generation import Generation
 
 
 @contextmanager
 def recorded_jobs() -> Iterator[list[tuple[Attempt, Generation]]]:
-    jobs, make_job = [], Reader._job
+    jobs, make_job = [], PageReader._job
 
-    def recording(reader: Reader, attempt: Attempt) -> Generation:
+    def recording(reader: PageReader, attempt: Attempt) -> Generation:
         jobs.append((attempt, job := make_job(reader, attempt)))
         return job
 
-    with patch.object(Reader, "_job", recording):
+    with patch.object(PageReader, "_job", recording):
         yield jobs

@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.figures import short, table
 from benchmarks.machine import describe_machine
 from benchmarks.page_vectors import VECTORS, WIDTH, Corpus, Floats
-from foveal.retrieval.record import Record
+from foveal.retrieval.record import VectorRecord
 from foveal.retrieval.search import Searcher
 from foveal.retrieval.store import Page, Store
 
@@ -38,7 +38,7 @@ def indexed(pages: Floats, folder: Path, compact: bool) -> Search:
     prompts = {"page": "", "before_query": "", "after_query": ""}
     names = {"model": "", "revision": None, "identity": "", "precision": "f32", "prompts": prompts}
     seen = {"inputs": {}, "position_axes": 1, "dpi": 1, "detail": "full", "max_pixels": None}
-    record, store = Record(**names, **seen, width=WIDTH, compact=compact), Store(folder)
+    record, store = VectorRecord(**names, **seen, width=WIDTH, compact=compact), Store(folder)
     with store.alone(), store.changing(record):
         store.set_files({str(at): f"{at:064x}" for at in range(len(pages))})
         for start in range(0, len(pages), 100):

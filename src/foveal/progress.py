@@ -31,7 +31,7 @@ def counted(pages: Iterable[Page], label: str, total: int) -> Generator[Page]:
     """Show the pages that are done and the time left: as a bar on a terminal, and otherwise as log lines."""
     started = logged = time.monotonic()
     # Pages end in bursts, so the estimate goes by the mean rate.
-    with Bar(desc=label, total=total, unit="page", smoothing=0, mininterval=0) as progress:
+    with Bar(desc=label, total=total, unit="page", smoothing=0, mininterval=0, miniters=1) as progress:
         if total:
             progress.refresh()  # the first page can take a while
         for done, page in enumerate(pages, 1):

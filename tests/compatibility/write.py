@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import foveal
-from foveal.retrieval.record import Record
+from foveal.retrieval.record import VectorRecord
 from foveal.retrieval.store import Store
 from tests.support.checkpoints import edit_json, noise, vision_checkpoint
 from tests.support.films import write_film
@@ -70,7 +70,7 @@ def write_text_indexes_and_conversion(stored, scratch):
     with closing(
         sqlite3.connect(stored / "converted/.foveal/conversions.sqlite", isolation_level=None)
     ) as ledger:
-        ledger.execute("UPDATE outputs SET source = ?", [b"/documents/pages.tif"])
+        ledger.execute("UPDATE outputs SET source = ?", [b"../../documents/pages.tif"])
         ledger.execute("VACUUM")
 
 
@@ -78,7 +78,7 @@ def as_if_from_another_machine(index):
     store = Store(index)
     store.set_files({f"/documents/{Path(path).name}": digest for path, digest in store.files().items()})
     store.tidy()
-    if isinstance(store.record(), Record):
+    if isinstance(store.record(), VectorRecord):
         edit_json(index / "index.json", model="/models/retriever")
 
 

@@ -70,7 +70,8 @@ def test_a_well_formed_page_gives_what_doclings_own_parser_gives():
             tag("text", "If a<b and c>d, use List<String> or <title>"),
             ["If a<b and c>d, use List<String> or <title>"],
         ),
-        (tag("otsl", "<fcel><0.05<fcel>>7<nl><fcel><fcel>x<nl>"), ["<0.05 >7\nx"]),
+        (tag("otsl", "<fcel><0.05<fcel>>7<nl><fcel><fcel>x<nl>"), ["<0.05\t>7\n\tx"]),
+        (tag("checkbox_selected") + tag("checkbox_unselected", "No"), ["[x]", "[ ] No"]),
         (f"<text>{box()}It was cut", ["It was cut"]),
         (f"<text>{box()}One<text>{box()}Two</text>", ["One", "Two"]),
         ("Bare words" + tag("paragraph", "More"), ["Bare words", "More"]),
@@ -79,7 +80,7 @@ def test_a_well_formed_page_gives_what_doclings_own_parser_gives():
             ["Total", "9"],
         ),
         (tag("picture", tag("text", "Inside")), ["", "Inside"]),
-        (tag("chart", "<bar_chart><otsl><fcel>a<fcel>1<nl></otsl>" + tag("caption", "C")), ["a 1\nC"]),
+        (tag("chart", "<bar_chart><otsl><fcel>a<fcel>1<nl></otsl>" + tag("caption", "C")), ["a\t1\nC"]),
         (f"<otsl>{box()}<fcel>a<nl>" + tag("text", "After") + tag("caption", "Own"), ["a", "After", "Own"]),
     ],
 )
@@ -124,10 +125,16 @@ def test_markdown_becomes_the_same_elements():
         ("text", "They rose by <b>5%."),
         ("list_item", "3. Pears"),
         ("list_item", "4. Plums"),
-        ("table", "a b\n1 2"),
+        ("table", "a\tb\n1\t2"),
         ("formula", "x_1 * y_1 * z"),
         ("code", "b()"),
-        ("table", "Year\np q\nr"),
+        ("table", "Year\np\tq\n\tr"),
     ]
     kinds = [[cell.kind for cell in row] for row in elements[-1].rows]
     assert kinds == [["column_header", "left"], ["data", "data"], ["up", "data"]]
+
+
+def test_formulas_and_extra_cells_survive_markdowns_grammar():
+    answer = "So $\\{a\\}\\,*b*$ holds.\n\n$$\nx\n=\ny_1\n$$\n\n| a |\n|---|\n| 1 | 2 |"
+    texts = [each.plain_text for each in MARKDOWN.elements(answer)]
+    assert texts == ["So $\\{a\\}\\,*b*$ holds.", "x\n=\ny_1", "a\n1\t2"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -9,15 +10,16 @@ import sys
 import time
 import tracemalloc
 from contextlib import closing
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from PIL import Image
 
 import foveal
-from foveal.api import page_reading
+from foveal.api import page_model
 from foveal.conversion.elements import Region
-from foveal.conversion.readings import Part, Reading
+from foveal.conversion.results import PageResult, Part
 from foveal.media.pdfs import Pdf
 from tests.support.checkpoints import noise
 from tests.support.helpers import FOVEAL, assert_refused, cli
@@ -72,7 +74,7 @@ def test_a_folder_and_then_only_what_has_changed(desk, requests, doctags_model, 
     assert outputs(desk / "out") == WHOLE | {"deep/scan.v2.md": "wide wide wide\n"}
     assert (desk / "out" / "report.md").stat().st_mtime_ns == stamp
 
-    monkeypatch.setattr(page_reading, "load_model", None)  # no page is left to read
+    monkeypatch.setattr(page_model, "load_model", None)  # no page is left to read
     (desk / "out" / "report.md").unlink()
     (desk / "in" / "copy.pdf").write_bytes((desk / "in" / "report.pdf").read_bytes())
     for kind in ("markdown", "html", "json", "text"):
@@ -82,14 +84,27 @@ def test_a_folder_and_then_only_what_has_changed(desk, requests, doctags_model, 
     assert {"report.html", "deep/scan.v2.json"} < found.keys()
 
 
-def test_other_settings_read_the_pages_again(desk, requests, convert):
-    counts = [
-        convert(**options).read
-        for options in ({"pages": "2"}, {}, {}, {"detail": "low"}, {"threads": 1, "detail": "low"})
-    ]
-    assert counts == [1, 3, 0, 4, 0]
-    with closing(sqlite3.connect(desk / "out" / ".foveal" / "conversions.sqlite")) as database:
-        assert database.execute("SELECT count(*) FROM pages").fetchone() == (4,)
+def test_a_trial_with_other_settings_loses_no_page(desk, requests, convert, caplog):
+    trials = [{"pages": "1"}, {}, {"pages": "1", "detail": "low"}, {"threads": 1}]
+    assert [convert(**options).read for options in trials] == [2, 2, 2, 0]
+    assert "report.md had 3 pages, and now has only the 1 of --pages" in caplog.text
+    assert outputs(desk / "out") == WHOLE
+    (desk / "in" / "report.pdf").write_bytes(text_pdf("changed"))
+    convert()
+    assert b"page iii" not in (desk / "out" / ".foveal" / "conversions.sqlite").read_bytes()
+
+
+def test_sources_keep_their_outputs_when_they_move_or_go(desk, requests, convert, monkeypatch):
+    noise(90, 30).save(desk / "in" / "report.png")
+    convert()
+    expected = WHOLE | {"report.png.md": "wide wide wide\n"}
+    for name in ("in", "out"):
+        shutil.copytree(desk / name, desk / "copy" / name)
+    monkeypatch.chdir(desk / "copy")
+    assert convert().read == 0 and outputs(Path("out")) == expected
+    Path("in").rename("moved")
+    Path("moved/report.pdf").unlink()
+    assert convert("moved").read == 0 and outputs(Path("out")) == expected
 
 
 def test_one_file_goes_to_standard_output(desk, requests, doctags_model):
@@ -106,6 +121,8 @@ def test_one_file_goes_to_standard_output(desk, requests, doctags_model):
 def test_among_several_files_a_range_ends_where_each_does(desk, requests, convert):
     assert not convert(pages="1-2").errors
     assert outputs(desk / "out") == WHOLE | {"report.md": "page i\n\npage ii\n"}
+    report = convert(pages="3-9")
+    assert (list(report.outputs), report.errors) == (["in/report.pdf"], [])
 
 
 def test_mistakes_are_refused_before_the_extra_is_asked_for(desk, doctags_model, llama, retriever):
@@ -184,6 +201,8 @@ def test_figures_are_cut_out_linked_and_not_taken_for_sources(desk, monkeypatch,
             desk / "in" / "deep" / "scan.v2.md"
         ).read_text() == f"![Image](scan.v2_figures/{figure.name})\n"
         assert Image.open(figure).tobytes() == source.crop((30, 0, 60, 20)).tobytes()
+        if seed == 1:
+            figure.unlink()  # the next run restores it
 
 
 def test_a_bad_page_is_marked_listed_and_tried_again(desk, requests, doctags_model, monkeypatch):
@@ -239,10 +258,10 @@ def test_memory_does_not_follow_the_number_of_pages(desk, convert, monkeypatch, 
     def read(model, pages, **settings):
         text = page(tag("text", "word " * 8000))
         return (
-            Reading(each.digest, each.number, "doctags", (9, 9), [Part(Region(), text)]) for each in pages
+            PageResult(each.digest, each.number, "doctags", (9, 9), [Part(Region(), text)]) for each in pages
         )
 
-    monkeypatch.setattr(page_reading, "_read", read)
+    monkeypatch.setattr(page_model, "_read", read)
     noise(4, 4).save("long.tif", append_images=[noise(4, 4)] * 99)
     peaks = []
     for pages in ("1", "1-10", "1-100"):

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 import foveal
-from foveal.conversion import doubts
+from benchmarks.generated_pages import known_page
+from foveal.conversion.confidence import Confidence
 from foveal.conversion.ink import Ink
 from foveal.conversion.markups import MARKUPS
 from foveal.frontend.answers import Logprob
@@ -16,6 +17,7 @@ from tests.support.checkpoints import noise
 from tests.support.engine import count_work
 from tests.support.helpers import ROOT
 from tests.support.page_models import box, dictate_pages, number_of, page, tag, text_pdf, width_of
+from tests.support.pdf_files import with_text
 
 LOOP = "the cat says this, " * 40
 BLANK_SCAN = ROOT.parent / "shared" / "documents" / "pdfs" / "blank_book_pg1.pdf"
@@ -60,6 +62,65 @@ def test_a_blank_page_stays_blank_and_takes_no_pass(reader, pdf, monkeypatch):
     work = count_work(reader)
     report = foveal.convert(pdf("", ""), model=reader)
     assert (report.text, report.pages, report.doubts, work["passes"]) == ("", 2, [], 0)
+    assert list(report.blank.values()) == [[1, 2]]
+
+
+def test_a_page_whose_text_is_not_drawn_is_listed(reader, tmp_path):
+    (tmp_path / "a.pdf").write_bytes(with_text(b"/F 24 Tf 3 Tr 20 300 Td (Invisible) Tj"))
+    report = foveal.convert(tmp_path / "a.pdf", model=reader)
+    assert report.text == "" and "the page shows none" in report.doubts[0].warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (tag("text", "·"), "taken as blank"),
+        (tag("page_header", "Invoice 4711 total 99", 0, 0, 500, 500), "running header or footer"),
+        (tag("text", "Hello", 0, 400, 500, 500), "ink is outside what it read"),
+    ],
+)
+def test_text_that_may_be_missing_is_listed(reader, pdf, answer, words, monkeypatch):
+    dictate_pages(monkeypatch, lambda request: page(answer))
+    assert words in foveal.convert(pdf("Hello"), model=reader).doubts[0].warnings[0]
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, 270])
+def test_a_page_that_is_not_upright_is_turned(reader, tmp_path, rotation, monkeypatch):
+    upright = known_page(1).scan().convert("RGB")
+    upright.rotate(-rotation, expand=True).save(tmp_path / "scan.png", compress_level=0)
+    good = page(tag("text", "Upright", 50, 30, 250, 60), tag("picture", "", 40, 80, 440, 160))
+
+    def answer(request):
+        pixels = next(request.prompt.spans[0].layout.feeds())["pixel_values"]  # the top left tile
+        return (
+            good
+            if pixels.std(axis=(2, 3)).min() > 0.05 and width_of(request) == 1275
+            else page(tag("text", "?x"))
+        )
+
+    requests = dictate_pages(monkeypatch, answer, unsure_of="x")
+    foveal.convert(tmp_path / "scan.png", tmp_path, model=reader, to="json")
+    document = json.loads((tmp_path / "scan.json").read_text())
+    assert [each["text"] for each in document["texts"]] == ["Upright"]
+    assert len(requests) == {0: 1, 90: 3, 180: 2, 270: 2}[rotation]
+    place = document["pictures"][0]["prov"][0]["bbox"]
+    boxed = Image.open(tmp_path / "scan.png").crop([round(place[side]) for side in "ltrb"])
+    figure = Image.open(tmp_path / document["pictures"][0]["image"]["uri"])
+    assert boxed.rotate(rotation, expand=True).tobytes() == figure.tobytes()
+    assert abs(figure.width - 1020) <= 1 and figure.height == 264 and np.asarray(figure).min() < 100
+
+
+def test_a_page_that_reads_badly_every_way_is_listed(reader, pdf, monkeypatch):
+    dictate_pages(monkeypatch, lambda request: page(tag("text", "xx", 0, 0, 500, 500)), unsure_of="x")
+    report = foveal.convert(pdf("Hello"), model=reader)
+    assert report.text == "xx\n" and "could hardly read" in report.doubts[0].warnings[0]
+
+
+def test_of_two_answers_that_loop_the_one_that_got_further_is_kept(reader, pdf, monkeypatch):
+    answers = iter([f"Good words come first and then {LOOP}", LOOP])
+    dictate_pages(monkeypatch, lambda request: next(answers))
+    text, mark = foveal.convert(pdf("Hello"), model=reader).text.split("\n\n")
+    assert text.startswith("Good words") and text.count("cat") <= 2 and "is incomplete" in mark
 
 
 @pytest.mark.skipif(not BLANK_SCAN.exists(), reason="the real pages in ../shared/documents are absent")
@@ -132,7 +193,8 @@ def test_the_text_layer_saves_steps_and_a_wrong_one_changes_nothing(reader, pdf,
     prose = "This picture is what the user\nwanted: 12 cats on 34 mats,\nsays the assistant, and"
     lines, said = f"{prose}\nPears 56 78\nPlums 90 11", prose.replace("\n", " ")
     answer = page(
-        tag("text", said), tag("otsl", "<fcel>Pears<fcel>56<fcel>78<nl><fcel>Plums<fcel>90<fcel>11<nl>")
+        tag("text", said, 0, 0, 500, 500),
+        tag("otsl", "<fcel>Pears<fcel>56<fcel>78<nl><fcel>Plums<fcel>90<fcel>11<nl>"),
     )
     dictate_pages(monkeypatch, lambda request: answer)
     work, steps, reports = count_work(reader), [], []
@@ -142,7 +204,10 @@ def test_the_text_layer_saves_steps_and_a_wrong_one_changes_nothing(reader, pdf,
         steps.append(len(work["runs"]))
     assert reports[0].text == reports[1].text
     assert steps[0] < 0.6 * steps[1] < 0.6 * len(reader._prompts.tokenizer.encode(answer))
-    assert [each.doubts[0].unmatched_numbers for each in reports] == [[], ["34", "56", "78", "90", "11"]]
+    assert [[page.unmatched_numbers for page in each.doubts] for each in reports] == [
+        [],
+        [["34", "56", "78", "90", "11"]],
+    ]
 
 
 def test_an_unsure_number_is_one_with_an_unlikely_digit():
@@ -157,17 +222,17 @@ def test_an_unsure_number_is_one_with_an_unlikely_digit():
     }
     tokens |= {"</text><page_footer>": 1, "9": 0.1, "</page_footer>": 1}
     logprobs = [Logprob(text, 0, np.log(chance), b"") for text, chance in tokens.items()]
-    found = doubts.number_confidences(logprobs, MARKUPS["doctags"])
+    found = Confidence.of(logprobs, MARKUPS["doctags"]).numbers
     assert found == [("1,250", pytest.approx(0.6)), ("7", pytest.approx(0.99))]
 
 
 def test_doubts_are_listed_by_page(reader, pdf, monkeypatch):
-    answers = {1: tag("text", "No digits"), 2: tag("text", "Total 41"), 3: tag("picture")}
-    dictate_pages(monkeypatch, lambda request: page(answers[number_of(request)]))
+    answers = {1: tag("text", "No digits", 0, 0, 500, 500), 2: tag("text", "Total 41"), 3: tag("picture")}
+    dictate_pages(monkeypatch, lambda request: page(answers[number_of(request)]), unsure_of="1")
     words = "\n".join(f"word{letter}" for letter in "abcdefghijklmnopqrstuvwxyz")
     second, third = foveal.convert(pdf("No digits", "Total 47", words), model=reader).doubts
-    # A dictated token is one that the random model finds unlikely.
     assert (second.page, second.unsure_numbers, second.unmatched_numbers) == (2, ["41"], ["41"])
+    assert second.missing_numbers == ["47"]
     assert "found no text" in third.warnings[0] and "only 0 of the 26" in third.warnings[1]
 
 

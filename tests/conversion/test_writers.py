@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from foveal.conversion import markdown_text
 from foveal.conversion.elements import Region
-from foveal.conversion.readings import Part, Reading
+from foveal.conversion.results import PageResult, Part
 from foveal.conversion.writers import WRITERS
 from tests.support.page_models import page, tag
 
@@ -21,7 +21,7 @@ HOSTILE = "<script>alert(1)</script> <img src=x onerror=y> [a](javascript:b) &lt
 
 
 def reading(number, *elements, **more):
-    return Reading("digest", number, "doctags", (600, 800), [Part(Region(), page(*elements))], **more)
+    return PageResult("digest", number, "doctags", (600, 800), [Part(Region(), page(*elements))], **more)
 
 
 def written(kind, *readings, name="report"):
@@ -47,7 +47,7 @@ SECOND = reading(
 
 
 def test_markdown():
-    assert written("markdown", FIRST, Reading("digest", 3, "doctags"), SECOND).split("\n\n") == [
+    assert written("markdown", FIRST, PageResult("digest", 3, "doctags"), SECOND).split("\n\n") == [
         "## 1. Sales & costs",
         "H$_{2}$O costs $5 and x_y $6, if p < 0.05.",
         "7. Pears\n8. Plums",
@@ -55,7 +55,7 @@ def test_markdown():
         "| Year     | Year   |\n|----------|--------|\n| a&#124;b | c      |\n| 1        | 2      |",
         "- Figs",
         "$$a< b$$",
-        "```\nif a < b:\n    c_d(*e)\n```",
+        "```python\nif a < b:\n    c_d(*e)\n```",
         "Table 2",
         "| z   |\n|-----|",
         "[Page 5 is incomplete. It looped.]\n",
@@ -63,7 +63,11 @@ def test_markdown():
 
 
 def test_text_has_no_markup_and_no_running_head():
-    assert written("text", FIRST).split("\n\n")[2:] == ["7. Pears", "8. Plums", "Year\na|b c\n1 2\nTable 1\n"]
+    assert written("text", FIRST).split("\n\n")[2:] == [
+        "7. Pears",
+        "8. Plums",
+        "Year\na|b\tc\n1\t2\nTable 1\n",
+    ]
     assert written("text", FIRST).startswith("1. Sales & costs\n")
 
 
@@ -112,7 +116,23 @@ def test_a_pages_text_and_a_files_name_stay_text(kind):
 )
 def test_any_paragraph_is_shown_as_it_is(text):
     shown = html.fromstring(f"<div>{RENDERER.render(markdown_text.block_text(text.strip()))}</div>")
-    # A line that starts like a list's item is shown as one, with its number or a bullet.
-    if not re.search(r"^ *([-*]|\d+[.)])( |$)", text, re.MULTILINE):
+    if not re.search(r"^ *[-*]( |$)", text, re.MULTILINE):  # a typed bullet is shown as one
         assert {each.tag for each in shown.iter()} <= {"div", "p", "br"}
         assert shown.text_content().split() == text.split()
+
+
+@pytest.mark.parametrize("kind", ["html", "markdown"])
+def test_signs_numbers_and_ticks_are_neither_lost_nor_invented(kind):
+    items = ["2) baz", "(a) foo", "3.1 qux", "- 7 below"]
+    texts = ["- 5 degrees", "153. A rocket", "155. A ball"]
+    ticks = tag("checkbox_selected", "Yes") + tag("checkbox_unselected", "No")
+    listed = "".join(f"<ordered_list>{tag('list_item', each)}</ordered_list>" for each in items[:3])
+    listed += f"<unordered_list>{tag('list_item', items[3])}</unordered_list>"
+    text = written(
+        kind, reading(1, tag("title", "Item #"), *(tag("text", each) for each in texts), listed, ticks)
+    )
+    tree = html.fromstring(text if kind == "html" else RENDERER.render(text))
+    shown = [
+        line for each in tree.xpath("//h1 | //p | //li[not(p)]") if (line := each.text_content().strip())
+    ]
+    assert shown == ["Item #", *texts, *items, "[x] Yes", "[ ] No"] and not tree.xpath("//ol")

@@ -32,6 +32,8 @@ def stopped_at(text, rule=None):
     [
         (f"{PARAGRAPH}</text>\n", 5),
         ("and so it goes on and on, for ever and ever. ", 5),
+        ("Smith & Sons is a firm that has always sold pears, and plums too.\n", 5),
+        ("\t\tcall(the_function_again_and_again)\n", 10),
         ("the ", 32),
         ("<ecel>", 65),
         ("<fcel>0<fcel>0<nl>", 129),
@@ -48,7 +50,9 @@ def test_a_loop_is_stopped(pattern, most):
         "<otsl>" + ("<fcel>0.00" * 40 + "<nl>") * 60,
         "<otsl>" + ("<fcel>Yes" * 3 + "<ecel><nl>") * 100,
         "| n/a | n/a | n/a |\n" * 100,
-        "<tr><td>none</td><td>none</td></tr>" * 100,
+        "<tr>\n<td>none</td>\n<td>none</td>\n</tr>\n" * 100,
+        "N/A,N/A,N/A,N/A\n" * 100,
+        "null, " * 60,
         "a & a & a \\\\\n" * 50,
         "Chapter one " + ". " * 90 + "7",
         "".join(f"{PARAGRAPH} {number}</text>\n" for number in range(20)),
@@ -93,3 +97,12 @@ def test_every_request_can_ban_repeated_ngrams(model):
         return len(tokens) - 1 - len(set(pairwise(tokens)))
 
     assert pairs() > 0 == pairs(no_repeat_ngram_size=2)
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [({"max_pattern": 3}, "repetition_detection.max_pattern is"), ({"min_count": 4}, "needs a max_")],
+)
+def test_a_wrong_rule_is_refused(model, rule, words):
+    with pytest.raises(foveal.RequestError, match=words):
+        model.generate("Hi", repetition_detection=rule)

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from foveal.media.files import digest_of
-from foveal.retrieval.record import Record
+from foveal.retrieval.record import VectorRecord
 from foveal.retrieval.search import Searcher
 from foveal.retrieval.store import Page, Store
 from foveal.retrieval.update import update
 from tests.support.checkpoints import noise
 
-RECORD = Record(
+RECORD = VectorRecord(
     model="",
     revision=None,
     identity="",

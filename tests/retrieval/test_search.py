@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import foveal
 from foveal.retrieval import codes, search
-from foveal.retrieval.record import Record
+from foveal.retrieval.record import VectorRecord
 from foveal.retrieval.scans import Scans
 from foveal.retrieval.scores import heat
 from foveal.retrieval.store import Page, Store
@@ -34,7 +34,7 @@ def filled(folder, pages, compact=False):
     prompts = {"page": "", "before_query": "", "after_query": ""}
     names = {"model": "", "revision": None, "identity": "", "precision": "f32", "prompts": prompts}
     seen = {"inputs": {}, "position_axes": 1, "dpi": 1, "detail": "full", "max_pixels": None}
-    record, store = Record(**names, **seen, width=128, compact=compact), Store(folder)
+    record, store = VectorRecord(**names, **seen, width=128, compact=compact), Store(folder)
     with store.alone(), store.changing(record):
         store.set_files({str(at): f"{at:064x}" for at in range(len(pages))})
         store.add([Page.of(f"{at:064x}", 1, page, compact) for at, page in enumerate(pages)])

@@ -38,8 +38,11 @@ def page(*elements):
     return "<doctag>" + "".join(f"{each}\n" for each in elements) + "</doctag>"
 
 
-def dictate_pages(monkeypatch, answer):
-    """Each answer is `answer(request)`. Returns a list that collects the requests that reach the decoder."""
+def dictate_pages(monkeypatch, answer, unsure_of=""):
+    """Each answer is `answer(request)`. Returns a list that collects the requests that reach the decoder.
+
+    The model is certain of each token, but for those with one of the characters in `unsure_of`.
+    """
     requests = []
 
     def sampler(request, index, prompts):
@@ -49,7 +52,14 @@ def dictate_pages(monkeypatch, answer):
             yield prompts.tokenizer.token_id("<|im_end|>")
 
         left = tokens()
-        return lambda logits: next(left)
+
+        def choose(logits):
+            token = next(left)
+            is_unsure = any(each in unsure_of for each in prompts.tokenizer.decode([token]))
+            logits[token] = logits.max() + (0 if is_unsure else 30)
+            return token
+
+        return choose
 
     monkeypatch.setattr(generation, "_sampler", sampler)
     return requests

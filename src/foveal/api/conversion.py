@@ -9,7 +9,7 @@ from typing import Unpack
 from foveal.api.abilities import check_reads_pages
 from foveal.api.cluster import connected
 from foveal.api.model import Model
-from foveal.api.page_reading import CACHE_MB, PageReading
+from foveal.api.page_model import CACHE_MB, PageModel
 from foveal.api.settings import ConvertSettings, LoadSettings
 from foveal.conversion.ledger import open_ledger
 from foveal.conversion.report import ConversionReport
@@ -49,7 +49,7 @@ def convert(
 
     report = ConversionReport()
     if not (sources := find_sources(roots, settings, report.errors.append)) and not report.errors:
-        raise MediaError("There is no PDF or image under those paths. Check them.")
+        raise MediaError("There is no PDF or image with such pages under those paths. Check them.")
     check_reads_pages(loaded or loading)
     with extra("convert", "Converting documents"):
         from foveal.conversion.outputs import OutputDirectory, convert_to_stream
@@ -57,13 +57,12 @@ def convert(
     with ExitStack() as stack:
         cluster = None if ray is None else stack.enter_context(connected(ray, loading))
         framing = Framing(detail=settings.detail, max_pixels=settings.max_pixels)
-        reading = PageReading(loading, cluster or loaded, framing, settings.password)
+        reader = PageModel(loading, cluster or loaded, framing, settings.password)
         if directory:
-            ledger = stack.enter_context(open_ledger(directory))
-            outputs = OutputDirectory(directory, ledger, to, reading.fingerprint(), settings.password, report)
-            outputs.convert(sources, reading.read)
+            ledger = stack.enter_context(open_ledger(directory, reader.fingerprint()))
+            OutputDirectory(directory, ledger, to, settings.password, report).convert(sources, reader.read)
         else:
-            pieces = stack.enter_context(closing(convert_to_stream(sources[0], reading.read, to, report)))
+            pieces = stack.enter_context(closing(convert_to_stream(sources[0], reader.read, to, report)))
             if callable(output):
                 for piece in pieces:
                     output(piece)

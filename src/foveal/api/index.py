@@ -1,7 +1,6 @@
 """A searchable index of pages."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -13,16 +12,16 @@ from numpy.typing import NDArray
 
 from foveal.api.abilities import check_reads_pages, check_retrieves
 from foveal.api.cluster import Cluster, connected
-from foveal.api.loading import full_name, load_model
+from foveal.api.index_models import IndexModels, ModelOrName
+from foveal.api.loading import full_name
 from foveal.api.model import Model
-from foveal.api.page_reading import CACHE_MB, PageReading
+from foveal.api.page_model import PageModel
 from foveal.api.page_texts import texts_of
 from foveal.api.pages import Retriever, describe, embed_wanted, embedder_for, heat_of, typed_vectors
 from foveal.api.settings import IndexSettings, LoadSettings
-from foveal.errors import FovealError, MediaError, ModelError, RequestError
+from foveal.errors import FovealError, MediaError, RequestError
 from foveal.frontend.answers import Answer
 from foveal.frontend.validation import checked, listed, stated
-from foveal.manifest import is_folder
 from foveal.media.documents import PageOfFile, open_document
 from foveal.media.pictures import Picture
 from foveal.options import DEFAULT_HITS, DEFAULT_PAGE_MODEL, Detail, LoadOptions, Options, SearchMode
@@ -34,7 +33,7 @@ from foveal.retrieval.excerpts import excerpt
 from foveal.retrieval.fusion import fused
 from foveal.retrieval.hits import Hit
 from foveal.retrieval.html import Card, render
-from foveal.retrieval.record import IndexRecord, Record
+from foveal.retrieval.record import IndexRecord, VectorRecord
 from foveal.retrieval.search import Searcher
 from foveal.retrieval.store import Page, Store, lancedb
 from foveal.retrieval.survey import roots_of
@@ -62,11 +61,9 @@ class Index:
         allowed = frozenset() if isinstance(model, Model) else LoadOptions.__optional_keys__
         if stray := stated(options).keys() - allowed:
             raise RequestError(f"Wrong option: {min(stray)} is unknown, or is not for a loaded model.")
-        self._settings = checked(LoadSettings, stated(options) | {"cache_mb": 0})  # no page comes twice
+        self._models = IndexModels(model, checked(LoadSettings, stated(options) | {"cache_mb": 0}))
         self._folder = user_path(folder).absolute()
         self._searcher = Searcher(Store(self._folder), options.get("threads"))
-        self._given, self._own = model, list[Model]()
-        self._loading_lock = threading.Lock()
 
     def update(
         self,
@@ -86,40 +83,31 @@ class Index:
         by the first pages. `drop_missing` also drops files whose whole folder is gone.
         `ray` is the address of a Ray cluster, or "local".
         `text` indexes the pages' text beside a retriever's vectors. An index with no retriever always has it.
-        `convert_model` reads the pages that have no text layer. By default it is that of `convert`.
+        `convert_model` reads the pages that have no text layer. By default it is the one that was last given,
+        or else that of `convert`.
         """
         asked = checked(IndexSettings, {"compact": compact, "detail": detail, "max_pixels": max_pixels})
         store, named = Store(self._folder), list(listed(paths, "paths"))
-        loading = self._loading(held := store.record())
-        if convert_model is not None and loading and not (text or (held and held.text)):
-            raise RequestError("convert_model reads text, which this index would not hold. Add --text.")
-        if compact and not loading:
-            raise RequestError("compact is for a retriever's vectors. Give one with -m, or leave it out.")
-        converting = self._converting(convert_model, has_retriever=bool(loading))
-        if loading and not isinstance(held, Record):
-            check_retrieves(self._given if isinstance(self._given, Model) else loading)
-        if convert_model is not None:
-            check_reads_pages(convert_model if isinstance(convert_model, Model) else converting)
+        first_model = self._check_models(held := store.record(), asked, text, convert_model)
         with ExitStack() as stack:
             # Ray forks, so it starts before LanceDB has threads.
-            cluster = None if ray is None else stack.enter_context(connected(ray, loading or converting))
+            cluster = None if ray is None else stack.enter_context(connected(ray, first_model))
             lancedb()
             roots = roots_of(named, store.files() if held else {}, drop_missing)
             stack.enter_context(store.alone())
-            loading = self._loading(held := store.record())  # another process may have made it meanwhile
-            record = self._described(store, loading, asked, cluster) if loading else held or IndexRecord()
+            held = store.record()  # another process may have made it meanwhile
+            retriever = self._models.retriever_settings(held)
+            record = self._described(store, retriever, asked, cluster) if retriever else held or IndexRecord()
             fills: dict[str, Fill] = {}
-            if text or not loading or (held and held.text):
-                record, loaded = (
-                    record.with_text(),
-                    convert_model if isinstance(convert_model, Model) else None,
-                )
-                framing = Framing() if loading else Framing(detail=detail or "full", max_pixels=max_pixels)
-                reading = PageReading(
-                    converting, cluster.for_model(converting) if cluster else loaded, framing
-                )
-                fills["texts"] = partial(texts_of, reading=reading)
-            if isinstance(record, Record):
+            if text or not retriever or (held and held.text):
+                loading = self._models.page_model_settings(convert_model, held)
+                loaded = convert_model if isinstance(convert_model, Model) else None
+                framing = Framing() if retriever else Framing(detail=detail or "full", max_pixels=max_pixels)
+                reader = PageModel(loading, cluster.for_model(loading) if cluster else loaded, framing)
+                fills["texts"] = partial(texts_of, model=reader)
+                name = full_name(loading.model)
+                record = record.with_text(None if name == DEFAULT_PAGE_MODEL else name)
+            if isinstance(record, VectorRecord):
                 fills["pages"] = partial(self._embed, record=record, cluster=cluster)
             return update(store, roots, fills, record, drop_missing)
 
@@ -132,28 +120,25 @@ class Index:
         if type(k) is not int or k < 1:
             raise RequestError(f"Wrong option: k is {k!r:.40}, but it is a count from 1 up.")
         record = self._record()
-        vectors, uses_text = self._searched(record, mode)
+        vector_record, uses_text = self._searched(record, mode)
         if Store(self._folder).unfinished:
             log.warning("An update of the index is running or was stopped, so it may lack some pages.")
-        depth, rankings = max(k, _FUSED_HITS) if vectors and uses_text else k, []
-        if vectors:
-            embedder = embedder_for(self._model(vectors), vectors)
-            embedded = embedder.run(embedder.query_prompt(query)).vectors
-            rankings.append(self._searcher.search(vectors, embedded, depth))
-        if uses_text:
-            rankings.append(self._searcher.search_text(record, _checked_query(query), depth))
-        if len(rankings) == 1:
-            return rankings[0]
-        # A page with the query's very words, such as an invoice's number, is in two of the three rankings.
-        return fused([*rankings, self._searcher.search_text(record, query, depth, only_phrase=True)], k)
+        if vector_record is None:
+            return self._searcher.search_text(record, _checked_query(query), k)
+        embedder = embedder_for(self._models.retriever(vector_record), vector_record)
+        vectors, depth = embedder.run(embedder.query_prompt(query)).vectors, max(k, _FUSED_HITS)
+        if not uses_text:
+            return self._searcher.search(vector_record, vectors, k)
+        by_text = self._searcher.search_text(record, _checked_query(query), depth)
+        return fused(by_text, self._searcher.search(vector_record, vectors, depth), k)
 
     def html(
         self, query: str, hits: Sequence[Hit], answer: str | None = None, *, mode: SearchMode | None = None
     ) -> str:
         """Return an HTML document that shows each page, with a heat map or an excerpt of what matched."""
         record, cards = self._record(), []
-        vectors, uses_text = self._searched(record, mode)
-        heat = self._heat_maps(vectors, query) if vectors else lambda hit, picture: None
+        vector_record, uses_text = self._searched(record, mode)
+        heat = self._heat_maps(vector_record, query) if vector_record else lambda hit, picture: None
         for hit in hits:
             quoted = excerpt(self._searcher.text(record, hit), query) if uses_text else []
             try:
@@ -171,8 +156,7 @@ class Index:
     def close(self) -> None:
         """Free the codes, and the model if the index loaded it."""
         self._searcher.forget()
-        while self._own:
-            self._own.pop().close()
+        self._models.close()
 
     def __enter__(self) -> Self:
         return self
@@ -186,80 +170,69 @@ class Index:
         lancedb()
         return record
 
-    def _searched(self, record: IndexRecord, mode: SearchMode | None) -> tuple[Record | None, bool]:
+    def _searched(self, record: IndexRecord, mode: SearchMode | None) -> tuple[VectorRecord | None, bool]:
         """The record of the vectors if a search in this mode uses them, and whether it uses the text."""
         if mode not in (None, *get_args(SearchMode)):
             raise RequestError(f"Wrong option: mode is {mode!r:.40}, but it is text, vector or hybrid.")
-        vectors = record if isinstance(record, Record) and mode != "text" else None
-        if not vectors and (mode in ("vector", "hybrid") or (mode is None and self._given is not None)):
+        searched = record if isinstance(record, VectorRecord) and mode != "text" else None
+        if not searched and (
+            mode in ("vector", "hybrid") or (mode is None and self._models.given is not None)
+        ):
             raise RequestError(
                 "The index has only text, and no vectors. Add them with foveal index -m MODEL."
             )
         if not record.text and mode in ("text", "hybrid"):
             raise RequestError("The index has only vectors, and no text. Add it with foveal index --text.")
-        return vectors, record.text and mode != "vector"
+        return searched, record.text and mode != "vector"
+
+    def _check_models(
+        self, held: IndexRecord | None, asked: IndexSettings, text: bool, convert_model: ModelOrName | None
+    ) -> LoadSettings:
+        """Refuse a model that cannot do its job. Returns the retriever's settings, or else the other's."""
+        retriever, given = self._models.retriever_settings(held), self._models.given
+        reader = self._models.page_model_settings(convert_model, held)
+        if convert_model is not None and retriever and not (text or (held and held.text)):
+            raise RequestError("convert_model reads text, which this index would not hold. Add --text.")
+        if asked.compact and not retriever:
+            raise RequestError("compact is for a retriever's vectors. Give one with -m, or leave it out.")
+        if retriever and not isinstance(held, VectorRecord):
+            check_retrieves(given if isinstance(given, Model) else retriever)
+        if convert_model is not None:
+            check_reads_pages(convert_model if isinstance(convert_model, Model) else reader)
+        return retriever or reader
 
     def _described(
         self, store: Store, loading: LoadSettings, asked: IndexSettings, cluster: Cluster | None
-    ) -> Record:
+    ) -> VectorRecord:
         """The record of the index's vectors, once this retriever has added to them."""
-        held = record if isinstance(record := store.record(), Record) else None
+        held = record if isinstance(record := store.record(), VectorRecord) else None
         if held and not store.has_vectors():  # so nothing binds it yet
             earlier = held.model_dump(include=set(IndexSettings.model_fields))
             asked, held = checked(IndexSettings, earlier | stated(asked.model_dump())), None
         if held:
             held.check_settings(**asked.model_dump(), precision=loading.precision)
-        if isinstance(self._given, Model):
-            return describe(Retriever.loaded(self._given), held, asked)
+        if isinstance(given := self._models.given, Model):
+            return describe(Retriever.loaded(given), held, asked)
         return describe(cluster.call(Retriever.found) if cluster else Retriever.found(loading), held, asked)
 
     def _embed(
-        self, wanted: Sequence[PageOfFile], record: Record, cluster: Cluster | None
+        self, wanted: Sequence[PageOfFile], record: VectorRecord, cluster: Cluster | None
     ) -> Iterator[Page | str]:
         if cluster:
             return cluster.map(partial(embed_wanted, record=record), wanted, _PAGES_A_TASK)
-        return embed_wanted(self._model(record), wanted, record)
+        return embed_wanted(self._models.retriever(record), wanted, record)
 
-    def _heat_maps(self, record: Record, query: str) -> Callable[[Hit, Picture], NDArray[np.float32] | None]:
-        embedder = embedder_for(self._model(record), record)
+    def _heat_maps(
+        self, record: VectorRecord, query: str
+    ) -> Callable[[Hit, Picture], NDArray[np.float32] | None]:
+        embedder = embedder_for(self._models.retriever(record), record)
         typed = typed_vectors(embedder, query)
-        return lambda hit, page: heat_of(embedder, record, typed, page, self._searcher.vectors(record, hit))
 
-    def _converting(
-        self, model: Model | str | os.PathLike[str] | None, *, has_retriever: bool
-    ) -> LoadSettings:
-        """How the model that reads scans is loaded. Options that choose files are the retriever's."""
-        if isinstance(model, Model):
-            return model._settings
-        shared = (
-            {"device", "threads", "token", "offline"} if has_retriever else self._settings.model_fields_set
-        )
-        options = {name: getattr(self._settings, name) for name in shared}
-        return LoadSettings(**options | {"model": model or DEFAULT_PAGE_MODEL, "cache_mb": CACHE_MB})
+        def heat(hit: Hit, page: Picture) -> NDArray[np.float32] | None:
+            vectors = self._searcher.vectors(record, hit)
+            return None if vectors is None else heat_of(embedder, record, typed, page, vectors)
 
-    def _loading(self, record: IndexRecord | None) -> LoadSettings | None:
-        """How the retriever is loaded. None for an index that has none, and is given none."""
-        if isinstance(self._given, Model):
-            retriever = Retriever.loaded(self._given)
-            return LoadSettings(**retriever.origin, precision=retriever.manifest.precision, cache_mb=0)
-        if not isinstance(record, Record):
-            return None if self._given is None else self._settings.model_copy(update={"model": self._given})
-        name = record.model if self._given is None else os.fspath(self._given)
-        if self._given is None and Path(name).is_absolute() and not Path(name).exists():
-            raise ModelError(f"The index's model was at {name}, which is gone. Give its new place with -m.")
-        is_recorded = record.model in (name, full_name(name))
-        usual: dict[str, Any] = {"revision": record.revision, "base": record.base} if is_recorded else {}
-        usual |= {} if is_folder(user_path(name)) else {"precision": record.precision}
-        left_open = {key: usual[key] for key in usual.keys() - self._settings.model_fields_set}
-        return self._settings.model_copy(update={"model": name, **left_open})
-
-    def _model(self, record: Record) -> Model:
-        with self._loading_lock:
-            if not isinstance(self._given, Model) and not self._own:
-                loading = self._loading(record)
-                assert loading is not None
-                self._own.append(load_model(loading))
-        return self._given if isinstance(self._given, Model) else self._own[0]
+        return heat
 
     def _picture(self, hit: Hit) -> Picture:
         document = open_document(Path(hit.path), hit.path)

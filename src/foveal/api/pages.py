@@ -24,7 +24,7 @@ from foveal.media.pictures import Picture
 from foveal.progress import log
 from foveal.prompt.inputs import Inputs
 from foveal.retrieval.codes import coded_count
-from foveal.retrieval.record import Record
+from foveal.retrieval.record import VectorRecord
 from foveal.retrieval.scores import heat
 from foveal.retrieval.store import Page
 
@@ -65,7 +65,7 @@ class Retriever(NamedTuple):
         }
 
 
-def describe(retriever: Retriever, held: Record | None, asked: IndexSettings) -> Record:
+def describe(retriever: Retriever, held: VectorRecord | None, asked: IndexSettings) -> VectorRecord:
     """The record of an index that this model fills. The model may have moved since `held` was written."""
     manifest, inputs = retriever.manifest, retriever.inputs
     if held:
@@ -78,7 +78,7 @@ def describe(retriever: Retriever, held: Record | None, asked: IndexSettings) ->
                 manifest.source,
             )
         return held.model_copy(update=retriever.origin)
-    record = Record(
+    record = VectorRecord(
         **retriever.origin,
         identity=manifest.identity,
         precision=manifest.precision,
@@ -96,14 +96,14 @@ def describe(retriever: Retriever, held: Record | None, asked: IndexSettings) ->
     return record
 
 
-def embedder_for(model: Model, record: Record) -> Embedder:
+def embedder_for(model: Model, record: VectorRecord) -> Embedder:
     """Checks that this is the index's model, and gives it the prompts that the index recorded."""
     embedder = model._embedder
     record.check_model(model._manifest, embedder.inputs)
     return embedder.with_prompts(record.prompts)
 
 
-def embed_wanted(model: Model, wanted: Sequence[PageOfFile], record: Record) -> Iterator[Page | str]:
+def embed_wanted(model: Model, wanted: Sequence[PageOfFile], record: VectorRecord) -> Iterator[Page | str]:
     embedder = embedder_for(model, record)
     for (path, digest), pages in groupby(wanted, attrgetter("path", "digest")):
         try:
@@ -126,7 +126,7 @@ def typed_vectors(embedder: Embedder, query: str) -> Vectors:
 
 
 def heat_of(
-    embedder: Embedder, record: Record, typed: Vectors, page: Picture, vectors: Vectors
+    embedder: Embedder, record: VectorRecord, typed: Vectors, page: Picture, vectors: Vectors
 ) -> NDArray[np.float32]:
     """[rows, columns] over the page, from 0 to 1."""
     prompt = embedder.page_prompt(page, record.framing)

@@ -19,11 +19,14 @@ def emit_beside_bar(text: str) -> None:
 
 def print_report(report: ConversionReport, *, has_directory: bool, as_json: bool) -> None:
     """The errors come last, where they are seen even after a long list."""
+    for path, pages in report.blank.items():
+        log.info("%s", *_listed(f"Blank pages of {printable(path)}", list(map(str, pages))))
     for page in report.doubts:
         findings = [
             *map(printable, page.warnings),
             *_listed("Numbers that the model was unsure of", page.unsure_numbers),
             *_listed("Numbers that the PDF's own text lacks", page.unmatched_numbers),
+            *_listed("Numbers of the PDF's own text that the model left out", page.missing_numbers),
         ]
         if findings:
             log.warning("Check page %d of %s:\n  %s", page.page, printable(page.path), "\n  ".join(findings))

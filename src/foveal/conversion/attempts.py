@@ -1,27 +1,32 @@
-"""How one page is read: once if all goes well, and in other ways if the model loops or runs out of tokens."""
+"""How one page is read: once if all goes well, and in other ways if the model cannot read it as it is."""
 
+import re
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from PIL import Image
 
-from foveal.conversion import doubts
-from foveal.conversion.elements import FURNITURE, Region
+from foveal.conversion.confidence import SURE_OF_TEXT, Confidence
+from foveal.conversion.doubts import note_doubts
+from foveal.conversion.elements import Region
 from foveal.conversion.ink import Ink, cropped
 from foveal.conversion.markups import MARKUPS
-from foveal.conversion.readings import Part, Reading
+from foveal.conversion.results import PageResult, Part
 from foveal.errors import MediaError
 from foveal.frontend.answers import CUT, Answer
 from foveal.media import pictures
 from foveal.media.pictures import Picture
 from foveal.media.text_layers import TextLayer
+from foveal.notices import collected_warnings
 from foveal.options import Detail
 
 _MOST_SKIPS = 3  # of elements in which the model loops, on one page
-_FAILURES = {
-    "repetition": "The model repeated itself, and did so again when it was shown the page in another way.",
-    "length": "The page needs more tokens than the model's context holds, even in two halves.",
-}
+_CLEARLY_SURER, _CERTAIN = 0.03, 0.95  # in mean probability
+_REPEATS = re.compile(r"(.+?)\1{3,}", re.DOTALL)
+_LOOPED = "The model repeated itself, and did so again when it was shown the page in another way."
+_TOO_LONG = "The page needs more tokens than the model's context holds, even in two halves."
 
 
 @dataclass(frozen=True)
@@ -32,94 +37,126 @@ class Attempt:
     start: str = ""  # of the answer, which the model continues
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    text: str
+    cut_by: str | None  # the finish reason, if the text is incomplete
+    confidences: list[Confidence]  # of each answer that the text is made of
+    has_gaps: bool = False  # an element that looped was made a figure
+
+    @property
+    def confidence(self) -> float:
+        return self.confidences[0].text or 0.0
+
+
+_Steps = Generator[Attempt, Answer, _Outcome]
+
+
 class _BlankPageError(MediaError):
     """Ends a request before the vision encoder runs."""
 
 
 class PageAttempts:
-    """`run` yields each attempt, is sent its answer or thrown its error, and fills in `reading`."""
+    """`run` yields each attempt, is sent its answer or thrown its error, and fills in `result`."""
 
-    def __init__(self, reading: Reading, picture: Picture, layer: TextLayer, detail: Detail) -> None:
-        self._reading, self._picture, self._layer, self._detail = reading, picture, layer, detail
-        self._markup = MARKUPS[reading.markup]
-        self._is_faint = False
-        self._unsure: list[str] = []
+    def __init__(self, result: PageResult, picture: Picture, layer: TextLayer, detail: Detail) -> None:
+        self._result, self._picture, self._layer, self._detail = result, picture, layer, detail
+        self._markup = MARKUPS[result.markup]
+
+    @cached_property
+    def _ink(self) -> Ink:
+        """Usually set when the page is decoded for the model, which a page in the vision cache is not."""
+        return Ink(self._picture.decode())
 
     def run(self) -> Generator[Attempt, Answer, None]:
-        reading = self._reading
         # The page is checked on the thread that decodes it for the model, so it is decoded only once.
         checked = replace(self._picture, decode=self._decode_unless_blank, reducer=None)
-        try:
-            answer = yield from self._attempt(checked, self._detail)
-        except _BlankPageError:
+        with suppress(_BlankPageError):
+            outcome = yield from self._attempt(checked, self._detail)
+        if self._ink.is_absent:
+            if self._layer.text:
+                self._result.warnings.append("The PDF stores text for the page, but the page shows none.")
             return
-        if answer.finish_reason in CUT and self._detail != "full":
-            self._unsure = []
-            answer = yield from self._attempt(self._picture, "full")
-        if answer.finish_reason in CUT:
-            self._unsure = []
-            yield from self._read_in_another_way(in_halves=answer.finish_reason == "length")
-        else:
-            reading.parts = [Part(Region(), answer.content)]
-        self._note_doubts()
+        if outcome.cut_by and self._detail != "full":
+            outcome = yield from self._attempt(self._picture, "full")
+        outcome = yield from self._upright(outcome)
+        outcomes = (yield from self._recovered(outcome)) if outcome.cut_by else {Region(): outcome}
+        self._result.parts = [Part(region, each.text) for region, each in outcomes.items()]
+        confidences = [each for outcome in outcomes.values() for each in outcome.confidences]
+        note_doubts(self._result, confidences, self._ink, self._layer)
 
     def _decode_unless_blank(self) -> Image.Image:
-        ink = Ink(image := self._picture.decode())
-        if ink.is_absent:
+        with collected_warnings() as warnings:
+            self._ink = Ink(image := self._picture.decode())
+        if self._ink.is_absent:
+            self._result.warnings += warnings  # a missing font may be the reason
             raise _BlankPageError
-        self._is_faint = ink.is_faint
         return image
 
-    def _attempt(
-        self, picture: Picture, detail: Detail, start: str = ""
-    ) -> Generator[Attempt, Answer, Answer]:
+    def _attempt(self, picture: Picture, detail: Detail = "full", start: str = "") -> _Steps:
         answer = yield Attempt(picture, detail, self._layer.text, start)
-        confidences = doubts.number_confidences(answer.logprobs, self._markup)
-        self._unsure += [number for number, confidence in confidences if confidence < doubts.SURE]
-        return answer
+        cut_by = answer.finish_reason if answer.finish_reason in CUT else None
+        return _Outcome(start + answer.content, cut_by, [Confidence.of(answer.logprobs, self._markup)])
 
-    def _read_in_another_way(self, *, in_halves: bool) -> Generator[Attempt, Answer, None]:
-        ink = Ink(page := self._picture.decode())
-        for region in ink.halves() if in_halves else [ink.reframed()]:
-            text = yield from self._read_past_loops(pictures.from_image(cropped(page, region)))
-            self._reading.parts.append(Part(region, text))
-        self._reading.warnings.append(
-            "The page needed more tokens than the context holds, so its top and its bottom were read apart. "
-            "If it has columns, check their order."
-            if in_halves
-            else "The model repeated itself, so it read the page again with other margins."
-        )
+    def _upright(self, best: _Outcome) -> _Steps:
+        """Turn a page that lies on its side, or that reads badly, and keep the way that reads best."""
+        reads_badly = best.confidences[0].is_low or (best.cut_by and not best.confidence)
+        rotations = (270, 90) if self._ink.has_vertical_lines else (180,) if reads_badly else ()
+        stored = self._picture
+        for rotation in rotations:
+            turned = stored.decode().rotate(rotation, expand=True)
+            outcome = yield from self._attempt(picture := pictures.from_image(turned))
+            if outcome.confidence > max(best.confidence + _CLEARLY_SURER, SURE_OF_TEXT):
+                best, self._picture, self._ink, self._result.rotation = (
+                    outcome,
+                    picture,
+                    Ink(turned),
+                    rotation,
+                )
+                if outcome.confidence > _CERTAIN:
+                    break
+        return best
 
-    def _read_past_loops(self, picture: Picture) -> Generator[Attempt, Answer, str]:
-        start = ""
-        for _ in range(_MOST_SKIPS + 1):
-            answer = yield from self._attempt(picture, "full", start)
-            text = start + answer.content
-            if answer.finish_reason not in CUT:
-                return text
-            failure = _FAILURES[answer.finish_reason]
-            past = self._markup.past_loop(text) if answer.finish_reason == "repetition" else None
-            if past is None:
-                self._reading.error = f"{failure} Its text stops there."
-                return text
-            self._reading.error = f"{failure} The part that it could not read is kept as a figure."
-            start = past
-        self._reading.error = f"{_FAILURES['repetition']} Its text stops there."
-        return start
+    def _recovered(self, first: _Outcome) -> Generator[Attempt, Answer, dict[Region, _Outcome]]:
+        """Read a page again that looped or was too long. Returns the outcome for each of its regions."""
+        page, outcomes, is_too_long = self._picture.decode(), {}, first.cut_by == "length"
+        for region in self._ink.halves() if is_too_long else [self._ink.reframed()]:
+            outcomes[region] = yield from self._read_past_loops(pictures.from_image(cropped(page, region)))
+        if cut_by := next((each.cut_by for each in outcomes.values() if each.cut_by), None):
+            reason = _TOO_LONG if cut_by == "length" else _LOOPED
+            self._result.error = f"{reason} The text stops there, and may be wrong before it."
+            if self._variety(first) > sum(map(self._variety, outcomes.values())):
+                outcomes = {Region(): first}
+            return {region: _without_repeats(each) for region, each in outcomes.items()}
+        if any(each.has_gaps for each in outcomes.values()):
+            self._result.error = f"{_LOOPED} The part that it could not read is treated as a figure."
+        elif is_too_long:
+            self._result.warnings.append(
+                "The page needed more tokens than the context holds, so its top and its bottom were read "
+                "apart. If it has columns, check their order."
+            )
+        else:
+            self._result.warnings.append(
+                "The model repeated itself, so it read the page again with other margins."
+            )
+        return outcomes
 
-    def _note_doubts(self) -> None:
-        reading, elements = self._reading, self._reading.elements()
-        text = "\n".join(each.plain_text for each in elements if each.label not in FURNITURE)
-        if not reading.plain_text and self._is_faint:
-            reading.parts = []
-            reading.warnings.append("The page has only faint marks and no text, so it is taken as blank.")
-        elif not reading.plain_text:
-            kept = " It is kept as a figure." if elements else ""
-            reading.warnings.append(f"The model found no text on the page, which is not blank.{kept}")
-        elif self._is_faint and len(text) > 40:
-            reading.warnings.append("The page is almost blank, so the model may have invented its text.")
-        kept_numbers = set(doubts.numbers_in(text))
-        reading.unsure_numbers = [each for each in dict.fromkeys(self._unsure) if each in kept_numbers]
-        if self._layer.covers_page:
-            reading.unmatched_numbers = doubts.unmatched_numbers(text, self._layer.text)
-            reading.warnings += filter(None, [doubts.missed_text(reading.plain_text, self._layer.text)])
+    def _read_past_loops(self, picture: Picture) -> _Steps:
+        outcome = yield from self._attempt(picture)
+        for _ in range(_MOST_SKIPS):
+            if outcome.cut_by != "repetition" or (start := self._markup.past_loop(outcome.text)) is None:
+                break
+            rest = yield from self._attempt(picture, start=start)
+            outcome = _Outcome(rest.text, rest.cut_by, outcome.confidences + rest.confidences, has_gaps=True)
+        return outcome
+
+    def _variety(self, outcome: _Outcome) -> int:
+        """How far an answer got, in different words."""
+        return len(set(self._markup.without_tags(outcome.text).split()))
+
+
+def _without_repeats(outcome: _Outcome) -> _Outcome:
+    """Keeps one of the repeats at the end of a text that looped."""
+    if outcome.cut_by != "repetition" or not (loop := _REPEATS.match(outcome.text[::-1])):
+        return outcome
+    return replace(outcome, text=outcome.text[: len(loop[1]) - len(loop[0])])

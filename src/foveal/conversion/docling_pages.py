@@ -1,6 +1,5 @@
 """One page as a document of docling-core, which has the writers for every format."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -10,7 +9,6 @@ from docling_core.types import doc as docling
 
 from foveal.conversion.elements import FURNITURE, Cell, Element
 
-_MARKER = re.compile(r"(?:(?P<number>\d{1,9}[.)])|[-*·•◦▪■●\uf0b7])\s+(?=\S)")
 _LANGUAGES = {each.value.lower(): each for each in docling.CodeLanguageLabel}
 _MERGED = ("left", "up", "left_and_up")
 
@@ -58,15 +56,12 @@ class DoclingPage:
         return docling.ProvenanceItem(page_no=self._number, bbox=box, charspan=(0, len(element.text)))
 
     def _add_list_item(self, element: Element) -> None:
-        """The number that the page gives an item is kept, as a list can go on from an earlier page."""
         self._list = self._list or self.document.add_list_group(name="list")
-        marker = _MARKER.match(element.text)
-        number = (marker and marker["number"]) or ""
         self.document.add_list_item(
-            element.text[marker.end() :] if marker else element.text,
-            enumerated=bool(number) or element.kind == "ordered",
-            marker=number,
-            orig=element.text,
+            element.text,
+            enumerated=element.kind == "ordered",
+            marker=element.marker,
+            orig=element.plain_text,
             prov=self._place(element),
             parent=self._list,
         )

@@ -1,50 +1,82 @@
 """Finds what a reader should check against the page: a misread number looks as right as any other."""
 
-import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
+from foveal.conversion.confidence import NUMBER, SURE_OF_NUMBER, Confidence
+from foveal.conversion.elements import FURNITURE, Element
+from foveal.conversion.ink import Ink
+from foveal.conversion.results import PageResult
+from foveal.media.text_layers import TextLayer
 
-from foveal.conversion.markups.markup import Markup
-from foveal.frontend.answers import Logprob
-
-SURE = 0.9  # a number is doubtful if one of its tokens had a lower probability than this
-_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _WORD = re.compile(r"[^\W\d_]{4,}")
-_FEWEST_WORDS, _LEAST_SHARE = 20, 0.5
+_SPACE_IN_NUMBER = re.compile(r"(?<=\d) (?=\d|\. \d)|(?<=\d \.) (?=\d)")  # a formula is written as 1 2 . 5
+_FEWEST_WORDS, _LEAST_WORD_SHARE = 20, 0.5
+_MOST_UNREAD_INK = 0.25  # rules and borders lie in no box, and can be a sixth of a page's ink
+_SHORT_TEXT = 12  # characters, as in a page number
 
 
-def number_confidences(logprobs: Sequence[Logprob], markup: Markup) -> list[tuple[str, float]]:
-    """Each number of an answer, with the probability of its least likely token."""
-    text = markup.without_tags("".join(each.token for each in logprobs))
-    by_character = np.repeat([each.logprob for each in logprobs], [len(each.token) for each in logprobs])
-    return [
-        (found[0], math.exp(by_character[found.start() : found.end()].min()))
-        for found in _NUMBER.finditer(text)
-    ]
+def note_doubts(result: PageResult, confidences: Sequence[Confidence], ink: Ink, layer: TextLayer) -> None:
+    """`confidences` are those of the answers in the result, and `ink` is that of the upright page."""
+    elements = result.elements(upright=True)
+    body = [each for each in elements if each.label not in FURNITURE]
+    if not any(map(str.isalnum, result.plain_text)):
+        _note_no_text(result, ink, has_figure=any(each.label == "picture" for each in body))
+    else:
+        result.warnings += _warnings_about_text(result, elements, confidences, ink)
+
+    written = _numbers_of(body)
+    unsure = (number for each in confidences for number, chance in each.numbers if chance < SURE_OF_NUMBER)
+    text = "\n".join(each.plain_text for each in body)
+    result.unsure_numbers = [each for each in dict.fromkeys(unsure) if each in text]
+    if layer.covers_page:
+        stored = Counter(NUMBER.findall(layer.text))
+        result.unmatched_numbers = list(written - stored)
+        result.missing_numbers = list(Counter(stored.keys()) - _numbers_of(elements))
+        result.warnings += _missed_words(result.plain_text, layer.text)
 
 
-def numbers_in(text: str) -> list[str]:
-    return _NUMBER.findall(text)
+def _note_no_text(result: PageResult, ink: Ink, *, has_figure: bool) -> None:
+    if has_figure and not ink.is_faint:
+        result.warnings.append("The model found no text on the page, and took it for a figure.")
+    elif not result.error:
+        result.parts = []
+        result.warnings.append(
+            "The page has some marks, but the model found no text, so it is taken as blank."
+        )
 
 
-def unmatched_numbers(text: str, text_layer: str) -> list[str]:
-    """The numbers of the model's text that the text layer does not have, or not as often."""
-    surplus = Counter(numbers_in(text)) - Counter(numbers_in(text_layer))
-    return list(surplus)
+def _warnings_about_text(
+    result: PageResult, elements: Sequence[Element], confidences: Sequence[Confidence], ink: Ink
+) -> Iterator[str]:
+    text, boxes = (
+        result.plain_text,
+        [each.box for item in elements for each in (item, *item.notes) if each.box],
+    )
+    if any(each.is_low for each in confidences) or (ink.is_faint and len(text) > 3 * _SHORT_TEXT):
+        yield "The model could hardly read the page, and may have invented text. Is it handwritten, or faint?"
+    if len(text) > _SHORT_TEXT and all(each.label in FURNITURE for each in elements):
+        yield f"The model took all the text for a running header or footer, so it is left out: {text!r:.200}"
+    if boxes and not result.error and (unread := ink.share_outside(boxes)) > _MOST_UNREAD_INK:
+        yield f"The model may have missed something: {unread:.0%} of the page's ink is outside what it read."
 
 
-def missed_text(text: str, text_layer: str) -> str | None:
-    """A warning if the model's text lacks most of the text layer's words."""
+def _numbers_of(elements: Iterable[Element]) -> Counter[str]:
+    texts = (
+        _SPACE_IN_NUMBER.sub("", each.text) if each.label == "formula" else each.plain_text
+        for each in elements
+    )
+    return Counter(number for text in texts for number in NUMBER.findall(text))
+
+
+def _missed_words(text: str, text_layer: str) -> Iterator[str]:
     wanted, found = (
         set(_WORD.findall(unicodedata.normalize("NFKC", each).casefold())) for each in (text_layer, text)
     )
-    if len(wanted) < _FEWEST_WORDS or len(wanted & found) >= _LEAST_SHARE * len(wanted):
-        return None
-    return (
-        f"The model's text has only {len(wanted & found):,} of the {len(wanted):,} different words in the "
-        "PDF's own text. The others may be in a figure, or the model missed them."
-    )
+    if len(wanted) >= _FEWEST_WORDS and len(wanted & found) < _LEAST_WORD_SHARE * len(wanted):
+        yield (
+            f"The model's text has only {len(wanted & found):,} of the {len(wanted):,} different words in "
+            "the PDF's own text. The others may be in a figure, or the model missed them."
+        )

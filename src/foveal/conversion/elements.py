@@ -1,5 +1,6 @@
 """What a page holds, whichever markup the model wrote it in."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,10 @@ Label = Literal[
 FURNITURE = ("page_header", "page_footer")  # these are left out of every output but JSON
 # A cell has its own text, or it is merged with its neighbour on the left, above, or both.
 CellKind = Literal["data", "column_header", "row_header", "row_section", "left", "up", "left_and_up"]
+TICKS = {"checkbox_selected": "[x]", "checkbox_unselected": "[ ]"}
+
+_NUMBER_OR_BULLET = re.compile(r"(?:(?P<number>\d{1,9}\.)|[-*](?! *\d)|[·•◦▪■●\uf0b7])\s+(?=\S)")
+_OTHER_MARKER = re.compile(r"(?:\(?\w{1,4}[.)]|\[\w+\]|\d+(?:\.\d+)+\.?)\s")  # as in (a), ii. or 3.1
 
 
 class Region(NamedTuple):
@@ -40,6 +45,13 @@ class Region(NamedTuple):
             *(outer.left + self.right * width, outer.top + self.bottom * height),
         )
         return Region(*(min(max(each, 0.0), 1.0) for each in corners))
+
+    def rotated(self, degrees: int) -> "Region":
+        """Where this lies once the page is turned counter-clockwise by a multiple of 90 degrees."""
+        left, top, right, bottom = self
+        for _ in range(degrees // 90 % 4):
+            left, top, right, bottom = top, 1 - right, bottom, 1 - left
+        return Region(left, top, right, bottom)
 
     def scaled(self, size: tuple[float, float]) -> tuple[float, float, float, float]:
         width, height = size
@@ -60,10 +72,21 @@ class Element:
     level: int = 1  # of a section header
     kind: str = ""  # the language of code, the class of a picture, or "ordered" for a list's item
     starts_list: bool = False
+    marker: str = ""  # the number of a list's item, such as "7."
     rows: list[list[Cell]] = field(default_factory=list)  # of a table, or of the data that a chart shows
     notes: list["Element"] = field(default_factory=list)  # the captions and footnotes of a table or picture
 
     @property
     def plain_text(self) -> str:
-        rows = (" ".join(cell.text for cell in row if cell.text) for row in self.rows)
-        return "\n".join(filter(None, [self.text, *rows, *(each.text for each in self.notes)]))
+        """A table has a line for each row, with tabs between its cells."""
+        own = " ".join(filter(None, [TICKS.get(self.label, self.marker), self.text]))
+        rows = ("\t".join(cell.text for cell in row).rstrip() for row in self.rows)
+        return "\n".join(filter(None, [own, *rows, *(each.text for each in self.notes)]))
+
+    def split_marker(self) -> None:
+        """Take a list item's number or bullet out of its text. An item that has a marker gets no other."""
+        if found := _NUMBER_OR_BULLET.match(self.text):
+            self.marker, self.text = found["number"] or "", self.text[found.end() :]
+            self.kind = "ordered" if self.marker else ""
+        elif _OTHER_MARKER.match(self.text):
+            self.kind = ""

@@ -10,7 +10,7 @@ from PIL import Image
 from foveal.conversion.docling_pages import Figure
 from foveal.conversion.elements import Element
 from foveal.conversion.ink import cropped
-from foveal.conversion.readings import Reading
+from foveal.conversion.results import PageResult
 from foveal.conversion.sources import FIGURES_SUFFIX, Source
 from foveal.conversion.whole_files import replacing
 from foveal.media.documents import open_unchanged
@@ -27,17 +27,19 @@ class FigureFolder:
         self._name = re.sub(r"[^\w.-]", "_", output.stem)[:_LONGEST_STEM] + FIGURES_SUFFIX
         self._page = lru_cache(maxsize=1)(self._render)
 
-    def __call__(self, reading: Reading, element: Element) -> Figure | None:
+    def __call__(self, result: PageResult, element: Element) -> Figure | None:
         if element.label != "picture" or element.box is None:
             return None
         # Outputs in several formats can share a figure, and those of different documents never do.
-        key = hashlib.sha256(f"{reading.digest} {element.box}".encode()).hexdigest()[:8]
-        link = Path(self._name, f"page-{reading.number}-{key}.png")
-        figure = cropped(page := self._page(reading.number), element.box)
+        key = hashlib.sha256(f"{result.source_digest} {element.box} {result.rotation}".encode()).hexdigest()[
+            :8
+        ]
+        link = Path(self._name, f"page-{result.number}-{key}.png")
+        figure = cropped(page := self._page(result.number), element.box).rotate(result.rotation, expand=True)
         with replacing(self._output.parent / link) as unfinished:
             figure.save(unfinished, "PNG", compress_level=3)
         self.saved.append(self._output.parent / link)
-        return Figure(link, figure.size, round(_POINTS_AN_INCH * page.width / reading.size[0]))
+        return Figure(link, figure.size, round(_POINTS_AN_INCH * page.width / result.size[0]))
 
     def close(self) -> None:
         self._page.cache_clear()

@@ -1,6 +1,8 @@
-"""Where a page's image has ink: whether the page is blank, and how to cut it for another reading."""
+"""Where a page's image has ink: whether it is blank or on its side, and how to cut it for another attempt."""
 
 import math
+from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter
@@ -15,6 +17,9 @@ _LEAST_STRONG_SHARE = 1e-4  # of the page, which is about one short word
 _MARGIN, _PADDING = 0.02, 0.08  # of the page
 _WORTH_CROPPING = 0.85  # a crop that keeps more of the page's area shows the model too little that is new
 _MIDDLE = (0.35, 0.65)
+_SQUARE = 96  # pixels, which hold a few lines of text
+_VERTICAL = 0.6  # upright text varies at least 1.5 times as much down a square as across it
+_BOX_SLACK = 0.005  # of the page
 
 
 class Ink:
@@ -25,7 +30,7 @@ class Ink:
         self._contrast = ImageChops.difference(grey.filter(ImageFilter.BoxBlur(0.5)), paper)
         self._strong = np.asarray(self._contrast) > _STRONG
 
-    @property
+    @cached_property
     def is_absent(self) -> bool:
         """The page has no mark as large as a small letter, however faint."""
         marks = self._contrast.point(lambda level: 255 * (level > _FAINT))
@@ -36,6 +41,23 @@ class Ink:
     def is_faint(self) -> bool:
         """The page has little but specks, stains, or print that shows through from its other side."""
         return bool(self._strong.mean() < _LEAST_STRONG_SHARE)
+
+    @property
+    def has_vertical_lines(self) -> bool:
+        """Whether the lines of text seem to run down the page, as on a page that was scanned on its side."""
+        rows, columns = (side // _SQUARE for side in self._strong.shape)
+        squares = self._strong[: rows * _SQUARE, : columns * _SQUARE].reshape(rows, _SQUARE, columns, _SQUARE)
+        down, across = squares.mean(axis=3).var(axis=1).sum(), squares.mean(axis=1).var(axis=2).sum()
+        return bool(down < _VERTICAL * across) and not self.is_faint
+
+    def share_outside(self, boxes: Iterable[Region]) -> float:
+        left_over, (height, width) = self._strong.copy(), self._strong.shape
+        for box in boxes:
+            slack = _BOX_SLACK * max(width, height)
+            left, top, right, bottom = box.scaled((width, height))
+            left, top = (max(0, int(each - slack)) for each in (left, top))
+            left_over[top : int(bottom + slack), left : int(right + slack)] = False
+        return float(left_over.sum() / max(1, self._strong.sum()))
 
     def reframed(self) -> Region:
         """The page without its margins, or else with wider ones."""

@@ -3,13 +3,14 @@
 import json
 import os
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from foveal.conversion.readings import Reading
+from foveal.conversion.names import Owner
+from foveal.conversion.results import PageResult
 from foveal.errors import FovealError
 from foveal.home import locked
 from foveal.manifest import check_format
@@ -18,81 +19,107 @@ from foveal.progress import log
 FORMAT = 1
 FOLDER = ".foveal"
 
-# A `key` is a hash of a file's content, and of the model and the settings that its pages are read with.
+# `settings` is a hash of the model, and of the options that a page was read with.
+# `source` is relative to the directory, so that the two can be moved or copied together.
 _TABLES = f"""
 PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS pages (
-    key TEXT, number INT, is_final INT, reading TEXT, PRIMARY KEY (key, number)
+    source_digest TEXT, settings TEXT, number INT, is_final INT, result TEXT,
+    PRIMARY KEY (source_digest, settings, number)
 );
 CREATE TABLE IF NOT EXISTS outputs (
-    name BLOB PRIMARY KEY, source BLOB, key TEXT, recipe TEXT, digest TEXT, figures TEXT DEFAULT '[]'
+    name BLOB PRIMARY KEY, source BLOB, source_digest TEXT,
+    fingerprint TEXT, digest TEXT, pages INT DEFAULT 0, figures TEXT DEFAULT '[]'
 );
 PRAGMA user_version = {FORMAT};
 """
 
 
-class Written(NamedTuple):
+class OutputRecord(NamedTuple):
     """An output as it was last written."""
 
-    recipe: str | None  # a hash of all that shaped it
-    digest: str | None  # of the file
+    fingerprint: str | None  # a hash of all that shaped it
+    digest: str | None  # of its content
+    pages: int
     figures: list[str]  # relative to the output directory
 
 
 class Ledger:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+    """It gives and takes the pages that were read with these `settings`, and keeps the others."""
 
-    def owners(self) -> dict[PurePath, Path]:
-        rows = self._database.execute("SELECT name, source FROM outputs")
-        return {PurePath(os.fsdecode(name)): Path(os.fsdecode(source)) for name, source in rows}
+    def __init__(self, database: sqlite3.Connection, directory: Path, settings: str) -> None:
+        self._database, self._directory, self.settings = database, directory.resolve(), settings
 
-    def assign(self, outputs: Collection[tuple[PurePath, Path, str]]) -> None:
-        """Record each output's source and key, and forget the pages that no output needs any more."""
-        with self._database as database:
-            # The output of another document is not this source's to overwrite, so its digest is forgotten.
-            is_same = "source = excluded.source OR key = excluded.key"
-            database.executemany(
-                "INSERT INTO outputs (name, source, key) VALUES (?, ?, ?) ON CONFLICT (name) DO UPDATE SET "
-                f"digest = CASE WHEN {is_same} THEN digest END, "
-                f"figures = CASE WHEN {is_same} THEN figures ELSE '[]' END, "
-                "source = excluded.source, key = excluded.key",
-                ((os.fsencode(name), os.fsencode(source), key) for name, source, key in outputs),
+    def owners(self) -> dict[PurePath, Owner]:
+        rows = self._database.execute("SELECT name, source, source_digest FROM outputs")
+        return {
+            PurePath(os.fsdecode(name)): Owner(
+                Path(os.path.normpath(self._directory / os.fsdecode(source))), digest
             )
-            database.execute("DELETE FROM pages WHERE key NOT IN (SELECT key FROM outputs)")
+            for name, source, digest in rows
+        }
 
-    def written(self, name: PurePath) -> Written:
-        query = "SELECT recipe, digest, figures FROM outputs WHERE name = ?"
-        recipe, digest, figures = self._database.execute(query, [os.fsencode(name)]).fetchone()
-        return Written(recipe, digest, json.loads(figures))
+    def assign(self, outputs: Iterable[tuple[PurePath, Owner]]) -> None:
+        """Record each output's source, and forget the pages of files that have changed."""
+        rows = (
+            (os.fsencode(name), os.fsencode(self._relative(each.path)), each.digest) for name, each in outputs
+        )
+        # The output of another document is not this source's to overwrite, so its digest is forgotten.
+        is_same = "source = excluded.source OR source_digest = excluded.source_digest"
+        with self._database as database:
+            database.executemany(
+                "INSERT INTO outputs (name, source, source_digest) VALUES (?, ?, ?) ON CONFLICT (name) "
+                f"DO UPDATE SET digest = CASE WHEN {is_same} THEN digest END, "
+                "source = excluded.source, source_digest = excluded.source_digest",
+                rows,
+            )
+            database.execute(
+                "DELETE FROM pages WHERE source_digest NOT IN (SELECT source_digest FROM outputs)"
+            )
 
-    def set_written(self, name: PurePath, written: Written) -> None:
+    def output(self, name: PurePath) -> OutputRecord:
+        query = "SELECT fingerprint, digest, pages, figures FROM outputs WHERE name = ?"
+        fingerprint, digest, pages, figures = self._database.execute(query, [os.fsencode(name)]).fetchone()
+        return OutputRecord(fingerprint, digest, pages, json.loads(figures))
+
+    def set_output(self, name: PurePath, record: OutputRecord) -> None:
         with self._database as database:
             database.execute(
-                "UPDATE outputs SET recipe = ?, digest = ?, figures = ? WHERE name = ?",
-                [written.recipe, written.digest, json.dumps(written.figures), os.fsencode(name)],
+                "UPDATE outputs SET fingerprint = ?, digest = ?, pages = ?, figures = ? WHERE name = ?",
+                [
+                    record.fingerprint,
+                    record.digest,
+                    record.pages,
+                    json.dumps(record.figures),
+                    os.fsencode(name),
+                ],
             )
 
     def is_linked(self, figure: str) -> bool:
         query = "SELECT 1 FROM outputs WHERE instr(figures, ?)"
         return self._database.execute(query, [json.dumps(figure)]).fetchone() is not None
 
-    def finished_pages(self, key: str) -> set[int]:
-        rows = self._database.execute("SELECT number FROM pages WHERE key = ? AND is_final", [key])
-        return {number for (number,) in rows}
+    def finished_pages(self, source_digest: str) -> set[int]:
+        query = "SELECT number FROM pages WHERE source_digest = ? AND settings = ? AND is_final"
+        return {number for (number,) in self._database.execute(query, [source_digest, self.settings])}
 
-    def reading(self, key: str, number: int) -> Reading:
-        query = "SELECT reading FROM pages WHERE key = ? AND number = ?"
-        return Reading.from_json(self._database.execute(query, [key, number]).fetchone()[0])
+    def page(self, source_digest: str, number: int) -> PageResult:
+        query = "SELECT result FROM pages WHERE source_digest = ? AND settings = ? AND number = ?"
+        (text,) = self._database.execute(query, [source_digest, self.settings, number]).fetchone()
+        return PageResult.from_json(text)
 
-    def add(self, key: str, reading: Reading) -> None:
+    def add(self, result: PageResult) -> None:
         with self._database as database:
-            row = [key, reading.number, reading.is_final, reading.to_json()]
-            database.execute("INSERT OR REPLACE INTO pages VALUES (?, ?, ?, ?)", row)
+            row = [result.source_digest, self.settings, result.number, result.is_final, result.to_json()]
+            database.execute("INSERT OR REPLACE INTO pages VALUES (?, ?, ?, ?, ?)", row)
+
+    def _relative(self, path: Path) -> str:
+        """On Windows, no relative path leads to another drive."""
+        return os.path.relpath(path, self._directory) if path.anchor == self._directory.anchor else str(path)
 
 
 @contextmanager
-def open_ledger(directory: Path) -> Iterator[Ledger]:
+def open_ledger(directory: Path, settings: str) -> Iterator[Ledger]:
     """Only one process at a time has a directory's ledger open. Another waits for it."""
     path = directory / FOLDER / "conversions.sqlite"
     log_waiting = partial(log.info, "Waiting for another process that is converting into %s", directory)
@@ -101,7 +128,7 @@ def open_ledger(directory: Path) -> Iterator[Ledger]:
             with closing(sqlite3.connect(path)) as database:
                 check_format(path, database.execute("PRAGMA user_version").fetchone()[0], FORMAT, FovealError)
                 database.executescript(_TABLES)
-                yield Ledger(database)
+                yield Ledger(database, directory, settings)
         except sqlite3.Error as error:
             raise FovealError(
                 f"Cannot use {path}: {error}. Check its disk. If it is damaged, delete it, and every page "

@@ -12,12 +12,17 @@ _INLINE = {
     re.compile(r"`|~(?=~)|(?<=~)~"): r"\\\g<0>",
 }
 _EMPHASIS = re.compile(r"\*+|_+")
-_BLOCK_START = re.compile(r"^ *(?=#{1,6}(?:\s|$)|>|(?:[-=*_] *)+$)", re.MULTILINE)
+_BLOCK_START = re.compile(
+    # A heading, a quotation, a rule or a table, a sign that would become a bullet, and a list's number.
+    r"^(?:(?=#{1,6}(?:\s|$)|>|(?:[-=*_|:] *)+$|[-+*] +[$€£]?\d)|\d{1,9}(?=[.)](?:\s|$)))",
+    re.MULTILINE,
+)
+_HEADING_END = re.compile(r"(?:^|(?<=\s))(?=#+$)")
 _MARKUP_IN_FORMULA = re.compile(r"<(?=\S)|\](?=[(:])")
 
 
 def inline_text(text: str) -> str:
-    """For a heading or a table's cell. Formulas between dollar signs are kept."""
+    """For a table's cell. Formulas between dollar signs are kept."""
     pieces = _INLINE_FORMULA.split(text)
     runs = [each[0] for each in _EMPHASIS.findall(text)]
     paired = {each for each in "*_" if runs.count(each) > 1}
@@ -27,8 +32,12 @@ def inline_text(text: str) -> str:
 
 
 def block_text(text: str) -> str:
-    """For a paragraph, whose lines could also start a heading, a quotation or a rule."""
-    return _BLOCK_START.sub(r"\\", inline_text(re.sub(r"\s*\n\s*", "\n", text)))
+    """For a paragraph, whose lines could also start another kind of block. A typed bullet stays one."""
+    return _BLOCK_START.sub(r"\g<0>\\", inline_text(re.sub(r"\s*\n\s*", "\n", text)))
+
+
+def heading_text(text: str) -> str:
+    return _HEADING_END.sub(r"\\", inline_text(text))
 
 
 def formula(latex: str) -> str:

@@ -2,29 +2,51 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 from foveal.conversion.sources import Source
 from foveal.media.folders import resolved
 
 
-def output_names(sources: Sequence[Source], suffix: str, owners: Mapping[PurePath, Path]) -> list[PurePath]:
+class Owner(NamedTuple):
+    """The source that an earlier run gave an output to."""
+
+    path: Path
+    digest: str
+
+
+def output_names(sources: Sequence[Source], suffix: str, owners: Mapping[PurePath, Owner]) -> list[PurePath]:
     """Each source's output, relative to the output directory.
 
-    `owners` has the source of each earlier output. A source keeps its output for as long as it exists.
+    A source keeps its output, even if it has moved. So does a source that was deleted.
     """
-    taken = {_folded(name): owner for name, owner in owners.items() if os.path.lexists(owner)}
-    folders = {_folded(each) for source in sources for each in source.relative.parents}
-    names = []
-    for source in sources:
-        place = resolved(source.path)
-        for name in _candidates(source.relative, suffix):
-            if _folded(name) not in folders and taken.setdefault(_folded(name), place) == place:
-                names.append(name)
-                break
-    return names
+    earlier = {_folded(name): owner for name, owner in owners.items()}
+    taken = {_folded(each) for source in sources for each in source.relative.parents}
+    names: dict[int, PurePath] = {}
+
+    def assign(suits: Callable[[Source, Owner | None], bool]) -> None:
+        for index, source in enumerate(sources):
+            for rank, name in () if index in names else enumerate(_candidates(source.relative, suffix)):
+                key = _folded(name)
+                if key not in taken and suits(source, earlier.get(key)):
+                    names[index] = name
+                    taken.add(key)
+                    break
+                if rank and key not in taken and key not in earlier:
+                    break  # no later name can have an owner
+
+    def has_moved(source: Source, owner: Owner | None) -> bool:
+        return owner is not None and owner.path.name == source.path.name and not os.path.lexists(owner.path)
+
+    assign(lambda source, owner: owner is not None and owner.path == resolved(source.path))
+    assign(
+        lambda source, owner: owner is not None and owner.digest == source.digest and has_moved(source, owner)
+    )
+    assign(lambda source, owner: owner is None or has_moved(source, owner))
+    return [names[index] for index in range(len(sources))]
 
 
 def _candidates(relative: PurePath, suffix: str) -> Iterator[PurePath]:

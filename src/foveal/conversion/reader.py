@@ -1,4 +1,4 @@
-"""Has a model read pages, with several in flight, so that the vision encoder always has the next one."""
+"""Has a model read pages, with several in flight, so that their answers are decoded in batches."""
 
 import time
 from collections.abc import Generator, Iterable, Iterator
@@ -9,7 +9,7 @@ from itertools import islice
 
 from foveal.conversion.attempts import Attempt, PageAttempts
 from foveal.conversion.markups import MARKUPS
-from foveal.conversion.readings import Reading
+from foveal.conversion.results import PageResult
 from foveal.errors import FovealError, MediaError
 from foveal.families.registry import page_form_of
 from foveal.frontend.answers import Answer
@@ -22,10 +22,12 @@ from foveal.media.text_layers import TextLayer
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import Attachment, Turn
 
-_Page = Generator[Generation, None, Reading]  # yields each of a page's jobs, and goes on once that has ended
+_Page = Generator[
+    Generation, None, PageResult
+]  # yields each of a page's jobs, and goes on once that has ended
 
 
-class Reader:
+class PageReader:
     def __init__(self, frontend: Frontend, framing: Framing, password: str | None = None) -> None:
         self._frontend, self._detail = frontend, framing.detail
         self._form = page_form_of(frontend.manifest, frontend.prompts.tokenizer)
@@ -44,8 +46,8 @@ class Reader:
             logprobs=True,
         )
 
-    def read(self, pages: Iterable[PageOfFile]) -> Iterator[Reading]:
-        """Yield each page's reading as it is finished. A page that fails has its error in its reading."""
+    def read(self, pages: Iterable[PageOfFile]) -> Iterator[PageResult]:
+        """Yield each page's result as it is finished. A page that fails has its error in its result."""
         engine, waiting = self._frontend.engine, map(self._page, pages)
         running: dict[Generation, _Page] = {}
         try:
@@ -67,22 +69,22 @@ class Reader:
             cancel(list(running))
 
     def _page(self, page: PageOfFile) -> _Page:
-        reading, index = Reading(page.digest, page.number, self._form.markup), page.number - 1
+        result, index = PageResult(page.digest, page.number, self._form.markup), page.number - 1
         try:
             document, layer = self._open(page.path, page.digest), TextLayer()
-            picture, reading.size = document.page(index), document.page_size(index)
+            picture, result.size = document.page(index), document.page_size(index)
             with suppress(MediaError):  # then rendering fails too, and says why
                 layer = document.text_layer(index)
-            attempts = PageAttempts(reading, picture, layer, self._detail).run()
+            attempts = PageAttempts(result, picture, layer, self._detail).run()
             with suppress(StopIteration):
                 attempt = next(attempts)
                 while True:
                     yield (job := self._job(attempt))
-                    reading.warnings += [each for each in job.warnings if each not in reading.warnings]
+                    result.warnings += [each for each in job.warnings if each not in result.warnings]
                     attempt = _resumed(attempts, job)
         except FovealError as error:
-            reading.error, reading.is_final = str(error), False
-        return reading
+            result.error, result.is_final = str(error), False
+        return result
 
     def _job(self, attempt: Attempt) -> Generation:
         frontend, markup = self._frontend, MARKUPS[self._form.markup]
@@ -97,7 +99,8 @@ class Reader:
         (job,) = frontend.jobs(
             replace(request, prompt=replace(request.prompt, spans=spans)), time.perf_counter()
         )
-        job.draft = markup.draft(attempt.text_layer, frontend.draft_tokens)
+        job.draft = markup.draft(attempt.text_layer[: frontend.longest_draft], frontend.draft_tokens)
+        job.wants_throughput = True
         job.loop_detectors += markup.loop_detectors()
         return job
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from foveal.errors import MediaError
-from foveal.media.documents import open_document
+from foveal.media.documents import PageOfFile, open_document
 from foveal.media.folders import report_left_out, resolved, seems_document, walk
 from foveal.media.paging import Paging
+from foveal.notices import collected_warnings
 from foveal.paths import is_directory, is_file, user_path
-from foveal.progress import Bar
+from foveal.progress import Bar, log
 
 FIGURES_SUFFIX = "_figures"
 _OWN_FIGURE = re.compile(rf".*{FIGURES_SUFFIX}/page-\d+-[0-9a-f]{{8}}\.png", re.DOTALL)
@@ -23,6 +24,10 @@ class Source:
     relative: PurePath  # below the folder that the user named, or else the file's own name
     digest: str
     numbers: Sequence[int]  # of the chosen pages, from 1
+    warnings: Sequence[str] = ()  # about the whole file
+
+    def pages(self) -> Iterator[PageOfFile]:
+        return (PageOfFile(str(self.path), self.digest, number) for number in self.numbers)
 
 
 def roots_of(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
@@ -36,11 +41,13 @@ def opened(path: Path, relative: PurePath, paging: Paging, *, is_alone: bool) ->
     """Among several files, a range of pages ends where each file does."""
     if not is_file(path):
         raise MediaError(f"{path} is a broken link, or not a regular file. Save the document to a file.")
-    document = open_document(path, str(path), paging.password)
-    indices = document.indices(paging if is_alone else paging.up_to(document.count))
+    with collected_warnings() as warnings:
+        document = open_document(path, str(path), paging.password)
+    own = paging if is_alone else paging.up_to(document.count)
+    indices = document.indices(own) if own else []
     is_all = indices == list(range(document.count))
     numbers = range(1, document.count + 1) if is_all else [each + 1 for each in indices]
-    return Source(path, relative, document.digest, numbers)
+    return Source(path, relative, document.digest, numbers, warnings)
 
 
 def find_sources(roots: Sequence[Path], paging: Paging, fail: Callable[[str], None]) -> list[Source]:
@@ -57,7 +64,11 @@ def find_sources(roots: Sequence[Path], paging: Paging, fail: Callable[[str], No
         except MediaError as error:
             fail(str(error))
     report_left_out(others)
-    return sources
+    if short := [each.path for each in sources if not each.numbers]:
+        log.warning(
+            "Files that have none of the --pages, and were left out: %d, such as %s", len(short), short[0]
+        )
+    return [each for each in sources if each.numbers]
 
 
 def _files(roots: Sequence[Path], fail: Callable[[str], None]) -> Iterator[tuple[Path, PurePath]]:

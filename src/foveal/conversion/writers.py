@@ -10,18 +10,22 @@ from functools import partial
 from typing import IO, Any
 
 from docling_core.transforms.serializer.html import HTMLDocSerializer, HTMLParams
-from docling_core.transforms.serializer.markdown import MarkdownDocSerializer, MarkdownParams
-from docling_core.types.doc import DoclingDocument, ImageRefMode
+from docling_core.transforms.serializer.markdown import (
+    MarkdownDocSerializer,
+    MarkdownParams,
+    MarkdownTextSerializer,
+)
+from docling_core.types.doc import CodeItem, CodeLanguageLabel, DoclingDocument, ImageRefMode
 
 from foveal.conversion import markdown_text
 from foveal.conversion.docling_pages import DoclingPage, Figure
-from foveal.conversion.elements import FURNITURE, Element
+from foveal.conversion.elements import FURNITURE, TICKS, Element
 from foveal.conversion.markups import MARKUPS
-from foveal.conversion.readings import Reading
+from foveal.conversion.results import PageResult
 from foveal.options import OutputFormat
 
-Figures = Callable[[Reading, Element], Figure | None]  # saves a picture of a page, and says where
-Writer = Callable[[str, Iterable[Reading], Figures], Iterator[str]]  # takes the document's name first
+Figures = Callable[[PageResult, Element], Figure | None]  # saves a picture of a page, and says where
+Writer = Callable[[str, Iterable[PageResult], Figures], Iterator[str]]  # takes the document's name first
 
 _POLICY = (
     '<meta http-equiv="Content-Security-Policy" '
@@ -31,22 +35,33 @@ _SETS_ATTRIBUTES = re.compile(r"\\(href|style|class|includegraphics)")  # these 
 _ITEM_LISTS = ("groups", "texts", "pictures", "tables")
 
 
-def _markdown(name: str, readings: Iterable[Reading], figures: Figures) -> Iterator[str]:
-    return _paragraphs(_markdown_page(each, figures) for each in readings)
+class _WithLanguages(MarkdownTextSerializer):
+    """Names the language after the fence that opens a block of code."""
+
+    def serialize(self, **arguments: Any) -> Any:
+        result, item = super().serialize(**arguments), arguments["item"]
+        if isinstance(item, CodeItem) and item.code_language != CodeLanguageLabel.UNKNOWN:
+            result.text = result.text.replace("\n", f"{item.code_language.value.lower()}\n", 1)
+        return result
 
 
-def _markdown_page(reading: Reading, figures: Figures) -> str:
-    own = [MARKUPS[reading.markup].as_markdown(part.answer) for part in reading.parts]
-    page = DoclingPage(reading.number, reading.size, one_header_row=True)
-    for element in (*(reading.elements() if None in own else ()), *_marks(reading)):
-        page.add(_escaped(element), figures(reading, element))
+def _markdown(name: str, results: Iterable[PageResult], figures: Figures) -> Iterator[str]:
+    return _paragraphs(_markdown_page(each, figures) for each in results)
+
+
+def _markdown_page(result: PageResult, figures: Figures) -> str:
+    own = [MARKUPS[result.markup].as_markdown(part.answer) for part in result.parts]
+    page = DoclingPage(result.number, result.size, one_header_row=True)
+    for element in (*(result.elements() if None in own else ()), *_failure_note(result)):
+        page.add(_escaped(element), figures(result, element))
     params = MarkdownParams(
         image_mode=ImageRefMode.REFERENCED,
         escape_html=False,
         escape_underscores=False,
         include_picture_classification=False,
     )
-    written = MarkdownDocSerializer(doc=page.document, params=params).serialize().text
+    serializer = MarkdownDocSerializer(doc=page.document, params=params, text_serializer=_WithLanguages())
+    written = serializer.serialize().text
     return "\n\n".join(filter(None, [*own, written]))
 
 
@@ -54,7 +69,7 @@ def _escaped(element: Element) -> Element:
     if element.label == "formula":
         element.text = markdown_text.formula(element.text)
     elif element.label in ("title", "section_header"):
-        element.text = markdown_text.inline_text(element.text)
+        element.text = markdown_text.heading_text(element.text)
     elif element.label != "code":
         element.text = markdown_text.block_text(element.text)
     for cell in (cell for row in element.rows for cell in row):
@@ -63,8 +78,8 @@ def _escaped(element: Element) -> Element:
     return element
 
 
-def _text(name: str, readings: Iterable[Reading], figures: Figures) -> Iterator[str]:
-    elements = (each for reading in readings for each in (*reading.elements(), *_marks(reading)))
+def _text(name: str, results: Iterable[PageResult], figures: Figures) -> Iterator[str]:
+    elements = (each for result in results for each in (*result.elements(), *_failure_note(result)))
     return _paragraphs(each.plain_text for each in elements if each.label not in FURNITURE)
 
 
@@ -73,29 +88,31 @@ def _paragraphs(texts: Iterable[str]) -> Iterator[str]:
         yield f"\n{text}\n" if index else f"{text}\n"
 
 
-def _html(name: str, readings: Iterable[Reading], figures: Figures) -> Iterator[str]:
+def _html(name: str, results: Iterable[PageResult], figures: Figures) -> Iterator[str]:
     head, _, _ = DoclingDocument(name=name).export_to_html().partition("</head>")
     yield f"{head}{_POLICY}</head>\n<body>\n"
-    for reading in readings:
-        document = _docling_page(reading, figures)
+    for result in results:
+        document = _docling_page(result, figures)
+        for item in (each for each in document.texts if each.label in TICKS):
+            item.text = f"{TICKS[item.label]} {item.text}"  # docling-core's HTML does not show a box's state
         params = HTMLParams(
             image_mode=ImageRefMode.REFERENCED,
             allowed_meta_names=set(),
             formula_to_mathml=not any(_SETS_ATTRIBUTES.search(each.text) for each in document.texts),
         )
         parts = [each.text for each in HTMLDocSerializer(doc=document, params=params).get_parts()]
-        yield "\n".join([f'<div class="page" id="page-{reading.number}">', *filter(None, parts), "</div>\n"])
+        yield "\n".join([f'<div class="page" id="page-{result.number}">', *filter(None, parts), "</div>\n"])
     yield "</body>\n</html>\n"
 
 
-def _json(name: str, readings: Iterable[Reading], figures: Figures) -> Iterator[str]:
+def _json(name: str, results: Iterable[PageResult], figures: Figures) -> Iterator[str]:
     """Docling's format lists each kind of item apart, so the lists are gathered in temporary files."""
     with ExitStack() as stack:
         open_list = partial(tempfile.TemporaryFile, "w+", encoding="ascii")
         lists = {key: stack.enter_context(open_list()) for key in (*_ITEM_LISTS, "body", "pages")}
         counts = Counter[str]()
-        for reading in readings:
-            page = _renumbered(_docling_page(reading, figures).export_to_dict(), counts)
+        for result in results:
+            page = _renumbered(_docling_page(result, figures).export_to_dict(), counts)
             for key in (*_ITEM_LISTS, "body"):
                 items = page["body"]["children"] if key == "body" else page[key]
                 lists[key].writelines(f"{json.dumps(each)}\n" for each in items)
@@ -128,20 +145,20 @@ def _renumbered(value: Any, earlier: Mapping[str, int], key: str = "") -> Any:
     return value
 
 
-def _docling_page(reading: Reading, figures: Figures) -> DoclingDocument:
-    page = DoclingPage(reading.number, reading.size)
-    for element in (*reading.elements(), *_marks(reading)):
-        page.add(element, figures(reading, element))
+def _docling_page(result: PageResult, figures: Figures) -> DoclingDocument:
+    page = DoclingPage(result.number, result.size)
+    for element in (*result.elements(), *_failure_note(result)):
+        page.add(element, figures(result, element))
     return page.document
 
 
-def _marks(reading: Reading) -> list[Element]:
+def _failure_note(result: PageResult) -> list[Element]:
     """A paragraph that says what is missing, so that no reader takes the page for complete."""
-    if reading.error is None:
+    if result.error is None:
         return []
-    state = "is incomplete" if reading.parts else "could not be converted"
-    reason = reading.error.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
-    return [Element("text", f"[Page {reading.number} {state}. {reason}]")]
+    state = "is incomplete" if result.parts else "could not be converted"
+    reason = result.error.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
+    return [Element("text", f"[Page {result.number} {state}. {reason}]")]
 
 
 WRITERS: dict[OutputFormat, Writer] = {"markdown": _markdown, "html": _html, "json": _json, "text": _text}

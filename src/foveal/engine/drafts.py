@@ -14,11 +14,14 @@ _NEARBY = 64  # characters. An answer that has left the draft often comes back t
 _CHARACTERS_A_TOKEN = 8  # few tokens are longer
 _CONTEXT = 12  # characters before a guess, which can change how it is tokenised
 _FEWEST_GUESSES = 3
+_PATIENCE = 16  # after this many misses in a row, the draft is searched only at every such miss
 
 _WORD = re.compile(r"\S+")
 
 
 class Draft:
+    """A shallow copy of a new one follows another answer through the same text."""
+
     def __init__(self, text: str, encode: Callable[[str], list[int]]) -> None:
         self._text, self._encode = text, encode
         self._letters = "".join(text.split())  # the draft without its white space
@@ -62,11 +65,11 @@ class Draft:
             self._cursor += len(letters)
             self._matched, self._misses = self._matched + len(letters), 0
         else:
-            self._find_place(letters)
+            self._find_place()
 
-    def _find_place(self, newest: str) -> None:
+    def _find_place(self) -> None:
         """Move the cursor to where the draft has the end of the answer, if it does anywhere."""
-        for length in _ANCHORS:
+        for length in _ANCHORS if self._misses < _PATIENCE or self._misses % _PATIENCE == 0 else ():
             anchor = self._written_letters[-length:]
             start = max(0, self._cursor - len(anchor) + 1)
             # A short anchor occurs by chance, so it counts only close by.

@@ -21,7 +21,8 @@ class Encoder:
     """Only the thread that runs a step calls it, and no call waits for a file to be decoded.
 
     On a CPU the vision encoder has a thread of its own, since one pass can take many seconds. Other devices
-    run one graph at a time, so their passes run between the steps.
+    run one graph at a time, so their passes run between the steps. So do those of a job that wants
+    throughput more than a quick answer.
     """
 
     def __init__(self, graphs: Graphs, cache_bytes: int, notify: Callable[[], object]) -> None:
@@ -79,7 +80,9 @@ class Encoder:
 
     def start_pass(self, job: PromptJob) -> None:
         feed, job.has_pixels = self._open[job].next_feed(), False
-        if feed is not None and self._thread:
+        # The encoder and the decoder lose time when they compete for the same cores.
+        takes_turns = job.wants_throughput and self._graphs.backend.name == "cpu"
+        if feed is not None and self._thread and not takes_turns:
             future: Future[Array | None] = self._thread.submit(self._graphs.encode, feed)
         else:
             future = Future()

@@ -23,7 +23,7 @@ class Engine:
         self, open_graphs: Callable[[], Graphs], *, cache_bytes: int, prompt_lookup: bool | None = None
     ) -> None:
         """By default, prompt lookup is on wherever it is exact."""
-        self._open_graphs, self._cache_bytes, self._prompt_lookup = open_graphs, cache_bytes, prompt_lookup
+        self._open_graphs, self._cache_bytes, self.prompt_lookup = open_graphs, cache_bytes, prompt_lookup
         self._start_with_no_jobs()
         self._load()
         forks.watch(self)
@@ -31,7 +31,7 @@ class Engine:
     def _load(self) -> None:
         self.graphs = graphs = self._open_graphs()
         self._steps = Steps(
-            graphs, self._news, cache_bytes=self._cache_bytes, prompt_lookup=self._prompt_lookup
+            graphs, self._news, cache_bytes=self._cache_bytes, prompt_lookup=self.prompt_lookup
         )
         self.budget, self.max_batch = self._steps.budget, graphs.max_batch
         self.vision_cache, self.guesses = self._steps.encoder.cache, self._steps.guesses

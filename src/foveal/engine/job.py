@@ -34,7 +34,9 @@ class Job(PromptJob):
         # These two can be set until the job is submitted.
         self.draft: Draft | None = None
         self.loop_detectors: list[LoopDetector] = []
-        self.accepted_guesses = self.rejected_guesses = 0
+        self.accepted_guesses = 0  # from the draft or from prompt lookup
+        self.accepted_from_draft = self.rejected_from_draft = 0
+        self._guess_is_drafted = False
         self._choose, self._top_logprobs = choose, top_logprobs
         self._lookup = Lookup(prompt.token_ids)
         self._detokenizer = detokenizer
@@ -62,9 +64,15 @@ class Job(PromptJob):
         """Tokens that may follow the newest, and that the answer has room for."""
         most = min(most, self._max_tokens - len(self.token_ids) - 1)
         drafted = self.draft.guess(most) if self.draft else []
-        if self.draft and self.draft.is_followed:
-            return drafted
-        return max(drafted, self._lookup.guess(most), key=len)
+        looked_up = [] if self.draft and self.draft.is_followed else self._lookup.guess(most)
+        self._guess_is_drafted = len(drafted) >= len(looked_up)
+        return drafted if self._guess_is_drafted else looked_up
+
+    def count_guesses(self, accepted: int, rejected: int) -> None:
+        self.accepted_guesses += accepted
+        if self._guess_is_drafted:
+            self.accepted_from_draft += accepted
+            self.rejected_from_draft += rejected
 
     def advance(self, logits: Logits) -> FinishReason | None:
         """Choose the next token. Returns why the answer ends with it, if it does."""

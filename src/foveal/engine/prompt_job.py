@@ -23,6 +23,7 @@ class PromptJob(Work):
         self.warnings = [each for span in prompt.spans for each in span.layout.warnings]
         self.features: dict[int, Array] = {}  # of each medium that is encoded, until its tokens are read
         self.read_share: float | None = None  # of its prefill, if that does not go by tokens alone
+        self.wants_throughput = False  # it is part of a long job, where no single answer is waited for
         self.cancelled = False  # anyone may set this; the engine sees it at its next step
         self.outcome: FinishReason | FovealError | None = None
         # Positions go on from the largest so far, which with several axes is not the prompt's length.

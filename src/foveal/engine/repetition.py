@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_validator
 
 LONGEST_PATTERN = 1024  # tokens
 
@@ -13,9 +13,12 @@ LONGEST_PATTERN = 1024  # tokens
 _REPEATS, _TOKENS = 5, 64
 # Tables, rules and dot leaders repeat by nature, so they may go on for longer than they could on a page.
 _MOST_CELLS, _MOST_ROWS, _MOST_TOKENS_WITHOUT_LETTERS = 64, 128, 256
+_MOST_WORDS = 3  # of a value between commas or tabs. A longer one is prose, and no cell.
 
-_CELL = re.compile(r"<[felux]cel>|<[cr]hed>|<t[dh][ >]|[|\t&]")  # in OTSL, HTML, Markdown and LaTeX
-_ROW_END = re.compile(r"<nl>|</tr>|\\\\\n?|\n")
+_CELL_TAG = re.compile(r"<[felux]cel>|<[cr]hed>|<t[dh][ >]")  # in OTSL and HTML
+_ROW_TAG = re.compile(r"<nl>|</tr>")
+_SEPARATOR = re.compile(r"[|,;&]|(?<=\S)\t")  # in Markdown, CSV, JSON and LaTeX
+_LINE_BREAK = re.compile("\n")
 _LETTER = re.compile(r"[^\W\d_]")
 
 
@@ -32,9 +35,16 @@ class RepetitionRule(BaseModel):
     def _consistent(self) -> Self:
         if self.min_pattern_size > self.max_pattern_size:
             raise ValueError("min_pattern_size must not be above max_pattern_size")
-        if self.max_pattern_size and self.min_count < 2:
-            raise ValueError("min_count must be 2 or more")
+        if (self.max_pattern_size or self.min_count) and not (self.max_pattern_size and self.min_count > 1):
+            raise ValueError("it needs a max_pattern_size, and a min_count of 2 or more")
         return self
+
+
+def _rule_or_switch(given: object) -> RepetitionRule | bool:
+    return given if isinstance(given, bool) else RepetitionRule.model_validate(given)
+
+
+Detection = Annotated[RepetitionRule | bool, PlainValidator(_rule_or_switch)]  # True is Foveal's own rule
 
 
 class RepetitionDetector:
@@ -63,8 +73,16 @@ class RepetitionDetector:
 
 
 def _is_loop(pattern: str, repeats: int, tokens: int) -> bool:
-    circular = pattern * 2  # the pattern can start in the middle of a tag
-    if cells := len(_CELL.findall(circular)) - len(_CELL.findall(pattern)):
-        rows = len(_ROW_END.findall(circular)) - len(_ROW_END.findall(pattern))
+    def count(marks: re.Pattern[str]) -> int:
+        """The pattern can start in the middle of a tag, so they are counted in a second copy of it."""
+        return len(marks.findall(pattern * 2)) - len(marks.findall(pattern))
+
+    if cells := count(_CELL_TAG):
+        rows = count(_ROW_TAG)
+    else:
+        values = re.split(f"{_SEPARATOR.pattern}|\n", pattern * 2)
+        is_table = max(len(each.split()) for each in values) <= _MOST_WORDS or pattern.count("|") > 1
+        cells, rows = count(_SEPARATOR) * is_table, count(_LINE_BREAK)
+    if cells:
         return rows * repeats > _MOST_ROWS if rows else cells * repeats > _MOST_CELLS
     return bool(_LETTER.search(pattern)) or tokens > _MOST_TOKENS_WITHOUT_LETTERS

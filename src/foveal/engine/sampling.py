@@ -36,8 +36,10 @@ class Logprobs(NamedTuple):
     @classmethod
     def of(cls, logits: Logits, token: int, count: int) -> "Logprobs":
         shifted = logits - logits.max()
-        logs = shifted - np.log(np.exp(shifted).sum())
-        top = np.argpartition(logs, -count)[-count:] if count else np.empty(0, int)
+        total = np.log(np.exp(shifted).sum())
+        if not count:
+            return cls(token, float(shifted[token] - total), [])
+        top = np.argpartition(logs := shifted - total, -count)[-count:]
         return cls(
             token, float(logs[token]), [(at, float(logs[at])) for at in top[np.argsort(-logs[top])].tolist()]
         )

@@ -154,8 +154,7 @@ class Steps:
         finally:
             self.scheduler.commit(piece, accepted)
         if isinstance(job, Job):
-            job.accepted_guesses += accepted
-            job.rejected_guesses += len(piece.guesses) - accepted
+            job.count_guesses(accepted, len(piece.guesses) - accepted)
         if reason:
             self._end(job, reason)
 

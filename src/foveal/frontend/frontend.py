@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, takewhile
@@ -24,10 +25,7 @@ from foveal.progress import log
 from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.messages import Messages, Turn, read_turns
 
-_DRAFT_UNUSED = (
-    "The draft is not used, because speculative decoding is off. With this device, precision and model it "
-    "could change an answer by rounding, or --no-prompt-lookup was given. --prompt-lookup turns it on."
-)
+_DRAFT_CHARACTERS_A_TOKEN = 8  # of the context
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,11 @@ class Frontend:
     @property
     def embedder(self) -> Embedder:
         return Embedder(self.engine, self.prompts, retrieval_prompts(self.manifest))
+
+    @property
+    def longest_draft(self) -> int:
+        """In characters."""
+        return _DRAFT_CHARACTERS_A_TOKEN * self.prompts.context
 
     def check_generates(self) -> None:
         if self.manifest.retrieval:
@@ -147,19 +150,26 @@ class Frontend:
                 cancel(jobs)
 
     def _add_draft(self, jobs: Sequence[Generation], text: str) -> None:
-        if len(text) > (limit := self.prompts.most_characters):
+        if len(text) > self.longest_draft:
             raise OptionError(
-                f"The draft has {len(text):,} characters, and the limit for this context is {limit:,}. "
-                "Shorten it.",
+                f"The draft has {len(text):,} characters, and the limit for this context is "
+                f"{self.longest_draft:,}. Shorten it.",
                 "prediction",
             )
-        if not self.engine.guesses:
-            log.warning("%s", _DRAFT_UNUSED)
+        if self.engine.guesses:
+            draft = Draft(text, self.draft_tokens)
+            for job in jobs:
+                job.draft = copy(draft)
+            return
+        warning = "The draft is not used, because " + (
+            "of --no-prompt-lookup."
+            if self.engine.prompt_lookup is False
+            else "checking it could change an answer by rounding, with this model, precision and device. "
+            "Load the model with --prompt-lookup to allow that."
+        )
+        log.warning("%s", warning)
         for job in jobs:
-            if self.engine.guesses:
-                job.draft = Draft(text, self.draft_tokens)
-            else:
-                job.warnings.append(_DRAFT_UNUSED)
+            job.warnings.append(warning)
 
     def _answer_or_error(self, jobs: Sequence[Generation]) -> Answer | FovealError:
         try:

@@ -129,8 +129,8 @@ class Generation(Job):
             reasoning=whole.reasoning,
             tool_calls=whole.tool_calls,
             logprobs=whole.logprobs,
-            accepted_draft_tokens=self.accepted_guesses if self.draft else 0,
-            rejected_draft_tokens=self.rejected_guesses if self.draft else 0,
+            accepted_draft_tokens=self.accepted_from_draft,
+            rejected_draft_tokens=self.rejected_from_draft,
         )
 
     def _boxes_of_content(self, *, has_reasoning: bool) -> tuple[Box, ...]:

@@ -11,11 +11,10 @@ from pydantic import (
     NonNegativeInt,
     PlainValidator,
     PositiveInt,
-    StrictBool,
     field_validator,
 )
 
-from foveal.engine.repetition import RepetitionRule
+from foveal.engine.repetition import Detection
 from foveal.engine.sampling import Sampling
 from foveal.errors import RequestError
 from foveal.frontend.validation import OptionError, checked, stated
@@ -79,7 +78,7 @@ class RequestSettings(Sampling, Viewing):
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     no_repeat_ngram_size: NonNegativeInt = 0  # 0 is off
-    repetition_detection: RepetitionRule | StrictBool = False
+    repetition_detection: Detection = False
     draft: Annotated[str, Field(repr=False, min_length=0)] = ""  # the length check also checks its Unicode
 
     thinking: bool | None = None

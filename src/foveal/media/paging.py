@@ -46,12 +46,12 @@ class Paging(BaseModel):
     pages: Annotated[Ranges | None, PlainValidator(_ranges)] = None
     password: Annotated[str | None, Field(repr=False, min_length=0)] = None  # this checks its Unicode
 
-    def up_to(self, count: int) -> "Paging":
-        """Without the pages past the last of `count`, unless that leaves none."""
-        ranges = tuple(
-            (first, last and min(last, count)) for first, last in self.pages or () if first <= count
-        )
-        return self.model_copy(update={"pages": ranges}) if ranges else self
+    def up_to(self, count: int) -> "Paging | None":
+        """Without the pages past the last of `count`. None if that leaves no page."""
+        if self.pages is None:
+            return self
+        ranges = tuple((first, last and min(last, count)) for first, last in self.pages if first <= count)
+        return self.model_copy(update={"pages": ranges}) if ranges else None
 
     def indices(self, count: int, name: str, *, for_prompt: bool = True) -> list[int]:
         """The selected pages, counted from 0, in the order given and without duplicates."""

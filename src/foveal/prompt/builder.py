@@ -39,10 +39,6 @@ class PromptBuilder:
         """The family's preprocessing, or None if the model has no vision encoder."""
         return self.vision.inputs if self.vision and self.vision.sees else None
 
-    @property
-    def most_characters(self) -> int:
-        return self.context * _MAX_CHARACTERS_PER_TOKEN
-
     def build(
         self, turns: Sequence[Turn], framing: Framing, options: TemplateOptions = DEFAULT_OPTIONS
     ) -> Prompt:
@@ -209,7 +205,7 @@ class PromptBuilder:
         return ids
 
     def check_characters(self, count: int) -> None:
-        if count > self.most_characters:
+        if count > self.context * _MAX_CHARACTERS_PER_TOKEN:
             raise ContextError(
                 f"The prompt has {count:,} characters, far more than the model's context of "
                 f"{self.context:,} tokens holds. {self._advice('Shorten it')}"

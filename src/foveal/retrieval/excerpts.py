@@ -2,17 +2,27 @@
 
 import re
 from bisect import bisect_left
+from functools import cache
+from itertools import takewhile
+
+from foveal.retrieval.words import UNSPACED, folded
 
 _LENGTH, _LEAD = 400, 80  # characters in all, and before the first match
-_STEM = 5  # the index matches a word by its stem, for which its first letters stand here
-_MOST_WORDS = 64
+_WORD = re.compile(rf"[{UNSPACED}]|\d+(?:,\d{{3}})+|(?:[^\W{UNSPACED}]|[\u0300-\u036f])+")
+_ENDING = re.compile(r"(?:e?s|e?d|y|ies|ied|.?ing|e)?")  # the index matches English words by their stem
+_SHORTEST_STEM = 3
 
 Excerpt = list[tuple[str, bool]]  # pieces of the text, and whether each matches the query
 
 
 def excerpt(text: str, query: str) -> Excerpt:
-    text, words = " ".join(text.split()), re.findall(r"\w+", query)[:_MOST_WORDS]
-    matches = list(re.finditer("|".join(map(_pattern, words)) or "(?!)", text, re.IGNORECASE))
+    text, wanted = " ".join(text.split()), {folded(each) for each in _WORD.findall(query)}
+
+    @cache
+    def is_wanted(word: str) -> bool:
+        return any(_have_one_stem(folded(word), each) for each in wanted)
+
+    matches = [each for each in _WORD.finditer(text) if is_wanted(each[0])]
     starts = [each.start() for each in matches]
 
     def variety(index: int) -> int:
@@ -29,7 +39,8 @@ def excerpt(text: str, query: str) -> Excerpt:
     return [*pieces, (text[done:stop] + "…" * (stop < len(text)), False)]
 
 
-def _pattern(word: str) -> str:
-    if not word.isascii():  # it may be in a script that has no spaces
-        return re.escape(word)
-    return rf"\b{word[:_STEM]}[a-z]*" if word.isalpha() and len(word) >= _STEM else rf"\b{word}s?\b"
+def _have_one_stem(one: str, other: str) -> bool:
+    stem = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+    return one == other or (
+        stem >= _SHORTEST_STEM and all(_ENDING.fullmatch(each, stem) for each in (one, other))
+    )

@@ -30,17 +30,19 @@ class IndexRecord(BaseModel):
     format: int = 1
     id: str = Field(default_factory=_new_id)  # differs if the index is made anew, or gains a table
     text: bool = False  # whether it has the pages' text
+    convert_model: str | None = None  # that reads its scans, if the user chose one: a hub id, or a full path
 
-    def with_text(self) -> Self:
-        return self if self.text else self.model_copy(update={"format": 2, "id": _new_id(), "text": True})
+    def with_text(self, convert_model: str | None) -> Self:
+        new = {} if self.text else {"format": 2, "id": _new_id(), "text": True}
+        return self.model_copy(update={**new, "convert_model": convert_model})
 
     def write(self, folder: Path) -> None:
-        fields = self.model_dump(exclude=None if self.text else {"text"})
+        fields = self.model_dump(exclude=None if self.text else {"text", "convert_model"})
         (folder / DRAFT).write_text(json.dumps(fields, indent=2) + "\n", encoding="ascii")
         (folder / DRAFT).replace(folder / RECORD)
 
 
-class Record(IndexRecord):
+class VectorRecord(IndexRecord):
     """Of an index with a retriever's vectors. New pages must be embedded with the same settings."""
 
     model: str  # a hub id, or a full path
@@ -100,7 +102,7 @@ def read_record(folder: Path) -> IndexRecord | None:
     try:
         fields = read_versioned(path, FORMAT, FovealError)
         is_only_text = isinstance(fields, dict) and fields.get("text") is True and "model" not in fields
-        return (IndexRecord if is_only_text else Record).model_validate(fields)
+        return (IndexRecord if is_only_text else VectorRecord).model_validate(fields)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from foveal.errors import FovealError, MediaError
 from foveal.retrieval.codes import Floats, decode
 from foveal.retrieval.hits import Hit, best_first
-from foveal.retrieval.record import IndexRecord, Record
+from foveal.retrieval.record import IndexRecord, VectorRecord
 from foveal.retrieval.scans import Scans, widened
 from foveal.retrieval.store import Blobs, Store
 from foveal.runtime.host import available_bytes, usable_cores
@@ -46,7 +46,7 @@ class _Snapshot:
         self._tokens = sum(pages["tokens"])
         self._codes: list[Blobs] | None = None  # every page's, once a search has found room for them
 
-    def search(self, record: Record, query: Floats, k: int) -> list[Hit]:
+    def search(self, record: VectorRecord, query: Floats, k: int) -> list[Hit]:
         if not len(self._live):
             return []
         if self._codes is None and self._tokens * record.width // 2 < available_bytes() // _MEMORY_DIVISOR:
@@ -65,8 +65,8 @@ class _Snapshot:
         ]
         return best_first(hits, k)
 
-    def search_text(self, query: str, k: int, only_phrase: bool) -> list[Hit]:
-        rows = self._store.find_text(query, min(k, 1 << 30) + _SPARE_TEXT_HITS, only_phrase=only_phrase)
+    def search_text(self, query: str, k: int) -> list[Hit]:
+        rows = self._store.find_text(query, min(k, 1 << 30) + _SPARE_TEXT_HITS)
         hits = (
             Hit(path, page, score) for digest, page, score in rows for path in self._paths.get(digest, ())
         )
@@ -75,8 +75,11 @@ class _Snapshot:
     def text(self, hit: Hit) -> str:
         return self._store.text_of(self.files[hit.path], hit.page) if hit.path in self.files else ""
 
-    def vectors(self, record: Record, hit: Hit) -> Floats:
+    def vectors(self, record: VectorRecord, hit: Hit) -> Floats | None:
+        """None for a page that has only its text so far."""
         if (key := (self.files.get(hit.path), hit.page)) not in self._keys:
+            if record.text and hit.path in self.files:
+                return None
             raise MediaError(f"The index no longer has page {hit.page} of {hit.path}. Search again.")
         column = "codes" if record.compact else "vectors"
         ((_, (data, (start, end))),) = self._store.take([self._keys.index(key)], column)
@@ -116,16 +119,16 @@ class Searcher:
         self._id: str | None = None
         self._lock = threading.Lock()
 
-    def search(self, record: Record, query: Floats, k: int) -> list[Hit]:
+    def search(self, record: VectorRecord, query: Floats, k: int) -> list[Hit]:
         return self._with_snapshot(record, lambda now: now.search(record, query, k))
 
-    def search_text(self, record: IndexRecord, query: str, k: int, *, only_phrase: bool = False) -> list[Hit]:
-        return self._with_snapshot(record, lambda now: now.search_text(query, k, only_phrase))
+    def search_text(self, record: IndexRecord, query: str, k: int) -> list[Hit]:
+        return self._with_snapshot(record, lambda now: now.search_text(query, k))
 
     def text(self, record: IndexRecord, hit: Hit) -> str:
         return self._with_snapshot(record, lambda now: now.text(hit))
 
-    def vectors(self, record: Record, hit: Hit) -> Floats:
+    def vectors(self, record: VectorRecord, hit: Hit) -> Floats | None:
         return self._with_snapshot(record, lambda now: now.vectors(record, hit))
 
     def digest(self, record: IndexRecord, hit: Hit) -> str | None:

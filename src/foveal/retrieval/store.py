@@ -22,6 +22,7 @@ from foveal.home import locked
 from foveal.progress import log
 from foveal.retrieval.codes import Bytes, Floats, encode
 from foveal.retrieval.record import DRAFT, RECORD, IndexRecord, read_record
+from foveal.retrieval.words import folded, phrases, weighted_words
 
 _LOCK, _UNFINISHED = ".lock", ".unfinished"
 _OWN_NAMES = {_LOCK, _UNFINISHED, DRAFT, RECORD, "files.lance", "pages.lance", "texts.lance", "__manifest"}
@@ -40,6 +41,7 @@ _COMPACTION = {
 _FULL_TEXT = {
     "base_tokenizer": "icu/split",  # it also finds the words of scripts that have no spaces, such as Chinese
     "with_position": True,  # for phrases
+    "max_token_length": 256,  # bytes. A longer word is not indexed.
     "remove_stop_words": False,  # they are English, and can be part of a phrase or of a code such as A-12
 }
 
@@ -68,6 +70,11 @@ class PageText(NamedTuple):
     digest: str
     number: int
     text: str
+    words: str  # the text in the form that is matched
+
+    @classmethod
+    def of(cls, digest: str, number: int, text: str, other_spellings: Sequence[str] = ()) -> "PageText":
+        return cls(digest, number, text, folded("\n".join([text, *other_spellings])))
 
 
 class Store:
@@ -166,15 +173,16 @@ class Store:
             batches = query.to_arrow().to_batches()
         return [(each["_rowoffset"].to_numpy(), _as_numpy(each[column])) for each in batches]
 
-    def find_text(self, query: str, limit: int, *, only_phrase: bool) -> list[tuple[str, int, float]]:
+    def find_text(self, query: str, limit: int) -> list[tuple[str, int, float]]:
         """The digest, number and BM25 score of the pages that match best. The query has no operators.
 
-        A page scores for each word, and again if it has all the words in a row.
+        A page scores for each word, and again for each of the query's `phrases` that it has.
         """
         from lancedb.query import BooleanQuery, MatchQuery, Occur, PhraseQuery
 
-        words, phrase = MatchQuery(query, "text"), PhraseQuery(query, "text")
-        asked = phrase if only_phrase else BooleanQuery([(Occur.SHOULD, words), (Occur.SHOULD, phrase)])
+        parts = [MatchQuery(words, "words", boost=weight) for words, weight in weighted_words(query)]
+        parts += [PhraseQuery(each, "words") for each in phrases(query)]
+        asked = BooleanQuery([(Occur.SHOULD, each) for each in parts])
         with self._explained_errors():
             search = self._table("texts").search(asked).select(["digest", "number", "_score"])
             return [(row["digest"], row["number"], row["_score"]) for row in search.limit(limit).to_list()]
@@ -219,7 +227,7 @@ class Store:
 
         if "texts" in self.page_tables:
             with self._explained_errors():
-                self._table("texts").create_index("text", config=FTS(**_FULL_TEXT), replace=True)
+                self._table("texts").create_index("words", config=FTS(**_FULL_TEXT), replace=True)
 
     def tidy(self) -> None:
         """Merges small commits, and erases deleted rows, old versions and what a killed writer left."""
@@ -254,7 +262,8 @@ class Store:
     def _create_texts(self) -> None:
         import pyarrow as pa
 
-        schema = pa.schema([("digest", pa.string()), ("number", pa.int32()), ("text", pa.large_string())])
+        texts = [(name, pa.large_string()) for name in PageText._fields[2:]]
+        schema = pa.schema([("digest", pa.string()), ("number", pa.int32()), *texts])
         self._tables["texts"] = (
             lancedb().connect(self.folder).create_table("texts", schema=schema, mode="overwrite")
         )

@@ -108,8 +108,8 @@ def _totals(jobs: Sequence[Generation], choices: int) -> dict[str, Any]:
     }
     if first.has_draft:
         usage["completion_tokens_details"] = {
-            "accepted_prediction_tokens": sum(job.accepted_guesses for job in jobs),
-            "rejected_prediction_tokens": sum(job.rejected_guesses for job in jobs),
+            "accepted_prediction_tokens": sum(job.accepted_from_draft for job in jobs),
+            "rejected_prediction_tokens": sum(job.rejected_from_draft for job in jobs),
         }
     return {
         "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}},

@@ -11,12 +11,11 @@ from pydantic import (
     Json,
     NonNegativeInt,
     PositiveInt,
-    StrictBool,
     ValidationError,
     model_validator,
 )
 
-from foveal.engine.repetition import RepetitionRule
+from foveal.engine.repetition import Detection
 from foveal.errors import explain
 from foveal.frontend.settings import MAX_ANSWERS, MAX_TOP_LOGPROBS, FunctionName
 from foveal.options import ReasoningEffort
@@ -248,7 +247,7 @@ class Generation(Request):
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     no_repeat_ngram_size: NonNegativeInt = 0
-    repetition_detection: RepetitionRule | StrictBool = False
+    repetition_detection: Detection = False
     prediction: Prediction | None = None
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
     ignore_eos: bool = False

@@ -22,7 +22,6 @@ _SAME_NAMES = {
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
-    "repetition_detection",
     "logit_bias",
     "ignore_eos",
     "stop_token_ids",
@@ -67,6 +66,7 @@ def _shared(body: protocol.Generation, default_tokens: int, context: int) -> dic
         "seed": None if body.seed is None or body.seed == -1 else body.seed % (1 << 64),
         "stop": body.stop or None,
         "no_repeat_ngram_size": body.no_repeat_ngram_size or max(body.vllm_xargs.no_repeat_ngram_size, 0),
+        "repetition_detection": body.repetition_detection,
         "draft": body.prediction and body.prediction.text,
         "schema": _grammar(body),
     }

@@ -14,7 +14,7 @@ from foveal.engine.job import LoopDetector
 _MOST_USES_OF_A_BOX = 4
 _NEWEST_BOX = re.compile(rf"({BOX})\Z")
 _OPENING = re.compile(rf"<(?P<name>\w+)>(?P<box>{BOX})")
-_NOT_BODY_TEXT = re.compile(rf"<(page_header|page_footer)>.*?</\1>|{TAG.pattern}")
+_NOT_BODY_TEXT = re.compile(rf"<(page_header|page_footer)>.*?</\1>|(?<=\d>)<[a-z_]+>|{TAG.pattern}")
 
 
 class DocTags(Markup):

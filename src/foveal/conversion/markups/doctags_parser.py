@@ -146,6 +146,8 @@ def _finished(element: Element) -> Element:
         element.text = element.text.removeprefix(" ").strip("\n").rstrip()
     else:
         element.text = re.sub(" {2,}", " ", element.text.strip())
+    if element.label == "list_item":
+        element.split_marker()
     for cell in (cell for row in element.rows for cell in row):
         cell.text = cell.text.strip()
         if cell.text and cell.kind in ("left", "up", "left_and_up"):

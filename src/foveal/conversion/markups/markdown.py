@@ -12,6 +12,13 @@ from foveal.conversion.markups.markup import Markup
 
 _FENCED = re.compile(r"(`{3,})(?:markdown|md)[ \t]*\n(.*?)(?:\n\1)?", re.DOTALL)  # the whole answer
 _FORMULA = re.compile(r"\$\$(.+)\$\$|\\\[(.+)\\\]", re.DOTALL)
+_ANY_FORMULA = re.compile(
+    r"\$\$(?:(?!\n\n|```).)+?\$\$|\\\[[^`]+?\\\]|\$(?![\s$])[^$\n|`]*[^\s$|`]\$", re.DOTALL
+)
+_SIGNS = "\n\\_*<>[]&|#=-"
+_STAND_INS = "".join(chr(0xFDD0 + each) for each in range(len(_SIGNS)))  # code points that are no characters
+_HIDE, _SHOW = str.maketrans(_SIGNS, _STAND_INS), str.maketrans(_STAND_INS, _SIGNS)
+_TABLE = re.compile(r"^\|.*\n\|[-:| ]*-[-:| ]*(?:\n\|.*)+", re.MULTILINE)
 _LONGEST_SPAN = 128
 
 
@@ -21,8 +28,27 @@ class Markdown(Markup):
         return (fenced[2] if fenced else answer).strip()
 
     def elements(self, answer: str) -> list[Element]:
-        tokens = MarkdownIt("commonmark").enable("table").parse(self.as_markdown(answer))
-        return [each for block in SyntaxTreeNode(tokens).children for each in _elements_of(block)]
+        # Formulas are no part of Markdown's grammar, so their signs are hidden from the parser.
+        text = _ANY_FORMULA.sub(lambda found: found[0].translate(_HIDE), self.as_markdown(answer))
+        tokens = MarkdownIt("commonmark").enable("table").parse(_TABLE.sub(_with_full_header, text))
+        return [_finished(each) for block in SyntaxTreeNode(tokens).children for each in _elements_of(block)]
+
+
+def _with_full_header(table: re.Match[str]) -> str:
+    """Markdown drops the cells of a row that lie beyond the header's last."""
+    header, _, *rows = lines = table[0].split("\n")
+    counts = [len(re.findall(r"(?<!\\)\|", line.rstrip().removesuffix("|"))) for line in lines]
+    header = header.rstrip().removesuffix("|") + "| " * (max(counts) - counts[0]) + "|"
+    return "\n".join([header, "|-" * max(counts) + "|", *rows])
+
+
+def _finished(element: Element) -> Element:
+    element.text = element.text.translate(_SHOW)
+    for cell in (cell for row in element.rows for cell in row):
+        cell.text = cell.text.translate(_SHOW)
+    if element.label == "list_item":
+        element.split_marker()
+    return element
 
 
 def _elements_of(block: SyntaxTreeNode) -> Iterator[Element]:
@@ -30,7 +56,7 @@ def _elements_of(block: SyntaxTreeNode) -> Iterator[Element]:
         case "heading":
             level = int(block.tag[1:]) - 1
             yield Element("section_header" if level else "title", _text_of(block), level=max(level, 1))
-        case "paragraph" if formula := _FORMULA.fullmatch(block.children[0].content):
+        case "paragraph" if formula := _FORMULA.fullmatch(block.children[0].content.translate(_SHOW)):
             yield Element("formula", (formula[1] or formula[2]).strip())
         case "paragraph":
             yield Element("text", _text_of(block))

@@ -12,7 +12,7 @@ from foveal.media.files import Source
 from foveal.media.workers.messages import DamagedPdfError, Pixels
 from foveal.media.workers.pdf_forms import FormDocument
 from foveal.media.workers.pdf_omissions import warn_about_document, warn_about_page
-from foveal.media.workers.pdf_text import largest_image_share, text_of
+from foveal.media.workers.pdf_text import has_graphics, text_of
 
 
 def describe(source: Source, name: str, password: str | None) -> Iterator[int]:
@@ -40,10 +40,10 @@ def render(source: Source, name: str, password: str | None, index: int, scale: f
             yield Pixels(bitmap.mode, (bitmap.width, bitmap.height), bitmap.stride, pixels)
 
 
-def text_layer(source: Source, name: str, password: str | None, index: int) -> Iterator[tuple[str, float]]:
-    """Yield one page's text, and the share of its area that its largest image takes."""
+def text_layer(source: Source, name: str, password: str | None, index: int) -> Iterator[tuple[str, bool]]:
+    """Yield one page's text, and whether it has graphics that may show more."""
     with _opened(source, name, password) as pdf, closing(pdf.repaired_page(index)) as page:
-        yield text_of(page), largest_image_share(page)
+        yield text_of(page), has_graphics(page)
 
 
 @contextmanager

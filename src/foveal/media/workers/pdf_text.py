@@ -1,6 +1,7 @@
 """Reads the text that a PDF's page stores. This runs in a worker process."""
 
 import ctypes
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -10,6 +11,8 @@ from pypdfium2 import raw
 from foveal.media.workers.pdf_forms import TEXT_FIELDS, annotations
 
 _MOST_CHARACTERS = 1 << 20
+_SCAN_PIXELS = 250_000  # half of a page at 72 dots an inch
+_OUTLINE_SEGMENTS = 2000  # about a hundred letters
 
 
 def text_of(page: Any) -> str:
@@ -19,12 +22,17 @@ def text_of(page: Any) -> str:
     return "\n".join([stored, *_field_values(page)])
 
 
-def largest_image_share(page: Any) -> float:
-    """The share of the page's area that its largest image takes."""
-    bounds = (each.get_bounds() for each in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
-    largest = max(((right - left) * (top - bottom) for left, bottom, right, top in bounds), default=0.0)
-    width, height = page.get_size()
-    return float(largest / max(width * height, 1))
+def has_graphics(page: Any) -> bool:
+    """Whether its images or its paths are enough to show a page of text."""
+    pixels = paths = 0
+    for each in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_PATH]):
+        if each.type == raw.FPDF_PAGEOBJ_IMAGE:
+            pixels += math.prod(each.get_px_size())
+        else:
+            paths += raw.FPDFPath_CountSegments(each)
+        if pixels > _SCAN_PIXELS or paths > _OUTLINE_SEGMENTS:
+            return True
+    return False
 
 
 def _field_values(page: Any) -> Iterator[str]:

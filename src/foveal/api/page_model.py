@@ -9,8 +9,8 @@ from foveal.api.cluster import Cluster
 from foveal.api.loading import load_model, prepared
 from foveal.api.model import Model, frontend_of
 from foveal.api.settings import LoadSettings
-from foveal.conversion.reader import Reader
-from foveal.conversion.readings import Reading
+from foveal.conversion.reader import PageReader
+from foveal.conversion.results import PageResult
 from foveal.manifest import read_manifest
 from foveal.media.documents import PageOfFile
 from foveal.prompt.inputs import Framing
@@ -21,21 +21,21 @@ _PAGES_A_TASK = 4
 
 
 @dataclass(frozen=True)
-class PageReading:
+class PageModel:
     loading: LoadSettings
     runner: Model | Cluster | None  # with None, the model is loaded here
     framing: Framing
     password: str | None = None
 
     def fingerprint(self) -> str:
-        """A hash of all that shapes a reading. A checkpoint is compiled for it, but no model is loaded."""
+        """A hash of all that shapes a result. A checkpoint is compiled for it, but no model is loaded."""
         if isinstance(self.runner, Model):
             model = model_fingerprint(frontend_of(self.runner).manifest, self.loading)
         else:
             model = self.runner.call(_fingerprint) if self.runner else _fingerprint(self.loading)
         return digest([model, self.framing.detail, self.framing.max_pixels])
 
-    def read(self, pages: Iterable[PageOfFile]) -> Iterator[Reading]:
+    def read(self, pages: Iterable[PageOfFile]) -> Iterator[PageResult]:
         work = partial(_read, framing=self.framing, password=self.password)
         if isinstance(self.runner, Cluster):
             yield from self.runner.map(work, list(pages), _PAGES_A_TASK)
@@ -52,5 +52,5 @@ def _fingerprint(loading: LoadSettings) -> str:
 
 def _read(
     model: Model, pages: Iterable[PageOfFile], framing: Framing, password: str | None
-) -> Iterator[Reading]:
-    return Reader(frontend_of(model), framing, password).read(pages)
+) -> Iterator[PageResult]:
+    return PageReader(frontend_of(model), framing, password).read(pages)
