@@ -4,6 +4,7 @@ import argparse
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import foveal
@@ -15,6 +16,7 @@ from foveal.conversion.confidence import NUMBER
 # Rows, columns and the font's size in points. The print is small, since larger print is seldom misread.
 TABLES = [(20, 6, 6), (16, 7, 5), (24, 5, 4.5)]
 SCAN_DPI = 120
+BORN_DIGITAL_SCALE = 0.7  # of the font, since a page that is drawn afresh is sharper than a scan
 
 
 def tally(known: KnownPage, text: str, lists: dict[str, set[str]]) -> Counter[tuple[str, bool]]:
@@ -38,7 +40,9 @@ def main() -> None:
     totals = {"Born-digital": Counter[tuple[str, bool]](), "Scanned": Counter[tuple[str, bool]]()}
     with tempfile.TemporaryDirectory() as folder:
         for seed, known in pages.items():
-            Path(folder, f"Born-digital {seed}.pdf").write_bytes(known.pdf())
+            Path(folder, f"Born-digital {seed}.pdf").write_bytes(
+                replace(known, font_size=BORN_DIGITAL_SCALE * known.font_size).pdf()
+            )
             known.scan(SCAN_DPI, seed).save(Path(folder, f"Scanned {seed}.png"))
         report = foveal.convert(folder, Path(folder, "out"), to="text")
         doubts = {each.path: each for each in report.doubts}

@@ -249,3 +249,23 @@ def test_a_chat_model_is_asked_for_markdown(model, pdf, monkeypatch):
     assert foveal.convert(pdf("Title"), model=model).text == "# Title\n\nIt is **bold**.\n"
     assert "<h1>Title</h1>" in foveal.convert(pdf("Title"), model=model, to="html").text
     assert "to Markdown" in model._prompts.tokenizer.decode(requests[0].prompt.token_ids)
+
+
+def test_an_undecided_separator_makes_the_later_ones_doubtful():
+    tokens = [("1,250 7", 1), (".", 0.5), ("125 3.5 9.", 1), ("750", 0.99), (" 2,000", 1)]
+    logprobs = [Logprob(text, 0, np.log(chance), b"") for text, chance in tokens]
+    doubtful = [
+        number for number, chance in Confidence.of(logprobs, MARKUPS["markdown"]).numbers if chance < 0.9
+    ]
+    assert doubtful == ["7.125", "9.750"]
+
+
+def test_a_table_that_is_left_empty_is_read_again_or_else_marked(reader, pdf, monkeypatch):
+    empty, full = (page(tag("text", "Hello"), tag("otsl", each)) for each in ("", "<fcel>a<nl>"))
+    answers = iter([empty, full, empty, empty])
+    dictate_pages(monkeypatch, lambda request: next(answers))
+    assert "| a " in foveal.convert(pdf("Hello"), model=reader).text
+    report = foveal.convert(pdf("Hello"), model=reader)
+    assert report.text.startswith(
+        "Hello\n\n<!-- image -->\n\n[Page 1 is incomplete. The model left a table empty"
+    )

@@ -10,7 +10,7 @@ from PIL import Image
 
 from foveal.conversion.confidence import SURE_OF_TEXT, Confidence
 from foveal.conversion.doubts import note_doubts
-from foveal.conversion.elements import Region
+from foveal.conversion.elements import UNREAD_TABLE, Region
 from foveal.conversion.ink import Ink, cropped
 from foveal.conversion.markups import MARKUPS
 from foveal.conversion.results import PageResult, Part
@@ -26,7 +26,24 @@ _MOST_SKIPS = 3  # of elements in which the model loops, on one page
 _CLEARLY_SURER, _CERTAIN = 0.03, 0.95  # in mean probability
 _REPEATS = re.compile(r"(.+?)\1{3,}", re.DOTALL)
 _LOOPED = "The model repeated itself, and did so again when it was shown the page in another way."
-_TOO_LONG = "The page needs more tokens than the model's context holds, even in two halves."
+_STOPS = "The text stops there, and may be wrong before it."
+_FIGURE = "The part that it could not read is treated as a figure."
+# For each way in which an answer can fail: what is said if another attempt mends it, and if none does.
+_MESSAGES = {
+    "repetition": (
+        "The model repeated itself, so it read the page again with other margins.",
+        f"{_LOOPED} {_STOPS}",
+    ),
+    "length": (
+        "The page needed more tokens than the context holds, so its top and its bottom were read apart. "
+        "If it has columns, check their order.",
+        f"The page needs more tokens than the model's context holds, even in two halves. {_STOPS}",
+    ),
+    "empty table": (
+        "The model left a table empty, so it read the page again with other margins.",
+        f"The model left a table empty, twice. {_FIGURE}",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +57,7 @@ class Attempt:
 @dataclass(frozen=True)
 class _Outcome:
     text: str
-    cut_by: str | None  # the finish reason, if the text is incomplete
+    fault: str | None  # a key of _MESSAGES, if the text is incomplete
     confidences: list[Confidence]  # of each answer that the text is made of
     has_gaps: bool = False  # an element that looped was made a figure
 
@@ -77,10 +94,10 @@ class PageAttempts:
             if self._layer.text:
                 self._result.warnings.append("The PDF stores text for the page, but the page shows none.")
             return
-        if outcome.cut_by and self._detail != "full":
+        if outcome.fault and self._detail != "full":
             outcome = yield from self._attempt(self._picture, "full")
         outcome = yield from self._upright(outcome)
-        outcomes = (yield from self._recovered(outcome)) if outcome.cut_by else {Region(): outcome}
+        outcomes = (yield from self._recovered(outcome)) if outcome.fault else {Region(): outcome}
         self._result.parts = [Part(region, each.text) for region, each in outcomes.items()]
         confidences = [each for outcome in outcomes.values() for each in outcome.confidences]
         note_doubts(self._result, confidences, self._ink, self._layer)
@@ -95,12 +112,21 @@ class PageAttempts:
 
     def _attempt(self, picture: Picture, detail: Detail = "full", start: str = "") -> _Steps:
         answer = yield Attempt(picture, detail, self._layer.text, start)
-        cut_by = answer.finish_reason if answer.finish_reason in CUT else None
-        return _Outcome(start + answer.content, cut_by, [Confidence.of(answer.logprobs, self._markup)])
+        has_empty_table = any(
+            each.kind == UNREAD_TABLE for each in self._markup.elements(start + answer.content)
+        )
+        fault = (
+            answer.finish_reason
+            if answer.finish_reason in CUT
+            else "empty table"
+            if has_empty_table
+            else None
+        )
+        return _Outcome(start + answer.content, fault, [Confidence.of(answer.logprobs, self._markup)])
 
     def _upright(self, best: _Outcome) -> _Steps:
         """Turn a page that lies on its side, or that reads badly, and keep the way that reads best."""
-        reads_badly = best.confidences[0].is_low or (best.cut_by and not best.confidence)
+        reads_badly = best.confidences[0].is_low or (best.fault and not best.confidence)
         rotations = (270, 90) if self._ink.has_vertical_lines else (180,) if reads_badly else ()
         stored = self._picture
         for rotation in rotations:
@@ -118,36 +144,28 @@ class PageAttempts:
         return best
 
     def _recovered(self, first: _Outcome) -> Generator[Attempt, Answer, dict[Region, _Outcome]]:
-        """Read a page again that looped or was too long. Returns the outcome for each of its regions."""
-        page, outcomes, is_too_long = self._picture.decode(), {}, first.cut_by == "length"
-        for region in self._ink.halves() if is_too_long else [self._ink.reframed()]:
+        """Read a page again whose answer has a fault. Returns the outcome for each of its regions."""
+        assert first.fault is not None
+        page, outcomes = self._picture.decode(), {}
+        for region in self._ink.halves() if first.fault == "length" else [self._ink.reframed()]:
             outcomes[region] = yield from self._read_past_loops(pictures.from_image(cropped(page, region)))
-        if cut_by := next((each.cut_by for each in outcomes.values() if each.cut_by), None):
-            reason = _TOO_LONG if cut_by == "length" else _LOOPED
-            self._result.error = f"{reason} The text stops there, and may be wrong before it."
+        if any(each.fault for each in outcomes.values()):
             if self._variety(first) > sum(map(self._variety, outcomes.values())):
                 outcomes = {Region(): first}
-            return {region: _without_repeats(each) for region, each in outcomes.items()}
-        if any(each.has_gaps for each in outcomes.values()):
-            self._result.error = f"{_LOOPED} The part that it could not read is treated as a figure."
-        elif is_too_long:
-            self._result.warnings.append(
-                "The page needed more tokens than the context holds, so its top and its bottom were read "
-                "apart. If it has columns, check their order."
-            )
+            _, self._result.error = _MESSAGES[next(each.fault for each in outcomes.values() if each.fault)]
+        elif any(each.has_gaps for each in outcomes.values()):
+            self._result.error = f"{_LOOPED} {_FIGURE}"
         else:
-            self._result.warnings.append(
-                "The model repeated itself, so it read the page again with other margins."
-            )
-        return outcomes
+            self._result.warnings.append(_MESSAGES[first.fault][0])
+        return {region: _without_repeats(each) for region, each in outcomes.items()}
 
     def _read_past_loops(self, picture: Picture) -> _Steps:
         outcome = yield from self._attempt(picture)
         for _ in range(_MOST_SKIPS):
-            if outcome.cut_by != "repetition" or (start := self._markup.past_loop(outcome.text)) is None:
+            if outcome.fault != "repetition" or (start := self._markup.past_loop(outcome.text)) is None:
                 break
             rest = yield from self._attempt(picture, start=start)
-            outcome = _Outcome(rest.text, rest.cut_by, outcome.confidences + rest.confidences, has_gaps=True)
+            outcome = _Outcome(rest.text, rest.fault, outcome.confidences + rest.confidences, has_gaps=True)
         return outcome
 
     def _variety(self, outcome: _Outcome) -> int:
@@ -157,6 +175,6 @@ class PageAttempts:
 
 def _without_repeats(outcome: _Outcome) -> _Outcome:
     """Keeps one of the repeats at the end of a text that looped."""
-    if outcome.cut_by != "repetition" or not (loop := _REPEATS.match(outcome.text[::-1])):
+    if outcome.fault != "repetition" or not (loop := _REPEATS.match(outcome.text[::-1])):
         return outcome
     return replace(outcome, text=outcome.text[: len(loop[1]) - len(loop[0])])

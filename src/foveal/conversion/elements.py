@@ -23,6 +23,7 @@ Label = Literal[
 FURNITURE = ("page_header", "page_footer")  # these are left out of every output but JSON
 # A cell has its own text, or it is merged with its neighbour on the left, above, or both.
 CellKind = Literal["data", "column_header", "row_header", "row_section", "left", "up", "left_and_up"]
+UNREAD_TABLE = "table"  # the class of a picture that the model saw to be a table, and wrote no cell of
 TICKS = {"checkbox_selected": "[x]", "checkbox_unselected": "[ ]"}
 
 _NUMBER_OR_BULLET = re.compile(r"(?:(?P<number>\d{1,9}\.)|[-*](?! *\d)|[·•◦▪■●\uf0b7])\s+(?=\S)")
