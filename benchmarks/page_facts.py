@@ -45,7 +45,9 @@ def main() -> None:
 
     report = foveal.convert(given.sample / "pdfs", given.work / "foveal")
     retried = {
-        (each.path, each.page) for each in report.doubts if any("again" in text for text in each.warnings)
+        (each.path, each.page)
+        for each in report.doubts
+        if each.error or any("again" in text for text in each.warnings)
     }
     reference = cache(lambda: Reference(DEFAULT_PAGE_MODEL))
     sides: dict[str, dict[str, str]] = {OURS: {}, THEIRS: {}, "The text layer": {}}
@@ -72,7 +74,7 @@ def main() -> None:
 
     groups = {title: [fact["type"] == kind for fact in facts] for kind, title in KINDS.items()}
     groups["All"] = [True] * len(facts)
-    groups["Of those, on pages that Foveal read once"] = [
+    groups["Of those, on pages where Foveal's first answer held"] = [
         (str(given.sample / "pdfs" / fact["pdf"]), fact["page"]) not in retried for fact in facts
     ]
     rows = [

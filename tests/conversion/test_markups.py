@@ -108,7 +108,10 @@ def test_every_word_of_any_answer_reaches_the_document(pieces):
 def test_a_loop_inside_an_element_is_skipped_and_one_of_whole_elements_is_not():
     before = "<doctag>" + tag("text", "Fine") + "\n"
     looping = f"{before}<otsl>{box(1, 2, 3, 4)}" + "<ecel>" * 70
-    assert DOCTAGS.past_loop(looping) == before + tag("picture", "", 1, 2, 3, 4)
+    assert DOCTAGS.past_loop(looping) == before + tag("otsl", "<ecel><nl>", 1, 2, 3, 4)
+    assert DOCTAGS.past_loop(f"{before}<code>{box(1, 2, 3, 4)}aaaa") == before + tag(
+        "picture", "", 1, 2, 3, 4
+    )
     assert DOCTAGS.past_loop(before * 5) is DOCTAGS.past_loop(f"{before * 5}<text>{box()}Fi") is None
 
 

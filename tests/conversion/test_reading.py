@@ -110,10 +110,14 @@ def test_a_page_that_is_not_upright_is_turned(reader, tmp_path, rotation, monkey
     assert abs(figure.width - 1020) <= 1 and figure.height == 264 and np.asarray(figure).min() < 100
 
 
-def test_a_page_that_reads_badly_every_way_is_listed(reader, pdf, monkeypatch):
-    dictate_pages(monkeypatch, lambda request: page(tag("text", "xx", 0, 0, 500, 500)), unsure_of="x")
+@pytest.mark.parametrize(
+    "upside_down", [tag("text", "xxxx"), tag("picture", "<other>"), tag("page_footer", "7"), LOOP]
+)
+def test_a_page_that_reads_badly_every_way_is_listed(reader, pdf, upside_down, monkeypatch):
+    answers = iter([tag("text", "xxxx", 0, 0, 500, 500), upside_down])
+    dictate_pages(monkeypatch, lambda request: page(next(answers)), unsure_of="x")
     report = foveal.convert(pdf("Hello"), model=reader)
-    assert report.text == "xx\n" and "could hardly read" in report.doubts[0].warnings[0]
+    assert report.text == "xxxx\n" and "could hardly read" in report.doubts[0].warnings[0]
 
 
 def test_of_two_answers_that_loop_the_one_that_got_further_is_kept(reader, pdf, monkeypatch):

@@ -1,10 +1,12 @@
 """How one page is read: once if all goes well, and in other ways if the model cannot read it as it is."""
 
 import re
-from collections.abc import Generator
+from bisect import bisect_right
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from PIL import Image
 
@@ -15,7 +17,7 @@ from foveal.conversion.ink import Ink, cropped
 from foveal.conversion.markups import MARKUPS
 from foveal.conversion.results import PageResult, Part
 from foveal.errors import MediaError
-from foveal.frontend.answers import CUT, Answer
+from foveal.frontend.answers import CUT, Answer, Logprob
 from foveal.media import pictures
 from foveal.media.pictures import Picture
 from foveal.media.text_layers import TextLayer
@@ -24,6 +26,7 @@ from foveal.options import Detail
 
 _MOST_SKIPS = 3  # of elements in which the model loops, on one page
 _CLEARLY_SURER, _CERTAIN = 0.03, 0.95  # in mean probability
+_FEWEST_LETTERS = 20
 _REPEATS = re.compile(r"(.+?)\1{3,}", re.DOTALL)
 _LOOPED = "The model repeated itself, and did so again when it was shown the page in another way."
 _STOPS = "The text stops there, and may be wrong before it."
@@ -65,6 +68,14 @@ class _Outcome:
     def confidence(self) -> float:
         return self.confidences[0].text or 0.0
 
+    def reads_better_than(self, other: "_Outcome") -> bool:
+        """Being sure of a few words does not count, since a page's number reads well in any direction."""
+        if self.fault == "repetition":
+            return False
+        enough = _FEWEST_LETTERS if other.fault else other.confidences[0].letters / 2
+        is_surer = self.confidence > max(other.confidence + _CLEARLY_SURER, SURE_OF_TEXT)
+        return is_surer and self.confidences[0].letters >= enough
+
 
 _Steps = Generator[Attempt, Answer, _Outcome]
 
@@ -98,7 +109,10 @@ class PageAttempts:
             outcome = yield from self._attempt(self._picture, "full")
         outcome = yield from self._upright(outcome)
         outcomes = (yield from self._recovered(outcome)) if outcome.fault else {Region(): outcome}
-        self._result.parts = [Part(region, each.text) for region, each in outcomes.items()]
+        self._result.parts = [
+            Part(region, _without_repeats(each.text) if each.fault == "repetition" else each.text)
+            for region, each in outcomes.items()
+        ]
         confidences = [each for outcome in outcomes.values() for each in outcome.confidences]
         note_doubts(self._result, confidences, self._ink, self._layer)
 
@@ -112,17 +126,12 @@ class PageAttempts:
 
     def _attempt(self, picture: Picture, detail: Detail = "full", start: str = "") -> _Steps:
         answer = yield Attempt(picture, detail, self._layer.text, start)
-        has_empty_table = any(
-            each.kind == UNREAD_TABLE for each in self._markup.elements(start + answer.content)
-        )
-        fault = (
-            answer.finish_reason
-            if answer.finish_reason in CUT
-            else "empty table"
-            if has_empty_table
-            else None
-        )
-        return _Outcome(start + answer.content, fault, [Confidence.of(answer.logprobs, self._markup)])
+        if answer.finish_reason in CUT:
+            fault: str | None = answer.finish_reason
+        else:
+            is_empty = (each.kind == UNREAD_TABLE for each in self._markup.elements(answer.content))
+            fault = "empty table" if any(is_empty) else None
+        return _Outcome(start + answer.content, fault, [Confidence.of(_own_tokens(answer), self._markup)])
 
     def _upright(self, best: _Outcome) -> _Steps:
         """Turn a page that lies on its side, or that reads badly, and keep the way that reads best."""
@@ -132,7 +141,7 @@ class PageAttempts:
         for rotation in rotations:
             turned = stored.decode().rotate(rotation, expand=True)
             outcome = yield from self._attempt(picture := pictures.from_image(turned))
-            if outcome.confidence > max(best.confidence + _CLEARLY_SURER, SURE_OF_TEXT):
+            if outcome.reads_better_than(best):
                 best, self._picture, self._ink, self._result.rotation = (
                     outcome,
                     picture,
@@ -157,7 +166,7 @@ class PageAttempts:
             self._result.error = f"{_LOOPED} {_FIGURE}"
         else:
             self._result.warnings.append(_MESSAGES[first.fault][0])
-        return {region: _without_repeats(each) for region, each in outcomes.items()}
+        return outcomes
 
     def _read_past_loops(self, picture: Picture) -> _Steps:
         outcome = yield from self._attempt(picture)
@@ -173,8 +182,17 @@ class PageAttempts:
         return len(set(self._markup.without_tags(outcome.text).split()))
 
 
-def _without_repeats(outcome: _Outcome) -> _Outcome:
+def _own_tokens(answer: Answer) -> Sequence[Logprob]:
+    """Without the token that ended the answer, and without a loop's repeats, which the model is sure of."""
+    if answer.finish_reason not in CUT:
+        return answer.logprobs[:-1]
+    kept = _without_repeats("".join(each.token for each in answer.logprobs))
+    return answer.logprobs[
+        : bisect_right(list(accumulate(len(each.token) for each in answer.logprobs)), len(kept))
+    ]
+
+
+def _without_repeats(text: str) -> str:
     """Keeps one of the repeats at the end of a text that looped."""
-    if outcome.fault != "repetition" or not (loop := _REPEATS.match(outcome.text[::-1])):
-        return outcome
-    return replace(outcome, text=outcome.text[: len(loop[1]) - len(loop[0])])
+    loop = _REPEATS.match(text[::-1])
+    return text[: len(loop[1]) - len(loop[0])] if loop else text

@@ -20,6 +20,7 @@ _GROUPED, _UNDECIDED = re.compile(r"\d{1,3}([.,])\d{3}"), 0.65
 @dataclass(frozen=True)
 class Confidence:
     text: float | None  # the mean probability of the tokens, by letter and digit. None if there are none.
+    letters: int
     numbers: list[tuple[str, float]]  # each with the probability of its least likely token
 
     @classmethod
@@ -28,7 +29,7 @@ class Confidence:
         by_character = np.repeat([each.logprob for each in logprobs], [len(each.token) for each in logprobs])
         letters = by_character[np.fromiter(map(str.isalnum, text), bool)]
         mean = float(np.exp(letters).mean()) if len(letters) else None
-        return cls(mean, list(_numbers(text, np.exp(by_character))))
+        return cls(mean, len(letters), list(_numbers(text, np.exp(by_character))))
 
     @property
     def is_low(self) -> bool:

@@ -32,7 +32,7 @@ def note_doubts(result: PageResult, confidences: Sequence[Confidence], ink: Ink,
     text = "\n".join(each.plain_text for each in body)
     result.unsure_numbers = [each for each in dict.fromkeys(unsure) if each in text]
     if layer.covers_page:
-        stored = Counter(NUMBER.findall(layer.text))
+        stored = Counter(_numbers_in(layer.text))
         result.unmatched_numbers = list(written - stored)
         result.missing_numbers = list(Counter(stored.keys()) - _numbers_of(elements))
         result.warnings += _missed_words(result.plain_text, layer.text)
@@ -68,7 +68,12 @@ def _numbers_of(elements: Iterable[Element]) -> Counter[str]:
         _SPACE_IN_NUMBER.sub("", each.text) if each.label == "formula" else each.plain_text
         for each in elements
     )
-    return Counter(number for text in texts for number in NUMBER.findall(text))
+    return Counter(number for text in texts for number in _numbers_in(text))
+
+
+def _numbers_in(text: str) -> list[str]:
+    """In ASCII digits, whichever script the text has them in."""
+    return NUMBER.findall(re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text))
 
 
 def _missed_words(text: str, text_layer: str) -> Iterator[str]:

@@ -31,13 +31,15 @@ class DocTags(Markup):
         return [_SameBox()]
 
     def past_loop(self, answer: str) -> str | None:
-        """The element that looped becomes a picture, so its part of the page is kept as a figure."""
+        """The element that looped becomes a picture or an empty table, so it is kept as a figure."""
         openings = list(_OPENING.finditer(answer))
         if not openings or f"</{openings[-1]['name']}>" in answer[openings[-1].end() :]:
             return None
         *earlier, last = openings
         if any(each["box"] == last["box"] for each in earlier):
             return None  # the loop is one of whole elements, which no box holds
+        if last["name"] == "otsl":  # after a picture, the model would try the table again
+            return f"{answer[: last.end()]}<ecel><nl></otsl>"
         return f"{answer[: last.start()]}<picture>{last['box']}</picture>"
 
 
