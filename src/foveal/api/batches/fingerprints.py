@@ -69,7 +69,7 @@ def model_fingerprint(manifest: Manifest, loading: LoadSettings) -> str:
 
 def changed_settings(settings: RequestSettings) -> dict[str, Any]:
     """The settings that differ from their defaults, so that a new option outdates no earlier answer."""
-    changed = settings.model_dump(exclude_defaults=True, exclude={"password", "grammar", "draft"})
+    changed = settings.model_dump(exclude_defaults=True, exclude={"password", "grammar"})
     if "tools" in changed:  # as text, because the order of their keys shapes the prompt
         changed["tools"] = json.dumps(changed["tools"])
     return changed
