@@ -35,7 +35,7 @@ def llama_server(folder: str, images: list[str], threads: int, slots: int) -> tu
 
 
 def docling(pdf: str, threads: int) -> tuple[float, list[str]]:
-    """Its preset for granite-docling, but in f32. The checkpoint's bf16 is far slower on most CPUs."""
+    """Its preset for granite-docling, but in f32, since many CPUs have no arithmetic in bf16."""
     import torch
     from docling.datamodel.accelerator_options import AcceleratorOptions
     from docling.datamodel.base_models import InputFormat

@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from benchmarks.page_readers import PROMPT
 from foveal.conversion.markups import MARKUPS
 from foveal.engine.drafts import Draft
 from foveal.engine.repetition import RepetitionDetector
 
-PROMPT = "Convert this page to docling."
 _GUESSES = 24
 
 

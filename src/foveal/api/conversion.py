@@ -10,6 +10,7 @@ from foveal.api.abilities import check_reads_pages
 from foveal.api.cluster import connected
 from foveal.api.model import Model
 from foveal.api.page_model import CACHE_MB, PageModel
+from foveal.api.runners import loading_of
 from foveal.api.settings import ConvertSettings, LoadSettings
 from foveal.conversion.ledger import open_ledger
 from foveal.conversion.report import ConversionReport
@@ -43,7 +44,8 @@ def convert(
     given = stated(options)
     load_options = {name: given.pop(name) for name in given.keys() & LoadSettings.model_fields}
     settings = checked(ConvertSettings, given | {"to": to})
-    loading, loaded = _loading(model, load_options), model if isinstance(model, Model) else None
+    loading = loading_of(model, load_options, cache_mb=CACHE_MB)
+    loaded = model if isinstance(model, Model) else None
     roots = roots_of([paths] if isinstance(paths, str | os.PathLike) else list(listed(paths, "paths")))
     directory = _directory(output, roots)
 
@@ -70,14 +72,6 @@ def convert(
                 report.text = "".join(pieces)
     report.doubts.sort(key=lambda each: (each.path, each.page))
     return report
-
-
-def _loading(model: Model | AnyPath, options: dict[str, object]) -> LoadSettings:
-    if not isinstance(model, Model):
-        return checked(LoadSettings, {"cache_mb": CACHE_MB} | options | {"model": model})
-    if options:
-        raise RequestError(f"Wrong option: {min(options)} is for loading, but the model is already loaded.")
-    return model._settings
 
 
 def _directory(output: AnyPath | Callable[[str], object] | None, roots: list[Path]) -> Path | None:

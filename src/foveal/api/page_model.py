@@ -6,12 +6,12 @@ from functools import partial
 
 from foveal.api.batches.fingerprints import digest, model_fingerprint
 from foveal.api.cluster import Cluster
-from foveal.api.loading import load_model, prepared
+from foveal.api.loading import load_model
 from foveal.api.model import Model, frontend_of
+from foveal.api.runners import Runner, call_with_manifest
 from foveal.api.settings import LoadSettings
 from foveal.conversion.reader import PageReader
 from foveal.conversion.results import PageResult
-from foveal.manifest import read_manifest
 from foveal.media.documents import PageOfFile
 from foveal.prompt.inputs import Framing
 
@@ -23,16 +23,13 @@ _PAGES_A_TASK = 4
 @dataclass(frozen=True)
 class PageModel:
     loading: LoadSettings
-    runner: Model | Cluster | None  # with None, the model is loaded here
+    runner: Runner
     framing: Framing
     password: str | None = None
 
     def fingerprint(self) -> str:
         """A hash of all that shapes a result. A checkpoint is compiled for it, but no model is loaded."""
-        if isinstance(self.runner, Model):
-            model = model_fingerprint(frontend_of(self.runner).manifest, self.loading)
-        else:
-            model = self.runner.call(_fingerprint) if self.runner else _fingerprint(self.loading)
+        model = call_with_manifest(self.runner, self.loading, model_fingerprint)
         return digest([model, self.framing.detail, self.framing.max_pixels])
 
     def read(self, pages: Iterable[PageOfFile]) -> Iterator[PageResult]:
@@ -44,10 +41,6 @@ class PageModel:
         else:
             with load_model(self.loading) as model:
                 yield from work(model, pages)
-
-
-def _fingerprint(loading: LoadSettings) -> str:
-    return model_fingerprint(read_manifest(prepared(loading)), loading)
 
 
 def _read(

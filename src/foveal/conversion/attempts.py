@@ -137,17 +137,15 @@ class PageAttempts:
         """Turn a page that lies on its side, or that reads badly, and keep the way that reads best."""
         reads_badly = best.confidences[0].is_low or (best.fault and not best.confidence)
         rotations = (270, 90) if self._ink.has_vertical_lines else (180,) if reads_badly else ()
-        stored = self._picture
+        if not rotations:
+            return best
+        stored = self._picture.decode()
         for rotation in rotations:
-            turned = stored.decode().rotate(rotation, expand=True)
+            turned = stored.rotate(rotation, expand=True)
             outcome = yield from self._attempt(picture := pictures.from_image(turned))
             if outcome.reads_better_than(best):
-                best, self._picture, self._ink, self._result.rotation = (
-                    outcome,
-                    picture,
-                    Ink(turned),
-                    rotation,
-                )
+                best, self._result.rotation = outcome, rotation
+                self._picture, self._ink = picture, Ink(turned)
                 if outcome.confidence > _CERTAIN:
                     break
         return best

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from docling_core.types import doc as docling
 
-from foveal.conversion.elements import FURNITURE, Cell, Element
+from foveal.conversion.elements import FURNITURE, MERGED, Cell, Element
 
 _LANGUAGES = {each.value.lower(): each for each in docling.CodeLanguageLabel}
-_MERGED = ("left", "up", "left_and_up")
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class DoclingPage:
             self._list = None
         match element.label:
             case "list_item":
-                self._add_list_item(element)
+                self._add_list_item(element, place)
             case "section_header":
                 document.add_heading(text, level=element.level, prov=place)
             case "code":
@@ -43,7 +42,7 @@ class DoclingPage:
             case "table":
                 self._add_notes(document.add_table(self._table(element.rows), prov=place), element.notes)
             case "picture":
-                self._add_picture(element, figure)
+                self._add_picture(element, place, figure)
             case label:
                 layer = docling.ContentLayer.FURNITURE if label in FURNITURE else docling.ContentLayer.BODY
                 document.add_text(docling.DocItemLabel(label), text, prov=place, content_layer=layer)
@@ -55,19 +54,21 @@ class DoclingPage:
         box = docling.BoundingBox(l=round(left, 2), t=round(top, 2), r=round(right, 2), b=round(bottom, 2))
         return docling.ProvenanceItem(page_no=self._number, bbox=box, charspan=(0, len(element.text)))
 
-    def _add_list_item(self, element: Element) -> None:
+    def _add_list_item(self, element: Element, place: docling.ProvenanceItem | None) -> None:
         self._list = self._list or self.document.add_list_group(name="list")
         self.document.add_list_item(
             element.text,
             enumerated=element.kind == "ordered",
             marker=element.marker,
             orig=element.plain_text,
-            prov=self._place(element),
+            prov=place,
             parent=self._list,
         )
 
-    def _add_picture(self, element: Element, figure: Figure | None) -> None:
-        picture = self.document.add_picture(prov=self._place(element))
+    def _add_picture(
+        self, element: Element, place: docling.ProvenanceItem | None, figure: Figure | None
+    ) -> None:
+        picture = self.document.add_picture(prov=place)
         if figure:
             size = docling.Size(width=figure.size[0], height=figure.size[1])
             picture.image = docling.ImageRef(mimetype="image/png", dpi=figure.dpi, size=size, uri=figure.link)
@@ -92,7 +93,7 @@ class DoclingPage:
     def _cells(self, rows: Sequence[Sequence[Cell]]) -> Iterator[docling.TableCell]:
         for top, row in enumerate(rows):
             for left, cell in enumerate(row):
-                if cell.kind in _MERGED:
+                if cell.kind in MERGED:
                     continue
                 width = 1 + len(list(takewhile(lambda each: each.kind == "left", row[left + 1 :])))
                 below = (each[left : left + width] for each in rows[top + 1 :])
@@ -113,4 +114,4 @@ class DoclingPage:
 
 def _continues_cell_above(cells: Sequence[Cell]) -> bool:
     """A merged cell never covers one that has text of its own, even in a malformed table."""
-    return bool(cells) and cells[0].kind == "up" and all(each.kind in _MERGED for each in cells)
+    return bool(cells) and cells[0].kind == "up" and all(each.kind in MERGED for each in cells)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from foveal.conversion.confidence import NUMBER, SURE_OF_NUMBER, Confidence
-from foveal.conversion.elements import FURNITURE, Element
+from foveal.conversion.elements import FURNITURE, Element, plain_text_of
 from foveal.conversion.ink import Ink
 from foveal.conversion.results import PageResult
 from foveal.media.text_layers import TextLayer
@@ -21,21 +21,20 @@ _SHORT_TEXT = 12  # characters, as in a page number
 def note_doubts(result: PageResult, confidences: Sequence[Confidence], ink: Ink, layer: TextLayer) -> None:
     """`confidences` are those of the answers in the result, and `ink` is that of the upright page."""
     elements = result.elements(upright=True)
-    body = [each for each in elements if each.label not in FURNITURE]
-    if not any(map(str.isalnum, result.plain_text)):
+    text, body = plain_text_of(elements), [each for each in elements if each.label not in FURNITURE]
+    if not any(map(str.isalnum, text)):
         _note_no_text(result, ink, has_figure=any(each.label == "picture" for each in body))
     else:
-        result.warnings += _warnings_about_text(result, elements, confidences, ink)
+        result.warnings += _warnings_about_text(result, text, elements, confidences, ink)
 
-    written = _numbers_of(body)
     unsure = (number for each in confidences for number, chance in each.numbers if chance < SURE_OF_NUMBER)
-    text = "\n".join(each.plain_text for each in body)
-    result.unsure_numbers = [each for each in dict.fromkeys(unsure) if each in text]
+    body_text = plain_text_of(body)
+    result.unsure_numbers = [each for each in dict.fromkeys(unsure) if each in body_text]
     if layer.covers_page:
         stored = Counter(_numbers_in(layer.text))
-        result.unmatched_numbers = list(written - stored)
+        result.unmatched_numbers = list(_numbers_of(body) - stored)
         result.missing_numbers = list(Counter(stored.keys()) - _numbers_of(elements))
-        result.warnings += _missed_words(result.plain_text, layer.text)
+        result.warnings += _missed_words(text, layer.text)
 
 
 def _note_no_text(result: PageResult, ink: Ink, *, has_figure: bool) -> None:
@@ -49,12 +48,9 @@ def _note_no_text(result: PageResult, ink: Ink, *, has_figure: bool) -> None:
 
 
 def _warnings_about_text(
-    result: PageResult, elements: Sequence[Element], confidences: Sequence[Confidence], ink: Ink
+    result: PageResult, text: str, elements: Sequence[Element], confidences: Sequence[Confidence], ink: Ink
 ) -> Iterator[str]:
-    text, boxes = (
-        result.plain_text,
-        [each.box for item in elements for each in (item, *item.notes) if each.box],
-    )
+    boxes = [each.box for item in elements for each in (item, *item.notes) if each.box]
     if any(each.is_low for each in confidences) or (ink.is_faint and len(text) > 3 * _SHORT_TEXT):
         yield "The model could hardly read the page, and may have invented text. Is it handwritten, or faint?"
     if len(text) > _SHORT_TEXT and all(each.label in FURNITURE for each in elements):

@@ -1,6 +1,7 @@
 """What a page holds, whichever markup the model wrote it in."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,7 @@ Label = Literal[
 FURNITURE = ("page_header", "page_footer")  # these are left out of every output but JSON
 # A cell has its own text, or it is merged with its neighbour on the left, above, or both.
 CellKind = Literal["data", "column_header", "row_header", "row_section", "left", "up", "left_and_up"]
+MERGED = ("left", "up", "left_and_up")
 UNREAD_TABLE = "table"  # the class of a picture that the model saw to be a table, and wrote no cell of
 TICKS = {"checkbox_selected": "[x]", "checkbox_unselected": "[ ]"}
 
@@ -78,6 +80,10 @@ class Element:
     notes: list["Element"] = field(default_factory=list)  # the captions and footnotes of a table or picture
 
     @property
+    def cells(self) -> list[Cell]:
+        return [cell for row in self.rows for cell in row]
+
+    @property
     def plain_text(self) -> str:
         """A table has a line for each row, with tabs between its cells."""
         own = " ".join(filter(None, [TICKS.get(self.label, self.marker), self.text]))
@@ -91,3 +97,7 @@ class Element:
             self.kind = "ordered" if self.marker else ""
         elif _OTHER_MARKER.match(self.text):
             self.kind = ""
+
+
+def plain_text_of(elements: Iterable[Element]) -> str:
+    return "\n".join(filter(None, (each.plain_text for each in elements)))

@@ -22,9 +22,8 @@ from foveal.media.text_layers import TextLayer
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import Attachment, Turn
 
-_Page = Generator[
-    Generation, None, PageResult
-]  # yields each of a page's jobs, and goes on once that has ended
+# Yields each of a page's jobs, and goes on once that has ended.
+_Page = Generator[Generation, None, PageResult]
 
 
 class PageReader:

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
-from foveal.conversion.elements import Element, Region
+from foveal.conversion.elements import Element, Region, plain_text_of
 from foveal.conversion.markups import MARKUPS
 
 
@@ -41,7 +41,7 @@ class PageResult:
     @property
     def plain_text(self) -> str:
         """All of the page's text, with its running headers and footers."""
-        return "\n".join(filter(None, (each.plain_text for each in self.elements())))
+        return plain_text_of(self.elements())
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

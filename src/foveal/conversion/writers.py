@@ -72,7 +72,7 @@ def _escaped(element: Element) -> Element:
         element.text = markdown_text.heading_text(element.text)
     elif element.label != "code":
         element.text = markdown_text.block_text(element.text)
-    for cell in (cell for row in element.rows for cell in row):
+    for cell in element.cells:
         cell.text = markdown_text.inline_text(cell.text)
     element.notes = list(map(_escaped, element.notes))
     return element

@@ -20,7 +20,8 @@ def excerpt(text: str, query: str) -> Excerpt:
 
     @cache
     def is_wanted(word: str) -> bool:
-        return any(_have_one_stem(folded(word), each) for each in wanted)
+        word = folded(word)
+        return any(_have_one_stem(word, each) for each in wanted)
 
     matches = [each for each in _WORD.finditer(text) if is_wanted(each[0])]
     starts = [each.start() for each in matches]

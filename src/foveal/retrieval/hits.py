@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class Hit:
     path: str
     page: int  # from 1
-    score: float  # MaxSim for vectors, BM25 for text, or the sum of reciprocal ranks for both
+    score: float  # MaxSim for vectors, BM25 for text, or a fusion of the two rankings for both
 
 
 def best_first(hits: Iterable[Hit], k: int) -> list[Hit]:

@@ -16,14 +16,15 @@ from foveal.api.batches.old_outputs import OldRecord
 from foveal.api.batches.results import Outcome, Result, ResultsFile, open_results, outcome_of
 from foveal.api.batches.resuming import resume
 from foveal.api.cluster import Cluster, connected
-from foveal.api.loading import load_model, prepared
+from foveal.api.loading import load_model
 from foveal.api.model import Model, frontend_of
+from foveal.api.runners import Runner, call_with_manifest, loading_of
 from foveal.api.settings import LoadSettings
 from foveal.errors import FovealError, RequestError
 from foveal.frontend.answers import answer_fields
 from foveal.frontend.settings import RequestSettings
-from foveal.frontend.validation import checked, stated
-from foveal.manifest import read_manifest
+from foveal.frontend.validation import stated
+from foveal.manifest import Manifest
 from foveal.options import DEFAULT_MODEL, BatchOptions
 from foveal.paths import user_path
 from foveal.progress import log
@@ -62,12 +63,8 @@ def run_batch(
     settings = RequestSettings.from_options(
         {name: value for name, value in options.items() if name not in LoadSettings.model_fields}
     )
-    if isinstance(model, Model) and load_options:
-        raise RequestError(
-            f"Wrong option: {min(load_options)} is for loading, but the model is already loaded."
-        )
+    loading = loading_of(model, load_options)
     loaded = model if isinstance(model, Model) else None
-    loading = loaded._settings if loaded else checked(LoadSettings, load_options | {"model": model})
 
     lines = read_lines(source := user_path(batch))
     destination = output if callable(output) else user_path(output)
@@ -102,26 +99,19 @@ def _report(outcomes: Counter[Outcome], lines: int) -> None:
 
 
 def _fingerprints(
-    requests: Sequence[Request],
-    settings: RequestSettings,
-    runner: Cluster | Model | None,
-    loading: LoadSettings,
+    requests: Sequence[Request], settings: RequestSettings, runner: Runner, loading: LoadSettings
 ) -> list[Fingerprint]:
-    """A checkpoint is compiled if it has not been yet, but no model is loaded."""
-    if isinstance(runner, Model):
-        return Fingerprinter(frontend_of(runner).manifest, loading, settings).of_each(requests)
+    def work(manifest: Manifest, loading: LoadSettings) -> list[Fingerprint]:
+        return Fingerprinter(manifest, loading, settings).of_each(requests)
 
-    def work(loading: LoadSettings) -> list[Fingerprint]:
-        return Fingerprinter(read_manifest(prepared(loading)), loading, settings).of_each(requests)
-
-    return runner.call(work) if runner else work(loading)
+    return call_with_manifest(runner, loading, work)
 
 
 def _results(
     lines: Sequence[Line],
     directory: Path,
     settings: RequestSettings,
-    runner: Cluster | Model | None,
+    runner: Runner,
     loading: LoadSettings,
 ) -> Iterator[tuple[Line, Result]]:
     tasks, errors = tasks_of(lines, directory)

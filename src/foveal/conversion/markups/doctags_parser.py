@@ -6,7 +6,7 @@ in no element that it knows, and text after a "<", as in a table's "<0.05". This
 
 import re
 
-from foveal.conversion.elements import UNREAD_TABLE, Cell, CellKind, Element, Label, Region
+from foveal.conversion.elements import MERGED, UNREAD_TABLE, Cell, CellKind, Element, Label, Region
 
 GRID = 500  # a box's coordinates are in these parts of the image's width and height
 BOX = r"(?:<loc_\d{1,4}>){4}"
@@ -148,15 +148,11 @@ def _finished(element: Element) -> Element:
         element.text = re.sub(" {2,}", " ", element.text.strip())
     if element.label == "list_item":
         element.split_marker()
-    for cell in (cell for row in element.rows for cell in row):
+    for cell in element.cells:
         cell.text = cell.text.strip()
-        if cell.text and cell.kind in ("left", "up", "left_and_up"):
+        if cell.text and cell.kind in MERGED:
             cell.kind = "data"
-    if (
-        element.label == "table"
-        and element.box
-        and not any(cell.text for row in element.rows for cell in row)
-    ):
+    if element.label == "table" and element.box and not any(cell.text for cell in element.cells):
         element.label, element.kind, element.rows = "picture", UNREAD_TABLE, []
     element.notes = [each for each in map(_finished, element.notes) if each.text]
     return element

@@ -44,7 +44,7 @@ def _with_full_header(table: re.Match[str]) -> str:
 
 def _finished(element: Element) -> Element:
     element.text = element.text.translate(_SHOW)
-    for cell in (cell for row in element.rows for cell in row):
+    for cell in element.cells:
         cell.text = cell.text.translate(_SHOW)
     if element.label == "list_item":
         element.split_marker()
