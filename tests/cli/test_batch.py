@@ -59,7 +59,10 @@ def test_each_bad_line_gets_its_own_error_and_the_rest_go_on(batch, model, tmp_p
     (tmp_path / "in.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(rows))
     result = batch()
     assert result.returncode == 0
-    assert "10 of 10 lines: 0 done, 2 cut by --max-tokens or the context, 8 with an error" in result.stderr
+    assert (
+        "10 of 10 lines: 0 done, 2 cut by --max-tokens, the context or a loop, 8 with an error"
+        in result.stderr
+    )
     first, *errors, eighth, ninth, tenth = results = read(tmp_path / "out.jsonl")
     assert [each["id"] for each in results] == ["first", 2, None, "first", 5, 6, 7, 8, None, 11]
     assert first["token_ids"] == model.generate("Hi", [picture], max_tokens=6).token_ids
@@ -387,7 +390,10 @@ def test_the_summary_counts_cut_answers_apart_and_covers_earlier_runs(rerun, cap
     write(Path("in.jsonl"), [ends, {"id": 2, "prompt": "Hi"}, {"id": 3, "prompt": "Hi"}, {"id": 4}])
     for _ in range(2):
         rerun()
-        assert "4 of 4 lines: 1 done, 2 cut by --max-tokens or the context, 1 with an error" in caplog.text
+        assert (
+            "4 of 4 lines: 1 done, 2 cut by --max-tokens, the context or a loop, 1 with an error"
+            in caplog.text
+        )
 
 
 def test_python_and_the_command_resume_each_others_output(rerun, model, folder):

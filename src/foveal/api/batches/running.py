@@ -95,7 +95,9 @@ def run_batch(
 
 def _report(outcomes: Counter[Outcome], lines: int) -> None:
     counts = (outcomes.total(), lines, outcomes["done"], outcomes["cut"], outcomes["error"])
-    log.info("%d of %d lines: %d done, %d cut by --max-tokens or the context, %d with an error.", *counts)
+    log.info(
+        "%d of %d lines: %d done, %d cut by --max-tokens, the context or a loop, %d with an error.", *counts
+    )
 
 
 def _fingerprints(
