@@ -14,7 +14,6 @@ from foveal.layers.linear import (
     BLOCK,
     ROTATION,
     Role,
-    hadamard_rotate,
     linear,
     product,
     store_blocks,
@@ -22,6 +21,7 @@ from foveal.layers.linear import (
 )
 from foveal.layers.mlp import shared_expert
 from foveal.layers.residual import Residual
+from foveal.layers.rotation import hadamard_rotate
 
 _SIZE_STEPS = {"cpu": 16, "cuda": 64}  # the quantised kernels take only multiples of these
 _ROWS_AT_ONCE = 64
