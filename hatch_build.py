@@ -1,50 +1,42 @@
 """Compiles the CPU kernels into the package. Where that cannot be done, Foveal runs on stock operators."""
 
-import os
-import platform
-import shlex
+import runpy
 import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-FLAGS = [
-    *("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fwrapv"),
-    "-ffp-contract=off",  # a row's result must not depend on the size of the tile that computes it
-    "-Wl,-z,nodelete",  # ONNX Runtime unloads a library with its session, and other sessions hold its memory
-]
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
-LIBRARIES = {"cpu": ("cpu.cpp", []), "avx2": ("library.cpp", AVX2), "avx512": ("library.cpp", AVX512)}
+PACKAGE = Path("src", "foveal", "runtime")
 
-
-def library(root: Path, name: str) -> Path:
-    return root / "src" / "foveal" / "runtime" / f"kernels-{name}.so"
-
-
-def compile_library(root: Path, name: str) -> None:
-    source, flags = LIBRARIES[name]
-    compiler, target = shlex.split(os.environ.get("CXX") or "c++"), library(root, name)
-    draft = target.with_suffix(f".{os.getpid()}.so")  # a running process may have the old one mapped
-    subprocess.run([*compiler, *FLAGS, *flags, root / "kernels" / source, "-o", draft], check=True)
-    draft.replace(target)
+build = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent / "kernels" / "build.py")))
 
 
 class Kernels(BuildHookInterface):
+    def dependencies(self) -> list[str]:
+        """On a machine with no suitable compiler, pip installs Zig's for the build."""
+        target = build.this_machine()
+        return [build.ZIG_REQUIREMENT] if target and build.compiler_for(target) == build.ZIG else []
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        if not (target := build.this_machine()):
             return
-        root = Path(self.root)
+        libraries = [PACKAGE / target.library(name) for name in build.BUILDS[target.architecture]]
         try:
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda name: compile_library(root, name), LIBRARIES))
+            build.compile_all(target, self.root / PACKAGE, build.compiler_for(target))
         except (OSError, subprocess.CalledProcessError) as error:
-            for name in LIBRARIES:  # an editable install would run the old ones
-                library(root, name).unlink(missing_ok=True)
+            for library in libraries:  # an editable install would run the old ones
+                (self.root / library).unlink(missing_ok=True)
             self.app.display_warning(f"Foveal's CPU kernels were not built, so it will be slower: {error}")
             return
-        build_data["artifacts"] += [f"/{library(Path(), name)}" for name in LIBRARIES]
-        build_data |= {"pure_python": False, "tag": "py3-none-linux_x86_64"}
+        build_data["artifacts"] += [f"/{library.as_posix()}" for library in libraries]
+        build_data |= {"pure_python": False, "tag": f"py3-none-{_platform_tag(target)}"}
+
+
+def _platform_tag(target: Any) -> str:
+    """The libraries do not use Python's interface, so one wheel serves every version of Python."""
+    if target.system == "macos":  # Python itself may be built for both architectures
+        return f"macosx_{build.OLDEST_MACOS}_0_{target.architecture.replace('aarch64', 'arm64')}"
+    return sysconfig.get_platform().replace("-", "_").replace(".", "_")

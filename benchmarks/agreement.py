@@ -1,8 +1,10 @@
 """How closely each precision follows f32, when it is fed f32's answer token by token."""
 
 import argparse
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +12,18 @@ from PIL import Image
 from tqdm import tqdm
 
 import foveal
-from benchmarks.contestant import DESCRIBE
+from benchmarks.contestant import PROMPTS
 from benchmarks.machine import describe_machine
-from benchmarks.questions import read_questions
-from foveal.engine.sampling import Logits
+from benchmarks.questions import Question, read_questions
 from foveal.options import DEFAULT_MODEL, Detail
 
-MAX_TOKENS = 64
+_CALIBRATED = "-calibrated"
 
 
 @dataclass(frozen=True)
 class Case:
-    kind: str
     prompt: str
+    file: Path
     picture: Path | Image.Image
 
 
@@ -30,68 +31,81 @@ class Case:
 class Reference:
     case: Case
     tokens: list[int]
-    logits: Logits  # [tokens, vocabulary]
+    logprobs: np.ndarray  # [tokens, vocabulary]
 
 
-def read_cases(questions: Path) -> Iterator[Case]:
-    """Every question, and an open description of every file."""
-    described = set()
-    for question in read_questions(questions):
-        yield Case("questions", question.text, picture := question.picture())
-        if question.medium not in described:
-            described.add(question.medium)
-            yield Case("descriptions", DESCRIBE, picture)
-
-
-def follow(model: foveal.Model, case: Case, tokens: Sequence[int], detail: Detail) -> Logits:
-    return np.stack(model._forced(case.prompt, [case.picture], {"detail": detail}, tokens))
-
-
-def references(model: foveal.Model, cases: Sequence[Case], detail: Detail) -> Iterator[Reference]:
-    for case in tqdm(cases, "f32", disable=None):
-        answer = model.generate(
-            case.prompt, [case.picture], detail=detail, max_tokens=MAX_TOKENS, temperature=0
+def read_cases(files: Sequence[Path], prompts: Sequence[str]) -> Iterator[Case]:
+    """A file of questions gives its own. Any other file is asked each of the prompts."""
+    for file in files:
+        asked = (
+            read_questions(file)
+            if file.suffix == ".jsonl"
+            else [Question("", file, each, ()) for each in prompts]
         )
-        yield Reference(case, answer.token_ids, follow(model, case, answer.token_ids, detail))
+        yield from (Case(each.text, each.medium, each.picture()) for each in asked)
 
 
-def log_softmax(logits: Logits) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+def follow(model: foveal.Model, case: Case, tokens: Sequence[int], detail: Detail) -> np.ndarray:
+    logits = np.stack(model._forced(case.prompt, [case.picture], {"detail": detail}, tokens))
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True, dtype=np.float64)).astype(np.float32)
 
 
-def compare(model: foveal.Model, expected: Sequence[Reference], detail: Detail) -> Iterator[str]:
-    """Table cells for the questions, the descriptions and both."""
-    kinds, same, divergence = [], [], []
+def references(cases: Sequence[Case], given: argparse.Namespace) -> Iterator[Reference]:
+    exact = cache(lambda: foveal.load(given.model, precision="f32"))
+    for case in tqdm(cases, "f32", disable=None):
+        key = repr([given.model, given.detail, given.tokens, case.prompt]).encode() + case.file.read_bytes()
+        kept = given.keep and given.keep / f"{hashlib.sha256(key).hexdigest()[:16]}.npz"
+        if kept and kept.is_file():
+            with np.load(kept) as arrays:
+                yield Reference(case, arrays["tokens"].tolist(), arrays["logprobs"])
+            continue
+        options = {"detail": given.detail, "max_tokens": given.tokens, "temperature": 0}
+        tokens = exact().generate(case.prompt, [case.picture], **options).token_ids
+        reference = Reference(case, tokens, follow(exact(), case, tokens, given.detail))
+        if kept:
+            given.keep.mkdir(parents=True, exist_ok=True)
+            np.savez(kept, tokens=tokens, logprobs=reference.logprobs)
+        yield reference
+
+
+def compare(model: foveal.Model, expected: Sequence[Reference], detail: Detail) -> str:
+    """A row's cells."""
+    same, divergence = [], []
     for reference in tqdm(expected, disable=None):
-        logits = follow(model, reference.case, reference.tokens, detail)
-        exact, ours = log_softmax(reference.logits), log_softmax(logits)
-        kinds += [reference.case.kind] * len(logits)
+        exact, ours = reference.logprobs, follow(model, reference.case, reference.tokens, detail)
         same += list(exact.argmax(axis=-1) == ours.argmax(axis=-1))
-        divergence += list((np.exp(exact) * (exact - ours)).sum(axis=-1))
-    for kind in ("questions", "descriptions", "all"):
-        chosen = np.array([kind in (each, "all") for each in kinds])
-        share, mean = np.array(same)[chosen].mean(), np.array(divergence)[chosen].mean()
-        yield f"{kind} | {chosen.sum():,} | {share:.1%} | {mean:.2g}"
+        divergence += list((np.exp(exact) * (exact - ours)).sum(axis=-1, dtype=np.float64))
+    return f"{len(same):,} | {np.mean(same):.1%} | {np.mean(divergence):.2g}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("questions", type=Path, help="JSON lines with `media` and `question`")
+    parser.add_argument(
+        "files",
+        nargs="+",
+        type=Path,
+        help="pictures, PDFs, videos, or JSON lines with `media` and `question`",
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--precisions", nargs="+", default=["int8", "int4"])
+    parser.add_argument("--prompts", nargs="+", default=PROMPTS)
+    parser.add_argument(
+        "--precisions", nargs="*", default=["int8", "int4"], help=f"each may end in {_CALIBRATED}"
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--detail", default="full")
-    arguments = parser.parse_args()
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--keep", type=Path, help="a directory that keeps f32's answers for the next run")
+    given = parser.parse_args()
 
-    with foveal.load(arguments.model, precision="f32") as model:
-        expected = list(references(model, list(read_cases(arguments.questions)), arguments.detail))
-    print(describe_machine(arguments.device), end="\n\n")
-    print("| Precision | Prompts | Positions | Same top token | Mean KL |\n|---|---|---|---|---|")
-    for precision in arguments.precisions:
-        with foveal.load(arguments.model, precision=precision, device=arguments.device) as model:
-            for cells in compare(model, expected, arguments.detail):
-                print(f"| {precision} | {cells} |", flush=True)
+    expected = list(references(list(read_cases(given.files, given.prompts)), given))
+    print(describe_machine(given.device), end="\n\n")
+    print("| Precision | Positions | Same top token | Mean KL |\n|---|---|---|---|")
+    for label in given.precisions:
+        options = {"calibrate": True} if label.endswith(_CALIBRATED) else {}
+        precision = label.removesuffix(_CALIBRATED)
+        with foveal.load(given.model, precision=precision, device=given.device, **options) as model:
+            print(f"| {label} | {compare(model, expected, given.detail)} |", flush=True)
 
 
 if __name__ == "__main__":

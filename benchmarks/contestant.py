@@ -9,6 +9,11 @@ from importlib import import_module
 from benchmarks.runners import Reply, Runner, Setup
 
 DESCRIBE = "Describe this image in detail."
+PROMPTS = (
+    DESCRIBE,
+    "Write a short story about this picture.",
+    "Explain this picture to a child, step by step.",
+)
 SECOND = "What colours does it have?"
 REQUESTS = 8
 _LONG_ANSWER = 128  # so that all eight are decoding for most of it, whichever prompt was read first

@@ -17,7 +17,7 @@ from tqdm import tqdm
 import foveal
 from benchmarks import sides
 from benchmarks.chart import draw_chart
-from benchmarks.contestant import DESCRIBE
+from benchmarks.contestant import PROMPTS
 from benchmarks.figures import Figures, tables
 from benchmarks.machine import describe_machine
 from benchmarks.random_checkpoints import FOR_PEERS, write_for_peers
@@ -27,11 +27,6 @@ from foveal.options import DEFAULT_MODEL
 from foveal.runtime.host import usable_cores
 
 SIGN = Path(__file__).parent.parent / "examples" / "sign.png"
-PROMPTS = (
-    DESCRIBE,
-    "Write a short story about this picture.",
-    "Explain this picture to a child, step by step.",
-)
 
 
 def checkpoint_of(model: str, scratch: Path) -> Path:

@@ -2,8 +2,8 @@
 // A row is computed by the same operations whatever the other rows are, so it gives the same bits in any batch.
 #pragma once
 
+#include "byte_tile.h"
 #include "product.h"
-#include "tile.h"
 
 class BlockProduct {
  public:
@@ -13,122 +13,164 @@ class BlockProduct {
   static constexpr ort::Type OUTPUTS[] = {ort::FLOAT};
 
   // The codes are MatMulNBits': [outputs, blocks, bytes], in blocks of 64 at 8 bits or of 32 at 4.
-  explicit BlockProduct(const ort::Node& node) : form(node), bits(node.integer("bits")) {
-    ort::Tensor codes = node.constant(CODES), scales = node.constant(SCALES);
-    outputs = codes.shape[0], blocks = codes.shape[1];
-    require((bits == 4 || bits == 8) && codes.rank == 3 && codes.shape[2] == 4 * words(bits) &&
-                blocks * block(bits) >= round_up(form.inputs, form.rotation) && scales.count() == outputs * blocks,
+  // With 8-bit codes, `input_bits` is the least that the inputs are rounded to: 8 or 16.
+  explicit BlockProduct(const ort::Node& node) : form(node) {
+    const ort::Tensor codes = node.constant(CODES), scales = node.constant(SCALES);
+    const Size bits = node.integer("bits");
+    // A build that saturates is as fast with 16 bits as with any exact form of 8.
+    kind = bits == 4 ? NIBBLES : SATURATES || node.integer("input_bits", 8) == 16 ? FINE : BYTES;
+    outputs = codes.shape[0], blocks = codes.shape[1], panels = pieces(outputs, COLUMNS);
+    require((bits == 4 || bits == 8) && codes.rank == 3 && codes.shape[2] == 4 * words(kind) &&
+                blocks * depth(kind) >= round_up(form.inputs, form.rotation) && scales.count() == outputs * blocks,
             "the codes have the wrong shape");
-    panels = pieces(outputs, COLUMNS);
-    packed = weight_memory(panels * panel_words());
-    bits == 8 ? pack<8>(codes.as<uint32_t>(), scales.as<uint32_t>())
-              : pack<4>(codes.as<uint32_t>(), scales.as<uint32_t>());
-    release(codes.data, codes.count());
-    release(scales.data, 4 * scales.count());
+    packed.describe(matrix_name(node, "blocks"), panels * panel_words(), [this, codes, scales](uint32_t* to) {
+      with_kind([&](auto kind) { this->template pack<kind>(codes.as<uint32_t>(), scales.as<uint32_t>(), to); });
+    });
   }
 
-  void run(const ort::Run& run) const { bits == 8 ? multiply<8>(run) : multiply<4>(run); }
+  void run(const ort::Run& run) const {
+    with_kind([&](auto kind) { this->template multiply<kind>(run); });
+  }
 
  private:
-  static constexpr int ROWS = REGISTERS / 4, VECTORS = 2, COLUMNS = VECTORS * LANES;
-  static constexpr Size BAND = 64;  // rows that share one pass over the weights
+  enum Kind { NIBBLES, BYTES, FINE };  // 4-bit weights; 8-bit weights; 8-bit weights with 16-bit inputs
 
-  static constexpr int block(Size bits) { return 8 * bits; }
-  static constexpr int words(Size bits) { return block(bits) * bits / 32; }
+  static constexpr int VECTORS = BLOCK_TILE.vectors, COLUMNS = BLOCK_TILE.columns();
+  static constexpr Size BAND = 96;  // rows that share one pass over the weights
 
-  template <int BITS>
-  struct Rounded {
-    int8_t bytes[block(BITS)];
-    int32_t offset;  // cancels the zero point of the weights' codes
-    float step;
-  };
+  static constexpr int depth(Kind kind) { return kind == NIBBLES ? 32 : 64; }  // the inputs in a block
+  static constexpr int words(Kind kind) { return kind == NIBBLES ? 4 : 16; }  // of one column's codes in a block
+  static constexpr int input_bytes(Kind kind) { return kind == FINE ? 128 : depth(kind); }  // of one row in a block
+  static constexpr Weights weights_of(Kind kind) { return kind == NIBBLES ? Weights::NIBBLES : Weights::BYTES; }
 
   ProductForm form;
-  Size bits, outputs, blocks, panels;
-  std::shared_ptr<uint32_t> packed;  // [panels, blocks, words + 1, COLUMNS]: a block's codes, then its scales
+  Kind kind;
+  Size outputs, blocks, panels;
+  PackedWeights packed;  // [panels, blocks, words + 1, COLUMNS]: a block's codes, then its scales
 
-  Size panel_words() const { return blocks * (words(bits) + 1) * COLUMNS; }
+  Size panel_words() const { return blocks * (words(kind) + 1) * COLUMNS; }
 
-  template <int BITS>
-  void pack(const uint32_t* codes, const uint32_t* scales) {
+  template <class Work>
+  void with_kind(Work work) const {
+    if (kind == NIBBLES) work(std::integral_constant<Kind, NIBBLES>());
+    if (kind == FINE) work(std::integral_constant<Kind, FINE>());
+    if constexpr (!SATURATES) {
+      if (kind == BYTES) work(std::integral_constant<Kind, BYTES>());
+    }
+  }
+
+  // Spreads four 4-bit codes over the low halves of four bytes.
+  static uint32_t spread(uint32_t codes) {
+    codes = (codes & 0xff) | (codes & 0xff00) << 8;
+    return (codes | codes << 4) & 0x0f0f0f0f;
+  }
+
+  // At 4 bits, the low halves of the bytes hold a block's first 16 codes, and the high halves hold the rest.
+  template <Kind KIND>
+  static uint32_t packed_word(const uint32_t* codes, int word) {
+    if (KIND != NIBBLES) return KIND == FINE ? for_fine(codes[word]) : for_bytes(codes[word]);
+    return spread(codes[word / 2] >> word % 2 * 16) | spread(codes[2 + word / 2] >> word % 2 * 16) << 4;
+  }
+
+  template <Kind KIND>
+  void pack(const uint32_t* codes, const uint32_t* scales, uint32_t* to) const {
+    constexpr int WORDS = words(KIND);
     for (Size first = 0; first < outputs; first += COLUMNS) {
-      uint32_t* to = packed.get() + first / COLUMNS * panel_words();
-      for (Size index = 0; index < blocks; ++index, to += (words(BITS) + 1) * COLUMNS) {
+      for (Size block = 0; block < blocks; ++block, to += (WORDS + 1) * COLUMNS) {
         for (Size column = 0; column < std::min<Size>(COLUMNS, outputs - first); ++column) {
-          const Size place = (first + column) * blocks + index;
-          const uint32_t* from = codes + place * words(BITS);
-          for (int word = 0; word < words(BITS); ++word) {
-            to[word * COLUMNS + column] = BITS == 8 ? as_stored(from[word]) : from[word];
+          const Size place = (first + column) * blocks + block;
+          for (int word = 0; word < WORDS; ++word) {
+            to[word_place(word, column, COLUMNS)] = packed_word<KIND>(codes + place * WORDS, word);
           }
-          to[words(BITS) * COLUMNS + column] = scales[place];
+          to[WORDS * COLUMNS + column] = scales[place];
         }
       }
     }
   }
 
-  template <int BITS>
+  template <Kind KIND>
   void multiply(const ort::Run& run) const {
-    ProductRun product(run, form, outputs);
-    const Size rows = product.rows;
-    Scratch<Rounded<BITS>> inputs(round_up(rows, ROWS) * blocks);  // [tiles, blocks, ROWS]
-    product.prepare(blocks * block(BITS), [&](Size row, const float* values) {
-      Rounded<BITS>* to = inputs + row / ROWS * ROWS * blocks + row % ROWS;
-      for (Size index = 0; index < blocks; ++index) round(product, values + index * block(BITS), to[index * ROWS]);
-    });
-    run.parallel_for(pieces(rows, BAND) * panels, [&](Size task) {
-      const Size first = task / panels * BAND, end = std::min(rows, first + BAND);
-      for (Size row = first; row < end; row += ROWS) {
-        with_constant<ROWS>(end - row,
-                            [&](auto count) { tile<BITS, count>(product, inputs + row * blocks, row, task % panels); });
+    const ProductRun product(run, form, outputs);
+    const Size rows = product.rows, bands = pieces(rows, BAND);
+    const auto rows_from = [&](Size first) { return std::min(BAND, rows - first); };
+    // Each band is [blocks, its rows].
+    Scratch<int8_t> inputs(rows * blocks * input_bytes(KIND));
+    Scratch<RowScale> scales(rows * blocks);
+    product.prepare(blocks * depth(KIND), [&](Size row, const float* values) {
+      const Size first = row / BAND * BAND;
+      for (Size block = 0; block < blocks; ++block) {
+        const Size place = first * blocks + block * rows_from(first) + row - first;
+        scales[place] = round<KIND>(product, values + block * depth(KIND), inputs + place * input_bytes(KIND));
       }
     });
+    const uint32_t* weights = packed.words();
+    run.parallel_for(bands * panels, [&](Size task) {
+      const Size first = task / panels * BAND, count = rows_from(first), panel = task % panels;
+      Floats sums[BAND][VECTORS];
+      const auto sum = [&] {
+        band<KIND>(sums, count, inputs + first * blocks * input_bytes(KIND), scales + first * blocks,
+                   weights + panel * panel_words());
+      };
+      if (count < 16) {  // too few for the tile registers, which take time to set up
+        sum();
+      } else {
+        const Tiles tiles(weights_of(KIND));
+        sum();
+      }
+      for (Size r = 0; r < count; ++r) product.write(first + r, panel * COLUMNS, sums[r], 1);
+    });
   }
 
-  template <int BITS>
-  static INLINE void round(const ProductRun& product, const float* values, Rounded<BITS>& to) {
-    // A word of 4-bit codes has the even inputs in its low halves and the odd ones in its high halves.
-    constexpr Ints EVEN_FIRST = (LANE & 8) | (LANE & 3) << 1 | (LANE & 4) >> 2;
-    constexpr int BLOCK = block(BITS);
-    Ints peaks = {}, sums = {};
-    UNROLL for (int at = 0; at < BLOCK; at += LANES) peaks = peak_of(peaks, load(values + at));
-    float peak = largest_size(peaks);
-    Floats factor = product.to_levels(peak);
-    UNROLL for (int at = 0; at < BLOCK; at += LANES) {
-      Floats x = load(values + at) * factor;
-      Ints levels = nearest(BITS == 4 ? pick(x, EVEN_FIRST) : x);
-      store_bytes(to.bytes + at, levels);
-      sums += (levels << 24) >> 24;  // NaN converts to INT_MIN, which must not overflow the sum
+  template <Kind KIND>
+  static INLINE RowScale round(const ProductRun& product, const float* values, int8_t* to) {
+    constexpr int DEPTH = depth(KIND), PEAK = KIND == FINE ? FINE_PEAK : BYTE_PEAK;
+    const float peak = peak_among(values, DEPTH);
+    const Floats factor = to_level(peak, PEAK);
+    Ints sums = {};
+    UNROLL for (int at = 0; at < DEPTH; at += LANES) {
+      const Ints levels = nearest(load(values + at) * factor);
+      KIND == FINE ? store_fine(to, DEPTH, at, levels) : store_bytes(to + at, levels);
+      sums += levels;
     }
-    to.offset = -total(sums) * (BITS == 8 ? STORED_ZERO : 8);
-    to.step = product.step_for(peak);
+    return {-total(sums) * (KIND == NIBBLES ? 8 : WEIGHT_ZERO), product.step_for(peak, PEAK)};
   }
 
-  template <int BITS, int COUNT>
-  ALONE void tile(const ProductRun& product, const Rounded<BITS>* input, Size row, Size panel) const {
-    constexpr int WORDS = words(BITS);
-    const uint32_t* weights = packed.get() + panel * panel_words();
-    Floats sums[COUNT][VECTORS] = {};
-    for (Size index = 0; index < blocks; ++index, input += ROWS, weights += COLUMNS) {
-      Ints dots[COUNT][VECTORS];
-      EACH_IN_TILE(COUNT, VECTORS) dots[r][v] = splat(input[r].offset);
-      _Pragma("GCC unroll 4") for (int word = 0; word < WORDS; ++word, weights += COLUMNS) {
-        Ints codes[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; ++v) codes[v] = load<Ints>(weights + v * LANES);
-        UNROLL for (int at = 0; at < COLUMNS; at += CACHE_LINE / 4) fetch_ahead(weights + at);
-        if constexpr (BITS == 8) {
-          EACH_IN_TILE(COUNT, VECTORS) dots[r][v] = dot_codes(dots[r][v], codes[v], splat_word(input[r].bytes, word));
-        } else {
-          UNROLL for (int half = 0; half < 2; ++half) EACH_IN_TILE(COUNT, VECTORS) {
-            Ints bytes = splat_word(input[r].bytes, 2 * word + half);
-            dots[r][v] = dot_bytes(dots[r][v], codes[v] >> 4 * half & 0x0f0f0f0f, bytes);
-          }
+  // The products of `rows` rows with one panel. Each block of weights is read from memory once.
+  template <Kind KIND>
+  ALONE void band(Floats (*sums)[VECTORS], Size rows, const int8_t* inputs, const RowScale* scales,
+                  const uint32_t* weights) const {
+    constexpr int CODE_WORDS = words(KIND) * COLUMNS, STRIDE = input_bytes(KIND);
+    std::fill_n(sums[0], rows * VECTORS, Floats{});
+    for (Size block = 0; block < blocks; ++block) {
+      UNROLL for (int at = 0; at < CODE_WORDS + COLUMNS; at += CACHE_LINE / 4) fetch_ahead(weights + at);
+      alignas(CACHE_LINE) uint32_t unpacked[2 * CODE_WORDS];
+      if constexpr (KIND == NIBBLES) {
+        UNROLL for (int at = 0; at < CODE_WORDS; at += LANES) {
+          store(unpacked + at, load<Ints>(weights + at) & 0x0f0f0f0f);
+          store(unpacked + CODE_WORDS + at, load<Ints>(weights + at) >> 4 & 0x0f0f0f0f);
         }
       }
-      UNROLL for (int at = 0; at < COLUMNS; at += CACHE_LINE / 4) fetch_ahead(weights + at);
-      EACH_IN_TILE(COUNT, VECTORS) {
-        sums[r][v] = fma(widen(dots[r][v]), load(weights + v * LANES) * input[r].step, sums[r][v]);
-      }
+      const uint32_t* codes = KIND == NIBBLES ? unpacked : weights;
+      for_each_tile<BLOCK_TILE.rows>(rows, [&](Size row, auto count) INLINED {
+        tile<KIND, count>(sums + row, inputs + row * STRIDE, scales + row, codes, weights + CODE_WORDS);
+      });
+      weights += CODE_WORDS + COLUMNS, inputs += rows * STRIDE, scales += rows;
     }
-    for (int r = 0; r < COUNT; ++r) product.write(row + r, panel * COLUMNS, sums[r], 1);
+  }
+
+  template <Kind KIND, int ROWS>
+  static INLINE void tile(Floats (*sums)[VECTORS], const int8_t* inputs, const RowScale* scales, const uint32_t* codes,
+                          const uint32_t* weight_scales) {
+    Ints dots[ROWS][VECTORS];
+    if constexpr (KIND == FINE) {
+      multiply_fine<COLUMNS>(dots, inputs, depth(KIND), codes, depth(KIND));
+      EACH_IN_TILE(ROWS, VECTORS) dots[r][v] += scales[r].offset;
+    } else {
+      EACH_IN_TILE(ROWS, VECTORS) dots[r][v] = splat(scales[r].offset);
+      add_products<COLUMNS, weights_of(KIND)>(dots, inputs, depth(KIND), codes, depth(KIND));
+    }
+    EACH_IN_TILE(ROWS, VECTORS) {
+      sums[r][v] = fma(widen(dots[r][v]), load(weight_scales + v * LANES) * scales[r].step, sums[r][v]);
+    }
   }
 };

@@ -11,7 +11,7 @@
 
 // The attributes that every operator for a decoder's attention has.
 struct CausalForm : AttentionForm {
-  Size kv_heads;
+  Size kv_heads, threads = session_threads();
   float scale;
 
   explicit CausalForm(const ort::Node& node)
@@ -48,7 +48,8 @@ class CausalPass {
         heads(form.heads),
         group(heads / form.kv_heads),
         size(query.size),
-        scale(form.scale * LOG2_E) {
+        scale(form.scale * LOG2_E),
+        threads(form.threads) {
     require(query.matches(key) && query.matches(value) && key.tokens == query.tokens && value.tokens == query.tokens,
             "the keys do not fit the queries");
     require(size % 16 == 0, "the head size is not a multiple of 16");
@@ -67,14 +68,17 @@ class CausalPass {
 
  private:
   static constexpr Size FEW_TOKENS = 16;
+  static constexpr int MOST_ROWS = 6;  // in a tile
+  static constexpr int SUMS = REGISTERS * 3 / 4;  // the registers that a tile's sums can take
   static constexpr Size BAND = 48;  // queries that share one pass over the cache
 
   float scale;
+  Size threads;
   std::vector<Sequence> decoding, prefilling;
 
   struct Task {
     const Sequence& sequence;
-    Size start;  // the first key of a chunk, or the first query of a band
+    Size start;  // the first key of a chunk or a page, or the first query of a band
     Size first_part;
   };
 
@@ -88,14 +92,20 @@ class CausalPass {
     }
     Scratch<Softmax> parts(part_count);
     Scratch<float> part_sums(part_count * size), sums(size);
-    run.parallel_for(tasks.size(), [&](Size index) {
-      const auto& [each, start, first_part] = tasks[index];
-      const Size count = each.fresh * group;
+    // Where that leaves threads idle, they also share out a chunk's queries, once its new keys are in place.
+    const Size slices = std::min(group, pieces(threads, tasks.size()));
+    if (slices > 1) {
+      for (const Sequence& each : decoding) append(each, each.past, each.length());
+    }
+    run.parallel_for(tasks.size() * slices, [&](Size index) {
+      const auto& [each, start, first_part] = tasks[index / slices];
+      const Size all = each.fresh * group, slice = index % slices;
+      const Size first = all * slice / slices, count = all * (slice + 1) / slices - first, part = first_part + first;
       for (Size at = 0; at < PAGE * size; at += CACHE_LINE / sizeof(Half)) prefetch(each.key_page(start) + at);
-      append(each, std::max(start, each.past), std::min(start + CHUNK, each.length()));
+      if (slices == 1) append(each, std::max(start, each.past), std::min(start + CHUNK, each.length()));
       Scratch<float> queries(count * size);
-      read_queries(each, 0, count, queries);
-      attend(each, 0, count, queries, start, parts + first_part, part_sums + first_part * size);
+      read_queries(each, first, count, queries);
+      attend(each, first, count, queries, start, parts + part, part_sums + part * size);
     });
     for (const auto& [each, start, first_part] : tasks) {
       const Size count = each.fresh * group;
@@ -113,9 +123,14 @@ class CausalPass {
 
   // With many queries, the threads share out bands of queries, and each goes through all the keys.
   void by_bands(const ort::Run& run) const {
-    run.parallel_for(prefilling.size(),
-                     [&](Size index) { append(prefilling[index], prefilling[index].past, prefilling[index].length()); });
-    std::vector<Task> tasks;
+    std::vector<Task> pages, tasks;
+    for (const Sequence& each : prefilling) {
+      for (Size start = each.past / PAGE * PAGE; start < each.length(); start += PAGE) pages.push_back({each, start, 0});
+    }
+    run.parallel_for(pages.size(), [&](Size index) {
+      const Task& page = pages[index];
+      append(page.sequence, std::max(page.start, page.sequence.past), std::min(page.start + PAGE, page.sequence.length()));
+    });
     for (const Sequence& each : prefilling) {
       for (Size first = 0; first < each.fresh * group; first += BAND) tasks.push_back({each, first, 0});
     }
@@ -167,8 +182,8 @@ class CausalPass {
   // The queries from `first` on, over the chunk at `start`. The part of a query that sees none of it is left unset.
   void attend(const Sequence& each, Size first, Size count, const float* queries, Size start, Softmax* parts,
               float* sums) const {
-    for (Size at = 0; at < count; at += TILE_ROWS) {
-      with_constant<TILE_ROWS>(count - at, [&](auto rows) {
+    for (Size at = 0; at < count; at += MOST_ROWS) {
+      with_constant<MOST_ROWS>(count - at, [&](auto rows) {
         tile<rows>(each, first + at, queries + at * size, start, parts + at, sums + at * size);
       });
     }
@@ -189,6 +204,9 @@ class CausalPass {
                   float* sums) const {
     const Size count = std::min(CHUNK, visible(each, first + ROWS - 1) - start), width = size;
     if (count <= 0) return;
+    // Fewer rows leave registers for more columns, whose independent sums keep the multipliers busy.
+    constexpr int MOST_VECTORS = std::min<int>(PAGE / LANES, ROWS * 8 <= SUMS ? 8 : ROWS * 4 <= SUMS ? 4 : 2);
+    constexpr int COLUMNS = MOST_VECTORS * LANES;
     // The pages in the order in which they are read: the keys, the values, and then the next chunk's first.
     const Size pages = pieces(count, PAGE);
     const Half* order[2 * CHUNK / PAGE + 1];
@@ -199,23 +217,23 @@ class CausalPass {
     order[2 * pages] = each.key_page(std::min(start + CHUNK, each.length() - 1));
 
     alignas(CACHE_LINE) float scores[ROWS][CHUNK];
-    for (Size at = 0; at < count; at += TILE_COLUMNS) {
+    for (Size at = 0; at < count; at += COLUMNS) {
       const Half* keys = order[at / PAGE] + at % PAGE;
       const Size ahead = order[at / PAGE + 1] - order[at / PAGE];
-      Floats dots[ROWS][TILE_VECTORS];
-      EACH_IN_TILE(ROWS, TILE_VECTORS) dots[r][v] = Floats{};
+      Floats dots[ROWS][MOST_VECTORS];
+      EACH_IN_TILE(ROWS, MOST_VECTORS) dots[r][v] = Floats{};
       accumulate(
           dots, width, [&](int r, Size step) { return splat(queries[r * width + step]); },
           [&](Size step, int v) { return cached(keys + step * PAGE, v, ahead); }, multiply_add);
-      EACH_IN_TILE(ROWS, TILE_VECTORS) store(scores[r] + at + v * LANES, dots[r][v] * scale);
+      EACH_IN_TILE(ROWS, MOST_VECTORS) store(scores[r] + at + v * LANES, dots[r][v] * scale);
     }
 
     for (int r = 0; r < ROWS; ++r) {
       const Size seen = visible(each, first + r) - start;
       if (seen > 0) parts[r] = weigh(scores[r], seen, round_up(count, LANES));
     }
-    for (Size channel = 0; channel < width; channel += TILE_COLUMNS) {
-      with_constant<TILE_VECTORS>((width - channel) / LANES, [&](auto vectors) {
+    for (Size channel = 0; channel < width; channel += COLUMNS) {
+      with_constant<MOST_VECTORS>((width - channel) / LANES, [&](auto vectors) {
         constexpr int VECTORS = vectors;
         Floats mixed[ROWS][VECTORS];
         EACH_IN_TILE(ROWS, VECTORS) mixed[r][v] = Floats{};

@@ -8,11 +8,11 @@
 // strip stays in the first-level cache while all the tokens pass over it.
 #pragma once
 
-#include "memory.h"
+#include "loading.h"
 #include "tile.h"
 
 struct DeltaRule {
-  static constexpr int STRIP_VECTORS = 2;
+  static constexpr int STRIP_VECTORS = LANES == 4 ? 4 : 2, STRIP = STRIP_VECTORS * LANES;
 
   Size tokens, key_size, value_size;  // the value size is a multiple of LANES
   const float *queries, *keys;  // [tokens, key size]
@@ -20,7 +20,7 @@ struct DeltaRule {
   const float *decays, *strengths;  // [tokens]
 
   void run(float* matrix) const {
-    for (Size column = 0; column < value_size; column += STRIP_VECTORS * LANES) {
+    for (Size column = 0; column < value_size; column += STRIP) {
       with_constant<STRIP_VECTORS>((value_size - column) / LANES,
                                    [&](auto vectors) { run_strip<vectors>(matrix + column * key_size, column); });
     }

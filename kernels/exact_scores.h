@@ -13,7 +13,7 @@ inline float exact_score(const float* query, Size columns, Size width, const Hal
   for (Size row = 0; row < rows; row += TILE_ROWS, page += TILE_ROWS * width) {
     const Size values = std::min<Size>(TILE_ROWS, rows - row) * width;
     for (Size at = 0; at + LANES <= values; at += LANES) store(&wide[at], load_halves(page + at));
-    for (Size at = values - values % LANES; at < values; ++at) wide[at] = _cvtsh_ss(page[at]);
+    for (Size at = values - values % LANES; at < values; ++at) wide[at] = from_half(page[at]);
     with_constant<TILE_ROWS>(rows - row, [&](auto count) {
       for (Size column = 0; column < columns; column += TILE_COLUMNS) {
         with_constant<TILE_VECTORS>((columns - column) / LANES, [&](auto vectors) {

@@ -42,7 +42,16 @@ class GatedDeltaNet {
   void run(const ort::Run& run) const {
     const Pass pass(run, *this);
     // A task has one key head and the value heads that share it, so no two tasks touch the same part of a state.
-    run.parallel_for(pass.sequences * key_heads, [&](Size task) { pass.mix(task / key_heads, task % key_heads); });
+    // Where that leaves threads idle, they share out those heads' strips of columns, and finish in a second pass.
+    const Size heads = pass.sequences * key_heads, strips = pieces(value_size, DeltaRule::STRIP);
+    const Size slices = std::min(strips, pieces(threads, std::max<Size>(heads, 1)));
+    const auto column = [&](Size slice) { return std::min(value_size, strips * slice / slices * DeltaRule::STRIP); };
+    run.parallel_for(heads * slices, [&](Size task) {
+      const Size head = task / slices, slice = task % slices;
+      pass.mix(head / key_heads, head % key_heads, column(slice), column(slice + 1));
+      if (slices == 1) pass.finish(head / key_heads, head % key_heads);
+    });
+    if (slices > 1) run.parallel_for(heads, [&](Size head) { pass.finish(head / key_heads, head % key_heads); });
   }
 
  private:
@@ -65,9 +74,10 @@ class GatedDeltaNet {
 
   Size key_heads, value_heads, key_size, value_size, state_offset, channels, taps;
   float epsilon;
+  Size threads = session_threads();
   std::vector<float> tap_weights;  // [taps, channels]
 
-  static INLINE Floats silu(Floats x) { return x / (1 + power_of_two(smaller(splat(64.0f), x * -LOG2_E))); }
+  static INLINE Floats silu(Floats x) { return x / (1.0f + power_of_two(smaller(splat(64.0f), x * -LOG2_E))); }
 
   static INLINE float dot(const float* a, const float* b, Size count) {
     Floats sums[4] = {};
@@ -127,33 +137,47 @@ class GatedDeltaNet {
       output = run.output<float>(0, shape, 3);
     }
 
-    void mix(Size index, Size key_head) const {
-      const Size key_size = op.key_size, value_size = op.value_size, group = op.value_heads / op.key_heads;
-      const Size key_width = op.key_heads * key_size, first_head = key_head * group;
-      const Size query_start = key_head * key_size, key_start = key_width + query_start, value_start = 2 * key_width;
+    Sequence sequence_at(Size index) const {
       float* state = states + slots[index] * slot_values + op.state_offset;
-      const Sequence sequence{offsets[index], offsets[index + 1] - offsets[index], state,
-                              state + value_width * key_size};
+      return {offsets[index], offsets[index + 1] - offsets[index], state, state + value_width * op.key_size};
+    }
 
-      Scratch<float> queries(BLOCK * key_size), keys(BLOCK * key_size), values(BLOCK * value_size);
+    // Runs the delta rule for some columns of a key head's value heads, and leaves its results in the output.
+    void mix(Size index, Size key_head, Size first_column, Size end_column) const {
+      const Size key_size = op.key_size, value_size = op.value_size, group = op.value_heads / op.key_heads;
+      const Size key_width = op.key_heads * key_size, query_start = key_head * key_size;
+      const Size columns = end_column - first_column;
+      const Sequence sequence = sequence_at(index);
+
+      Scratch<float> queries(BLOCK * key_size), keys(BLOCK * key_size), values(BLOCK * columns);
       float decays[BLOCK], strengths[BLOCK];
       for (Size start = 0; start < sequence.count; start += BLOCK) {
         const Size count = std::min(BLOCK, sequence.count - start), token = sequence.first + start;
         convolve(sequence, start, count, query_start, key_size, queries);
-        convolve(sequence, start, count, key_start, key_size, keys);
+        convolve(sequence, start, count, key_width + query_start, key_size, keys);
         set_lengths(queries, count, 1 / std::sqrt(float(key_size)));
         set_lengths(keys, count, 1);
-        for (Size head = first_head; head < first_head + group; ++head) {
-          convolve(sequence, start, count, value_start + head * value_size, value_size, values);
+        for (Size head = key_head * group; head < (key_head + 1) * group; ++head) {
+          const Size column = head * value_size + first_column;
+          convolve(sequence, start, count, 2 * key_width + column, columns, values);
           compute_gates(token, count, head, decays, strengths);
-          DeltaRule{count, key_size, value_size, queries, keys, values, decays, strengths}.run(
-              sequence.matrices + head * key_size * value_size);
-          write_normed(values, token, count, head);
+          DeltaRule{count, key_size, columns, queries, keys, values, decays, strengths}.run(sequence.matrices +
+                                                                                            column * key_size);
+          for (Size at = 0; at < count; ++at) {
+            std::copy_n(values + at * columns, columns, output + (token + at) * value_width + column);
+          }
         }
       }
-      keep_history(sequence, query_start, key_size);
-      keep_history(sequence, key_start, key_size);
-      keep_history(sequence, value_start + first_head * value_size, group * value_size);
+    }
+
+    // What must wait until all the columns of a key head's value heads have been mixed.
+    void finish(Size index, Size key_head) const {
+      const Size key_size = op.key_size, group = op.value_heads / op.key_heads, key_width = op.key_heads * key_size;
+      const Sequence sequence = sequence_at(index);
+      for (Size head = key_head * group; head < (key_head + 1) * group; ++head) normalise(sequence, head);
+      keep_history(sequence, key_head * key_size, key_size);
+      keep_history(sequence, key_width + key_head * key_size, key_size);
+      keep_history(sequence, 2 * key_width + key_head * group * op.value_size, group * op.value_size);
     }
 
     // The convolution's input at one of the sequence's tokens. Tokens before this run have negative numbers.
@@ -209,14 +233,14 @@ class GatedDeltaNet {
     }
 
     // An RMS norm of each token's result, times the SiLU of its output gate.
-    void write_normed(const float* results, Size first, Size count, Size head) const {
+    void normalise(const Sequence& sequence, Size head) const {
       const Size size = op.value_size;
-      for (Size token = first; token < first + count; ++token, results += size) {
+      for (Size token = sequence.first; token < sequence.first + sequence.count; ++token) {
         const float* gates = projected + token * row_length + op.channels + head * size;
-        float* to = output + token * value_width + head * size;
+        float* results = output + token * value_width + head * size;
         const float scale = 1 / std::sqrt(dot(results, results, size) / size + op.epsilon);
         for (Size at = 0; at < size; at += LANES) {
-          store(to + at, load(results + at) * scale * load(gain + at) * silu(load(gates + at)));
+          store(results + at, load(results + at) * scale * load(gain + at) * silu(load(gates + at)));
         }
       }
     }

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "memory.h"
+#include "loading.h"
 
 enum AttentionInput { QUERY, KEY, VALUE, QUERY_COS, QUERY_SIN, KEY_COS, KEY_SIN, OWN_INPUTS };
 

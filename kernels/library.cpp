@@ -5,10 +5,12 @@
 #include "cached_attention.h"
 #include "coded_scores.h"
 #include "exact_scores.h"
+#include "export.h"
 #include "gated_delta_net.h"
 #include "paged_attention.h"
 #include "row_product.h"
 #include "table_product.h"
+#include "trial.h"
 
 namespace {
 
@@ -22,7 +24,10 @@ void* domain_of() {
 
 }  // namespace
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
+// From now on, the kernels that this thread creates report to `current`. Null ends that.
+EXPORT void report_to(Loading* current) { loading = current; }
+
+EXPORT int run_trial(Size rounds) { return try_tiles(rounds); }
 
 // Each page lies between two of the offsets in `data`.
 EXPORT void score_codes(Size pages, Size count, Size width, const int8_t* bytes, const float* scales, const float* sum,

@@ -7,6 +7,8 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <iterator>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -33,12 +35,13 @@ enum Function {
   KernelContext_GetInput = 90,
   KernelContext_GetOutput = 91,
   ReleaseStatus = 93,
+  KernelInfo_GetInputName = 232,
   KernelInfoGetConstantInput_tensor = 249,
   KernelContext_ParallelFor = 274,
   GetTensorElementTypeAndShapeDataReference = 414,
 };
 
-enum Type { FLOAT = 1, UINT8 = 2, INT8 = 3, INT32 = 6, FLOAT16 = 10 };
+enum Type { ANY = 0, FLOAT = 1, UINT8 = 2, INT8 = 3, INT32 = 6, FLOAT16 = 10 };
 
 inline void* const* api;
 
@@ -69,12 +72,12 @@ void* status_of(Work work) noexcept {
 // An absent input is a tensor with no axes and no data.
 struct Tensor {
   void* data = nullptr;
+  int type = ANY;
   size_t rank = 0;
   Size shape[4] = {};
 
   explicit Tensor(void* value) {
     if (!value) return;
-    int type;
     const Size* axes;
     check(call(GetTensorElementTypeAndShapeDataReference, value, &type, &axes, &rank));
     require(rank <= 4, "a tensor has more than four axes");
@@ -102,6 +105,22 @@ struct Node {
     Size value;
     check(call(KernelInfoGetAttribute_int64, info, name, &value));
     return value;
+  }
+
+  // An attribute that a node may leave out.
+  Size integer(const char* name, Size otherwise) const {
+    Size value;
+    void* status = call(KernelInfoGetAttribute_int64, info, name, &value);
+    if (status) call<void>(ReleaseStatus, status);
+    return status ? otherwise : value;
+  }
+
+  std::string input_name(size_t index) const {
+    size_t size = 0;  // with the final null
+    check(call(KernelInfo_GetInputName, info, index, static_cast<char*>(nullptr), &size));
+    std::string name(size, 0);
+    check(call(KernelInfo_GetInputName, info, index, name.data(), &size));
+    return name.c_str();
   }
 
   float real(const char* name) const {

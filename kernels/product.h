@@ -4,22 +4,34 @@
 
 #include <cmath>
 
-#include "memory.h"
+#include "loading.h"
 
 enum ProductInput { X, CODES, SCALES, BIAS, GAIN, SHIFT, ADDEND };
 
 // What is applied to the input. graph/fusion.py writes these numbers in the `before` attribute.
 enum class Before { NOTHING, RMS_NORM, LAYER_NORM, ACTIVATION, GATED_ACTIVATION };
 
+// How a row of inputs, or a block of one, was rounded.
+struct RowScale {
+  int32_t offset;  // cancels the zero point of the weights' codes
+  float step;
+};
+
+inline std::string matrix_name(const ort::Node& node, const std::string& layout) {
+  return layout + "\n" + node.input_name(CODES) + "\n" + node.input_name(SCALES);
+}
+
 struct ProductForm {
   Size inputs, rotation;
   Before before;
+  float unrotate;  // one over the square root of the rotation's size
   float epsilon = 0;
   float linear = 0, cubic = 0;  // the activation is x * sigmoid(linear * x + cubic * x³)
 
   explicit ProductForm(const ort::Node& node)
       : inputs(node.integer("inputs")), rotation(node.integer("rotation")), before(Before(node.integer("before"))) {
     require(rotation == 16 || rotation == 32 || rotation == 64, "the rotation is not 16, 32 or 64 wide");
+    unrotate = 1 / std::sqrt(float(rotation));
     if (normed()) epsilon = node.real("epsilon");
     if (activated()) linear = node.real("linear"), cubic = node.real("cubic");
   }
@@ -60,8 +72,8 @@ class ProductRun {
     });
   }
 
-  float step_for(float peak) const { return peak * (1 / (127 * std::sqrt(float(form.rotation)))); }
-  static Floats to_levels(float peak) { return splat(127 / std::max(peak, 1e-30f)); }
+  // The size of one step, if `peak` was rounded to `level`.
+  float step_for(float peak, int level) const { return peak * (form.unrotate / level); }
 
   template <int VECTORS>
   INLINE void write(Size row, Size column, const Floats (&sums)[VECTORS], float step) const {
@@ -119,7 +131,7 @@ class ProductRun {
       const bool gated = form.before == Before::GATED_ACTIVATION;
       each([&](Size at, auto part) {
         Floats value = part(row), exponent = value * fma(value * value, cubic, linear);
-        value /= 1 + power_of_two(smaller(splat(64.0f), exponent));
+        value /= 1.0f + power_of_two(smaller(splat(64.0f), exponent));
         store(to + at, gated ? value * part(row + count) : value);
       });
     } else {
@@ -142,7 +154,7 @@ class ProductRun {
       UNROLL for (int v = 0; v < VECTORS; ++v) {
         x[v] = load(group + v * LANES);
         UNROLL for (int step = 1; step < LANES; step *= 2) {
-          x[v] = fma(x[v], (LANE & step) ? splat(-1.0f) : splat(1.0f), pick(x[v], LANE ^ step));
+          x[v] = fma(x[v], (LANE & step) != 0 ? splat(-1.0f) : splat(1.0f), swap_lanes(x[v], step));
         }
       }
       UNROLL for (int step = 1; step < VECTORS; step *= 2) {

@@ -1,107 +1,112 @@
 // A vision encoder's matrix product, in int8, with one scale for each row of the input and one for each output.
 #pragma once
 
-#include <vector>
-
+#include "byte_tile.h"
+#include "isa/split_pairs.h"
 #include "product.h"
-#include "tile.h"
 
 class RowProduct {
  public:
   static constexpr const char* NAME = "RowProduct";
-  static constexpr ort::Port INPUTS[] = {{ort::FLOAT},       {ort::INT8},        {ort::FLOAT},      {ort::FLOAT, true},
+  static constexpr ort::Port INPUTS[] = {{ort::FLOAT},       {ort::ANY},         {ort::FLOAT},      {ort::FLOAT, true},
                                          {ort::FLOAT, true}, {ort::FLOAT, true}, {ort::FLOAT, true}};
   static constexpr ort::Type OUTPUTS[] = {ort::FLOAT};
 
-  // The codes are [inputs, outputs], and no two neighbours in a column sum to more than ±128.
-  explicit RowProduct(const ort::Node& node) : form(node), length(round_up(form.inputs, form.rotation)) {
-    ort::Tensor codes = node.constant(CODES), stored_scales = node.constant(SCALES);
-    outputs = stored_scales.count();
-    require(codes.rank == 2 && codes.shape[0] == length && codes.shape[1] == outputs, "the codes have the wrong shape");
-    panels = pieces(outputs, TILE_COLUMNS);
-    scales.assign(stored_scales.as<float>(), stored_scales.as<float>() + outputs);
-    scales.resize(panels * TILE_COLUMNS), offsets.resize(panels * TILE_COLUMNS);
-    packed = weight_memory(panels * panel_words());
-    pack(codes.as<uint8_t>());
-    release(codes.data, codes.count());
+  // The codes are [inputs, outputs]. They are signed bytes, or unsigned ones with the zero point 128.
+  explicit RowProduct(const ort::Node& node) : form(node) {
+    const ort::Tensor codes = node.constant(CODES), scales = node.constant(SCALES);
+    outputs = scales.count(), length = round_up(codes.shape[0], 64), panels = pieces(outputs, COLUMNS);
+    require((codes.type == ort::INT8 || codes.type == ort::UINT8) && codes.rank == 2 &&
+                codes.shape[0] == round_up(form.inputs, form.rotation) && codes.shape[1] == outputs,
+            "the codes have the wrong shape or type");
+    packed.describe(matrix_name(node, "rows"), panels * panel_words(),
+                    [this, codes, scales](uint32_t* to) { pack(codes, scales.as<float>(), to); });
   }
 
   void run(const ort::Run& run) const {
-    ProductRun product(run, form, outputs);
-    const Size rows = product.rows, padded = round_up(rows, TILE_ROWS);
-    Scratch<uint8_t> bytes(padded * stride());
-    Scratch<float> steps(rows);
-    std::fill(bytes + rows * stride(), bytes + padded * stride(), 0);
+    const ProductRun product(run, form, outputs);
+    const Size rows = product.rows, padded = round_up(rows, ROWS);
+    Inputs inputs{Scratch<int8_t>(padded * stride()), Scratch<RowScale>(rows), SplitPairs(padded, length)};
+    std::fill(inputs.bytes + rows * stride(), inputs.bytes + padded * stride(), 0);
     product.prepare(length, [&](Size row, const float* values) {
-      const Size count = length;
-      Ints peaks = {};
-      for (Size at = 0; at < count; at += LANES) peaks = peak_of(peaks, load(values + at));
-      float peak = largest_size(peaks);
-      Floats factor = product.to_levels(peak);
-      uint8_t* to = bytes + row * stride();
-      for (Size at = 0; at < count; at += LANES) store_bytes(to + at, nearest(load(values + at) * factor) + ZERO);
-      steps[row] = product.step_for(peak);
+      int8_t* bytes = inputs.bytes + row * stride();
+      inputs.scales[row] = round(product, values, bytes);
+      inputs.split.take_from(row, bytes);
     });
+    const uint32_t* weights = packed.words();
     run.parallel_for(pieces(rows, BAND) * panels, [&](Size task) {
-      Size first = task / panels * BAND;
-      for (Size row = first; row < std::min(rows, first + BAND); row += TILE_ROWS) {
-        tile(product, bytes + row * stride(), steps, row, task % panels);
+      const Tiles tiles;
+      const Size first = task / panels * BAND, panel = task % panels;
+      for (Size row = first; row < std::min(rows, first + BAND); row += ROWS) {
+        tile(product, inputs, row, weights + panel * panel_words(), panel * COLUMNS);
       }
     });
   }
 
  private:
-  static constexpr int ZERO = 128;  // the zero point of the quantised input
+  static constexpr int ROWS = DEEP_TILE.rows, VECTORS = DEEP_TILE.vectors, COLUMNS = DEEP_TILE.columns();
   static constexpr Size BAND = 96;  // rows that stay in the L2 cache during one pass over the weights
+  static_assert(BAND % ROWS == 0);
+
+  struct Inputs {
+    Scratch<int8_t> bytes;
+    Scratch<RowScale> scales;
+    SplitPairs split;
+  };
 
   ProductForm form;
   Size length, outputs, panels;
-  std::shared_ptr<uint32_t> packed;  // [panels, length / 4, TILE_COLUMNS], with four inputs in a word
-  std::vector<float> scales;
-  std::vector<int32_t> offsets;  // for each output, this cancels the input's zero point
+  PackedWeights packed;  // each panel has its codes, and then its scales
 
-  Size panel_words() const { return length / 4 * TILE_COLUMNS; }
+  Size panel_words() const { return (length / 4 + 1) * COLUMNS; }
   Size stride() const { return length + CACHE_LINE; }  // so that a tile's rows fall in different cache sets
 
-  void pack(const uint8_t* codes) {
+  void pack(const ort::Tensor& codes, const float* scales, uint32_t* panel) const {
     const Size width = outputs;
-    for (Size word = 0; word < length / 4; ++word) {
-      for (Size panel = 0; panel < panels; ++panel) {
-        const Size first = panel * TILE_COLUMNS, count = std::min<Size>(TILE_COLUMNS, width - first);
-        const uint8_t* __restrict from = codes + 4 * word * width + first;
-        uint32_t* __restrict to = packed.get() + panel * panel_words() + word * TILE_COLUMNS;
+    const uint32_t to_unsigned = codes.type == ort::INT8 ? 0x80808080 : 0;
+    for (Size first = 0; first < width; first += COLUMNS, panel += panel_words()) {
+      const Size count = std::min<Size>(COLUMNS, width - first);
+      for (Size word = 0; word < codes.shape[0] / 4; ++word) {
+        const uint8_t* __restrict from = codes.as<uint8_t>() + 4 * word * width + first;
         for (Size at = 0; at < count; ++at) {
-          to[at] = from[at] | from[at + width] << 8 | from[at + 2 * width] << 16 | uint32_t(from[at + 3 * width]) << 24;
-        }
-        for (Size at = 0; at < TILE_COLUMNS; at += LANES) {
-          Ints sums = dot_bytes(Ints{}, splat(0x01010101), load<Ints>(to + at));
-          store(&offsets[first + at], load<Ints>(&offsets[first + at]) - ZERO * sums);
+          const uint32_t four =
+              from[at] | from[at + width] << 8 | from[at + 2 * width] << 16 | uint32_t(from[at + 3 * width]) << 24;
+          panel[word_place(word, at, COLUMNS)] = for_bytes(four ^ to_unsigned);
         }
       }
+      std::memcpy(panel + length / 4 * COLUMNS, scales + first, 4 * count);
     }
   }
 
-  void tile(const ProductRun& product, const uint8_t* bytes, const float* steps, Size row, Size panel) const {
-    Floats results[TILE_ROWS][TILE_VECTORS];
-    multiply(bytes, panel, results);
-    for (Size r = 0; r < std::min<Size>(TILE_ROWS, product.rows - row); ++r) {
-      product.write(row + r, panel * TILE_COLUMNS, results[r], steps[row + r]);
+  RowScale round(const ProductRun& product, const float* values, int8_t* to) const {
+    const float peak = peak_among(values, length);
+    const Floats factor = to_level(peak, SplitPairs::PEAK);
+    Ints sums = {};
+    for (Size at = 0, count = length; at < count; at += LANES) {
+      const Ints levels = nearest(load(values + at) * factor);
+      store_bytes(to + at, levels);
+      sums += levels;
+    }
+    return {-WEIGHT_ZERO * total(sums), product.step_for(peak, SplitPairs::PEAK)};
+  }
+
+  void tile(const ProductRun& product, const Inputs& inputs, Size row, const uint32_t* panel, Size column) const {
+    Ints sums[ROWS][VECTORS];
+    multiply(inputs, row, panel, sums);
+    const uint32_t* scales = panel + length / 4 * COLUMNS;
+    for (Size r = 0; r < std::min<Size>(ROWS, product.rows - row); ++r) {
+      const RowScale own = inputs.scales[row + r];
+      Floats results[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; ++v) results[v] = widen(sums[r][v] + own.offset) * load(scales + v * LANES);
+      product.write(row + r, column, results, own.step);
     }
   }
 
-  ALONE void multiply(const uint8_t* bytes, Size panel, Floats (*results)[TILE_VECTORS]) const {
-    const uint32_t* weights = packed.get() + panel * panel_words();
-    const Size column = panel * TILE_COLUMNS, row_stride = stride();
-    Ints sums[TILE_ROWS][TILE_VECTORS];
-    EACH_IN_TILE(TILE_ROWS, TILE_VECTORS) sums[r][v] = Ints{};
-    accumulate(
-        sums, length / 4, [&](int r, Size step) { return splat_word(bytes + r * row_stride, step); },
-        [&](Size step, int v) { return load<Ints>(weights + step * TILE_COLUMNS + v * LANES); },
-        [](Ints sum, Ints input, Ints weight) { return dot_bytes(sum, input, weight); });
-    const int32_t* offset = &offsets[column];
-    const float* scale = &scales[column];
-    EACH_IN_TILE(TILE_ROWS, TILE_VECTORS) {
-      results[r][v] = widen(sums[r][v] + load<Ints>(offset + v * LANES)) * load(scale + v * LANES);
-    }
+  ALONE void multiply(const Inputs& inputs, Size row, const uint32_t* panel, Ints (*results)[VECTORS]) const {
+    Ints sums[ROWS][VECTORS];
+    EACH_IN_TILE(ROWS, VECTORS) sums[r][v] = Ints{};
+    add_products<COLUMNS>(sums, inputs.bytes + row * stride(), stride(), panel, length);
+    inputs.split.add_to<COLUMNS>(sums, row, panel);
+    EACH_IN_TILE(ROWS, VECTORS) results[r][v] = sums[r][v];
   }
 };

@@ -16,11 +16,20 @@ template <int ROWS, int VECTORS, class Vector, class Left, class Right, class Ad
 INLINE void accumulate(Vector (&sums)[ROWS][VECTORS], Size steps, Left left, Right right, Add add) {
   if (steps <= 0) __builtin_unreachable();
   for (Size step = 0; step < steps; ++step) {
-    Vector columns[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; ++v) columns[v] = right(step, v);
-    UNROLL for (int r = 0; r < ROWS; ++r) {
-      Vector row = left(r, step);
-      UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] = add(sums[r][v], row, columns[v]);
+    if constexpr (ROWS < VECTORS) {  // the shorter side stays in registers
+      Vector rows[ROWS];
+      UNROLL for (int r = 0; r < ROWS; ++r) rows[r] = left(r, step);
+      UNROLL for (int v = 0; v < VECTORS; ++v) {
+        const Vector column = right(step, v);
+        UNROLL for (int r = 0; r < ROWS; ++r) sums[r][v] = add(sums[r][v], rows[r], column);
+      }
+    } else {
+      Vector columns[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; ++v) columns[v] = right(step, v);
+      UNROLL for (int r = 0; r < ROWS; ++r) {
+        const Vector row = left(r, step);
+        UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] = add(sums[r][v], row, columns[v]);
+      }
     }
   }
 }

@@ -40,7 +40,7 @@ def hash_file(path: Path) -> Hashed:
         time.sleep(wait / _SECOND_NS)
     with path.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
-    return Hashed(checksum, _stamp(stat) if wait <= _FINE_TICK_NS else None)
+    return Hashed(checksum, stamp_of(stat) if wait <= _FINE_TICK_NS else None)
 
 
 def changed_files(folder: Path, checksums: Mapping[str, str], *, rehash: bool = False) -> list[str]:
@@ -51,7 +51,7 @@ def changed_files(folder: Path, checksums: Mapping[str, str], *, rehash: bool = 
         matching = {
             name: recorded[name]
             for name, stat in stats.items()
-            if not rehash and recorded.get(name) == (checksums[name], _stamp(stat))
+            if not rehash and recorded.get(name) == (checksums[name], stamp_of(stat))
         }
         if unchecked := [name for name in checksums if name not in matching]:
             with bar("Checking", sum(stats[name].st_size for name in unchecked)) as progress:
@@ -99,6 +99,6 @@ def _record_path(folder: Path) -> Path:
     return home() / CHECKED / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]}.json"
 
 
-def _stamp(stat: os.stat_result) -> str:
+def stamp_of(stat: os.stat_result) -> str:
     """A string that changes with the file. It includes the ctime, because a program can reset the mtime."""
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"

@@ -1,4 +1,4 @@
-"""The Gated DeltaNet kernel, in every build that this CPU runs, against NumPy in float64."""
+"""The Gated DeltaNet kernel, in every build, against NumPy in float64."""
 
 import numpy as np
 import onnx_ir as ir
@@ -7,16 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.runtime import kernels
+from foveal.runtime.packed import opened_for
+from tests.support.kernel_builds import every_build, library
 
-pytestmark = pytest.mark.parametrize("build", kernels.runnable())
+pytestmark = pytest.mark.parametrize("build", every_build())
 OFFSET, EPSILON = 7, 0.01  # the state starts at an odd place in its row
 
 
 class Layer:
     """Random weights, and one node of the kernel over them."""
 
-    def __init__(self, build, seed, key_heads=2, group=2, key_size=16, value_size=48, taps=4, width=45):
+    def __init__(
+        self, build, seed, key_heads=2, group=2, key_size=16, value_size=48, taps=4, width=45, cores=1
+    ):
+        self.cores = cores  # that the kernel cuts its work for
         self.random = np.random.default_rng(seed)
         self.heads, self.group, self.sizes = key_heads * group, group, (key_size, value_size)
         self.channels = 2 * key_heads * key_size + self.heads * value_size
@@ -59,8 +63,9 @@ class Layer:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 2, 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.register_custom_ops_library(str(kernels.library(build)))
-        return ort.InferenceSession(ir.to_proto(ir.Model(graph, ir_version=11)).SerializeToString(), options)
+        options.register_custom_ops_library(str(library(build)))
+        model = ir.to_proto(ir.Model(graph, ir_version=11)).SerializeToString()
+        return opened_for(self.cores, library(build), lambda: ort.InferenceSession(model, options))[0]
 
     def tokens(self, count):
         """Each row is a token's projections, and then its normed input."""
@@ -125,10 +130,11 @@ def test_it_computes_the_layer(build, seed, key_heads, group, key_size, value_si
 
 @settings(max_examples=15)
 @given(seed=st.integers(0, 1000), cuts=st.sets(st.integers(1, 74), max_size=20))
-def test_the_bits_do_not_depend_on_cuts_or_on_other_sequences(build, seed, cuts):
+def test_the_bits_do_not_depend_on_cuts_cores_or_other_sequences(build, seed, cuts):
     layer = Layer(build, seed)
     rows, whole_state, states = layer.tokens(75), layer.states(1), layer.states(3)
     (whole,) = layer.run(whole_state, [0], [rows])
+    layer = Layer(build, seed, cores=32)
     pieces = [
         layer.run(states, [2, 1], [layer.tokens(1 + len(piece) % 3), piece])[1]
         for piece in np.split(rows, sorted({1, 2, *cuts}))

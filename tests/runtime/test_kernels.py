@@ -1,4 +1,4 @@
-"""Each of Foveal's own operators, in every build that this CPU runs, against NumPy in float64."""
+"""Each of Foveal's own operators, in every build, against NumPy in float64."""
 
 import tempfile
 from pathlib import Path
@@ -6,22 +6,31 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal.graph import quantize
-from foveal.runtime import kernels
-from foveal.runtime.devices.sessions import open_on_host
+from foveal.runtime.packed import opened_for
+from tests.support.kernel_builds import every_build, library
 
-pytestmark = pytest.mark.parametrize("build", kernels.runnable())
+pytestmark = pytest.mark.parametrize("build", every_build())
 seeds = st.integers(0, 1000).map(np.random.default_rng)
 NOTHING, RMS_NORM, LAYER_NORM, ACTIVATION, GATED = range(5)
+FORMS = {  # of a product, with their attributes
+    "rows": {},
+    "signed rows": {},
+    "int4": {"bits": 4},
+    "int8": {"bits": 8},
+    "int8, fine inputs": {"bits": 8, "input_bits": 16},
+}
 
 
-def session(build, kind, inputs, attributes, outputs=(np.float32,)):
-    """One node. `inputs` maps each name to an array, or to None for one that is left out."""
+def session(build, kind, inputs, attributes, outputs=(np.float32,), cores=2):
+    """One node. `inputs` maps each name to an array, or to None for one that is left out.
+
+    The kernels cut their work for `cores`, and two threads do it.
+    """
     values, constants = {}, {"codes", "scales"} & inputs.keys()
     for name, array in inputs.items():
         if array is not None:
@@ -41,10 +50,10 @@ def session(build, kind, inputs, attributes, outputs=(np.float32,)):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 2, 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.register_custom_ops_library(str(kernels.library(build)))
+    options.register_custom_ops_library(str(library(build)))
     with tempfile.TemporaryDirectory() as scratch:  # as in a folder, the weights are mapped from a file
         ir.save(ir.Model(graph, ir_version=11), path := Path(scratch) / "g.onnx", external_data="g.data")
-        return ort.InferenceSession(path, options)
+        return opened_for(cores, library(build), lambda: ort.InferenceSession(path, options))[0]
 
 
 def run(build, kind, inputs, attributes):
@@ -56,24 +65,26 @@ def normal(random, *shape):
     return random.standard_normal(shape, np.float32)
 
 
-def stored(weight, bits):
-    """The operator, its codes and scales, and the weights that they stand for. 0 bits is a tower's form."""
-    if not bits:
-        codes, scales = quantize.to_unsaturating_rows(weight)
-        return "RowProduct", np.ascontiguousarray(codes.T), scales, codes * scales[:, None].astype(float)
+def stored(weight, form):
+    """The operator, its codes and scales, and the weights that they stand for."""
+    if form in ("signed rows", "rows"):
+        levels, scales = quantize.to_rows(weight)
+        codes = levels if form == "signed rows" else levels.view(np.uint8) ^ 128
+        return "RowProduct", np.ascontiguousarray(codes.T), scales, levels * scales[:, None].astype(float)
+    bits = 4 if form == "int4" else 8
     codes, scales = quantize.to_blocks(weight, bits, 8 * bits)
     levels = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*scales.shape, -1) if bits == 4 else codes
     values = (levels - 2.0 ** (bits - 1)) * scales[..., None]
     return "BlockProduct", codes, scales, values.reshape(len(weight), -1)[:, : weight.shape[1]]
 
 
-def product(build, x, weight, bits, rotation, before=NOTHING, **optional):
-    kind, codes, scales, values = stored(weight, bits)
+def product(build, x, weight, form, rotation, before=NOTHING, **optional):
+    kind, codes, scales, values = stored(weight, form)
     inputs = {"x": x, "codes": codes, "scales": scales}
     inputs |= {name: optional.get(name) for name in ("bias", "gain", "shift", "addend")}
-    form = {"rotation": rotation, "before": before, "bits": bits, "epsilon": 0.1, "linear": 1.5, "cubic": 0.1}
+    attributes = {"rotation": rotation, "before": before, "epsilon": 0.1, "linear": 1.5, "cubic": 0.1}
     width = x.shape[-1] // (2 if before == GATED else 1)
-    return run(build, kind, inputs, form | {"inputs": width}), values
+    return run(build, kind, inputs, attributes | FORMS[form] | {"inputs": width}), values
 
 
 def prepared(x, before, gain, shift):
@@ -89,51 +100,52 @@ def prepared(x, before, gain, shift):
 @settings(max_examples=150)
 @given(
     random=seeds,
-    sizes=st.tuples(st.sampled_from([1, 2, 7, 9, 70, 101]), st.integers(2, 300), st.integers(1, 150)),
-    bits=st.sampled_from([0, 4, 8]),
+    sizes=st.tuples(st.sampled_from([1, 2, 7, 9, 23, 70, 101]), st.integers(2, 300), st.integers(1, 150)),
+    form=st.sampled_from([*FORMS]),
     before=st.integers(NOTHING, GATED),
     extras=st.sets(st.sampled_from(["bias", "addend"])),
 )
-def test_a_product_is_within_the_rounding_of_its_input(build, random, sizes, bits, before, extras):
+def test_a_product_is_within_the_rounding_of_its_input(build, random, sizes, form, before, extras):
     rows, inputs, outputs = sizes
     padded = inputs + -inputs % 16
-    rotation = int(np.gcd(padded, 64 if bits else 32))
+    rotation = int(np.gcd(padded, 32 if "rows" in form else 64))
     x = normal(random, 1, rows, inputs * (2 if before == GATED else 1)) + 0.5
     x *= 10 ** random.uniform(-2, 2, (rows, 1)).astype(np.float32)  # no row may drown another
     shapes = {"bias": [outputs], "addend": [1, rows, outputs], "gain": [inputs], "shift": [inputs]}
     extras = extras | {RMS_NORM: {"gain"}, LAYER_NORM: {"gain", "shift"}}.get(before, set())
     given = {name: normal(random, *shapes[name]) for name in sorted(extras)}
-    ours, weights = product(build, x, normal(random, outputs, padded), bits, rotation, before, **given)
+    ours, weights = product(build, x, normal(random, outputs, padded), form, rotation, before, **given)
 
     x = prepared(x.astype(float), before, given.get("gain"), given.get("shift", 0))
     x = np.pad(x, [(0, 0), (0, 0), (0, padded - inputs)]).reshape(-1, rotation) @ quantize.hadamard(rotation)
     x = x.reshape(1, rows, padded)
     exact = x @ weights.T + given.get("bias", 0) + given.get("addend", 0)
     # Each input is off by up to half a step, evenly spread. This allows six deviations of their sum.
-    deviation = np.abs(x).max(axis=-1, keepdims=True) / 127 / 12**0.5 * np.linalg.norm(weights, axis=-1)
+    levels = 127 * (256 if "fine" in form else 1)
+    deviation = np.abs(x).max(axis=-1, keepdims=True) / levels / 12**0.5 * np.linalg.norm(weights, axis=-1)
     assert (np.abs(ours - exact) <= 6 * deviation + 1e-6 * np.abs(exact) + 1e-6).all()
 
 
-@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 1), (-1, -1)])
-def test_the_largest_bytes_do_not_saturate(build, bits, signs):
+def test_the_largest_bytes_do_not_saturate(build, form, signs):
     """The rotation turns one channel in 32 into 32 equal ones, so every input is at its peak."""
     x = np.tile(np.eye(1, 32, dtype=np.float32), (1, 3, 128)) * signs[0]
-    ours, weights = product(build, x, np.full((5, 4096), signs[1], np.float32), bits, 32)
+    ours, weights = product(build, x, np.full((5, 4096), signs[1], np.float32), form, 32)
     np.testing.assert_allclose(ours, np.tile(weights.sum(axis=1) * signs[0] / 32**0.5, (1, 3, 1)), rtol=1e-5)
 
 
-@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_row_is_the_same_to_the_bit_beside_any_others(build, bits, bad):
+def test_a_row_is_the_same_to_the_bit_beside_any_others(build, form, bad):
     random = np.random.default_rng(0)
     x, weight = normal(random, 1, 107, 192), normal(random, 70, 192)
     x[0, 3, 50], x[0, 4] = bad, 0
-    together, _ = product(build, x, weight, bits, 32)
+    together, _ = product(build, x, weight, form, 32)
     assert not np.isfinite(together[0, 3]).any()
     assert not together[0, 4].any()
     for rows in (slice(0, 1), slice(5, 8), slice(100, 107)):
-        assert np.array_equal(product(build, x[:, rows], weight, bits, 32)[0], together[:, rows])
+        assert np.array_equal(product(build, x[:, rows], weight, form, 32)[0], together[:, rows])
 
 
 def turned(x, angles):
@@ -143,11 +155,15 @@ def turned(x, angles):
     return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
 
-def attended(query, key, value, visible):
-    scores = np.einsum("bqhs,bkhs->bhqk", query, key) / query.shape[-1] ** 0.5
+def attention_weights(query, key, visible):
+    scores = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1) / query.shape[-1] ** 0.5
     scores = np.where(visible, scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed = np.einsum("bhqk,bkhs->bqhs", weights / weights.sum(axis=-1, keepdims=True), value)
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def mix(weights, value):
+    mixed = (weights @ value.swapaxes(1, 2)).swapaxes(1, 2)
     return mixed.reshape(*mixed.shape[:2], -1)
 
 
@@ -167,18 +183,36 @@ def attention_inputs(query, key, value, angles):
     random=seeds,
     tokens=st.sampled_from([1, 5, 64, 97, 256, 257, 600]),
     size=st.sampled_from([2, 16, 64, 72, 80, 88, 104]),
-    loudness=st.sampled_from([0, 1, 3]),
+    loudness=st.sampled_from([0, 1, 3, 30]),
+    key_mean=st.sampled_from([0, 50]),
     masked=st.booleans(),
 )
-def test_a_towers_attention(build, random, tokens, size, loudness, masked):
+def test_a_towers_attention(build, random, tokens, size, loudness, key_mean, masked):
     query, key, value = normal(random, 3, 2, tokens, 2, size)
-    query, angles = query * loudness, normal(random, 2, tokens, size // 2)
+    query, key = query * loudness, key + key_mean
+    angles = normal(random, 2, tokens, size // 2) * (not key_mean)
     counts = random.integers(1, tokens + 1, 2, np.int32) if masked else np.full(2, tokens)
     inputs, form = attention_inputs(query, key, value, angles)
     ours = run(build, "Attention", inputs | {"counts": counts if masked else None}, form)
     visible = np.arange(tokens) < counts[:, None, None, None]
-    exact = attended(turned(query, angles), turned(key, angles), value, visible)
-    np.testing.assert_allclose(ours, exact, rtol=0, atol=5e-3)  # a value's step is up to 2e-3
+    weights = attention_weights(turned(query, angles), turned(key, angles), visible)
+    exact, squares = mix(weights, value), weights**2
+    # Each value is off by up to half of an 8-bit step. Each score is off by a deviation of at most 0.03,
+    # however long the query is, and moves the result towards its key's value. This allows six of both.
+    step = np.ptp(value, axis=1).reshape(2, 1, -1) / 127
+    total = mix(squares, np.ones_like(value))
+    spread = mix(squares, value.astype(float) ** 2) - 2 * exact * mix(squares, value) + exact**2 * total
+    deviation = np.sqrt(step**2 / 12 * total + 0.03**2 * np.abs(spread))
+    assert (np.abs(ours - exact) <= 6 * deviation + 1e-6).all()
+    assert np.linalg.norm(ours - exact) <= 0.02 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_a_towers_attention_does_not_lose_a_nan(build, part):
+    parts = normal(np.random.default_rng(0), 3, 1, 300, 1, 64)
+    parts[part, 0, 5, 0, 7] = np.nan
+    ours = run(build, "Attention", *attention_inputs(*parts, np.zeros((1, 300, 32), np.float32)))
+    assert np.isnan(ours[0, 5, 7])
 
 
 def test_equal_keys_and_values_do_not_overflow_the_sums(build):
@@ -213,7 +247,7 @@ def cached_attention(build, query, key, value, angles, steps):
     return np.concatenate(results, axis=1)
 
 
-def paged_attention(build, query, key, value, angles, steps):
+def paged_attention(build, query, key, value, angles, steps, cores=2):
     """Feeds one sequence in `steps`, each packed after as many tokens of another. Their pages are mixed."""
     heads, size = key.shape[2:]
     pool = np.zeros((20, 2, 2 * heads, 64 * size), np.float16)
@@ -225,7 +259,7 @@ def paged_attention(build, query, key, value, angles, steps):
         inputs |= {"pool": pool, "table": table, "offsets": np.int32([0, count, 2 * count])}
         inputs |= {"past": np.int32([start, start])}
         form |= {"kv_heads": heads, "scale": size**-0.5, "layer": 1}
-        opened = opened or session(build, "PagedAttention", inputs, form)
+        opened = opened or session(build, "PagedAttention", inputs, form, cores=cores)
         results.append(opened.run(None, inputs)[0][:, count:])
         start += count
     assert not pool[:, 0].any()
@@ -246,9 +280,10 @@ def test_a_decoders_attention_is_the_same_in_any_steps(build, random, steps, siz
     angles = normal(random, 1, tokens, size // 2)
     ours = cached_attention(build, query, key, value, angles, steps)
     assert np.array_equal(ours, cached_attention(build, query, key, value, angles, [tokens]))
-    assert np.array_equal(ours, paged_attention(build, query, key, value, angles, steps))
+    for cores in (2, 32):
+        assert np.array_equal(ours, paged_attention(build, query, key, value, angles, steps, cores))
     key, value = (np.repeat(each, group, axis=2) for each in (turned(key, angles), value))
-    exact = attended(turned(query, angles), key, value, np.tri(tokens, dtype=bool))
+    exact = mix(attention_weights(turned(query, angles), key, np.tri(tokens, dtype=bool)), value)
     np.testing.assert_allclose(ours, exact, rtol=0, atol=4e-3)  # f16 rounds a value of 4 by 2e-3
 
 
@@ -285,45 +320,7 @@ def test_products_with_the_blocks_of_a_table(build, random, rows, size, count, t
         run(build, "TableProduct", inputs, {"transposed": int(transposed)})
 
 
-def products_over_one_weight(build, path, bits, count, *, inline):
-    """A session of `count` products that share their codes and scales, of about a megabyte."""
-    kind, codes, scales, _ = stored(normal(np.random.default_rng(0), 1024, 1024), bits)
-    x = ir.val("x", ir.DataType.FLOAT)
-    weights = [
-        ir.val(name, const_value=ir.tensor(each)) for name, each in [("codes", codes), ("scales", scales)]
-    ]
-    form = {"inputs": 1024, "rotation": 32, "before": NOTHING, "bits": bits}
-    # The unused attribute keeps ONNX Runtime from merging the nodes into one.
-    nodes = [ir.node(kind, [x, *weights], form | {"copy": at}, domain="foveal") for at in range(count)]
-    for at, node in enumerate(nodes):
-        node.outputs[0].name, node.outputs[0].dtype = f"output{at}", ir.DataType.FLOAT
-    outputs = [node.outputs[0] for node in nodes]
-    opsets = {"": 23, "foveal": 1}
-    graph = ir.Graph([x], outputs, nodes=nodes, initializers=weights, opset_imports=opsets, name=kind)
-    ir.save(ir.Model(graph, ir_version=11), path, external_data=None if inline else f"{path.name}.data")
-    return open_on_host(path, 1, library=kernels.library(build))
-
-
-@pytest.mark.parametrize("bits", [0, 4, 8])
-@pytest.mark.parametrize(("count", "inline"), [(1, True), (2, True), (2, False)])
-def test_packing_leaves_inline_and_shared_weights_whole(build, bits, count, inline, tmp_path):
-    feed = {"x": normal(np.random.default_rng(1), 1, 3, 1024)}
-    (alone,) = products_over_one_weight(build, tmp_path / "a.onnx", bits, 1, inline=False).run(None, feed)
-    results = products_over_one_weight(build, tmp_path / "b.onnx", bits, count, inline=inline).run(None, feed)
-    assert alone.all()
-    assert np.array_equal(results, [alone] * count)
-
-
-@pytest.mark.parametrize("bits", [0, 4, 8])
-def test_packed_weights_leave_the_resident_set(build, bits, tmp_path):
-    opened = products_over_one_weight(build, tmp_path / "g.onnx", bits, 1, inline=False)
-    data = tmp_path / "g.onnx.data"
-    (resident,) = (each.rss for each in psutil.Process().memory_maps() if each.path == str(data))
-    assert resident < data.stat().st_size / 10
-    del opened
-
-
 def test_a_single_number_is_not_read_as_a_whole_bias(build):
     x, weight = np.ones((1, 1, 32), np.float32), np.ones((40, 32), np.float32)
     with pytest.raises(Exception, match="has the wrong size"):
-        product(build, x, weight, 8, 32, bias=np.array(1, np.float32))
+        product(build, x, weight, "int8", 32, bias=np.array(1, np.float32))

@@ -45,6 +45,8 @@ struct Probe {
   explicit Probe(const ort::Node& node)
       : scale(node.real("scale")), shift(node.integer("shift") + *node.constant(1).as<uint8_t>()) {
     check_statuses();
+    require(node.input_name(1) == "weight", "an input has the wrong name");
+    require(node.integer("shift", 1) == -7 && node.integer("absent", 1) == 1, "an optional attribute is wrong");
     ++live_kernels;
   }
   ~Probe() { --live_kernels; }

@@ -10,6 +10,7 @@ from foveal.compiler.staging import discard
 from foveal.errors import FovealError
 from foveal.home import home
 from foveal.options import Precision
+from foveal.packed_folders import discard_orphans
 from foveal.progress import log
 
 _HEAD = ("MODEL", "REVISION", "PRECISION", "TARGET", "SIZE")
@@ -43,6 +44,7 @@ def remove_entries(names: Sequence[str], precision: Precision | None) -> None:
         line = " ".join(_cells(entry))
         discard(entry.path)
         emit(f"Removed {line}\n")
+    discard_orphans(and_the_rest=not names and precision is None)
 
 
 def _cells(entry: Entry) -> tuple[str, ...]:

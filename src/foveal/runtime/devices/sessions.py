@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from foveal.errors import ModelError
+from foveal.runtime.packed import open_packed
 
 # ONNX Runtime's builds report usage over the network unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -36,11 +38,13 @@ def open_session(graph: Path, options: Any, providers: list[Any] | None = None, 
 
 def open_on_host(graph: Path, threads: int, *, busy: bool = False, library: Path | None = None) -> Any:
     options = session_options(threads, busy=busy)
-    if library is not None:
-        with loading("ONNX Runtime", library):
-            options.register_custom_ops_library(str(library))
     slower = ["SkipLayerNormFusion"]  # see Residual.layer_norm
-    return open_session(graph, options, ["CPUExecutionProvider"], disabled_optimizers=slower)
+    opening = partial(open_session, graph, options, ["CPUExecutionProvider"], disabled_optimizers=slower)
+    if library is None:
+        return opening()
+    with loading("ONNX Runtime", library):
+        options.register_custom_ops_library(str(library))
+    return open_packed(graph, library, threads, opening)
 
 
 @contextmanager
