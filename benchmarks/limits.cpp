@@ -4,10 +4,15 @@
 #include <thread>
 #include <vector>
 
+#include "../kernels/byte_tile.h"
 #include "../kernels/memory.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 constexpr int CHAINS = 12;  // independent sums, enough to fill the pipelines
-constexpr Size STEPS = 20'000'000, WORDS = 128 << 20;
+constexpr Size STEPS = 20'000'000, BYTES = 1 << 30;
 
 // The best of five, in billions a second, when each thread's work(thread) does `amount`.
 template <class Work>
@@ -24,35 +29,67 @@ double rate(int threads, double amount, Work work) {
   return best;
 }
 
-template <class Vector, class Add>
-double products(int threads, int in_a_lane, Add add) {
-  return rate(threads, 2.0 * STEPS * CHAINS * LANES * in_a_lane, [&](int) {
-    Vector sums[CHAINS] = {}, factor = {};
+INLINE void observe(const void* memory) { asm volatile("" ::"r"(memory) : "memory"); }
+
+double float_rate(int threads) {
+  return rate(threads, 2.0 * STEPS * CHAINS * LANES, [](int thread) {
+    Floats sums[CHAINS], factor = splat(float(thread));
+    UNROLL for (int chain = 0; chain < CHAINS; ++chain) sums[chain] = splat(float(chain));
     for (Size step = 0; step < STEPS; ++step) {
-      UNROLL for (int chain = 0; chain < CHAINS; ++chain) {
-        asm volatile("" : "+v"(factor));
-        sums[chain] = add(sums[chain], factor, factor);
-      }
+      UNROLL for (int chain = 0; chain < CHAINS; ++chain) sums[chain] = fma(factor, factor, sums[chain]);
     }
-    UNROLL for (int chain = 0; chain < CHAINS; ++chain) asm volatile("" ::"v"(sums[chain]));
+    Floats all = {};
+    UNROLL for (int chain = 0; chain < CHAINS; ++chain) all += sums[chain];
+    observe(&all);
   });
 }
 
-int main(int, char** arguments) {
-  const int threads = std::atoi(arguments[1]);
-  const Size share = WORDS * 2 / threads / LANES * LANES;
-  std::shared_ptr<uint32_t> memory = weight_memory(share * threads);
-  std::fill_n(memory.get(), share * threads, 1);
-  double bytes = rate(threads, 4.0 * share, [&](int thread) {
+// One tile's product, again and again, with all its operands in the first-level cache.
+template <bool FINE>
+double tile_rate(int threads) {
+  constexpr int ROWS = DEEP_TILE.rows, VECTORS = DEEP_TILE.vectors, COLUMNS = DEEP_TILE.columns();
+  constexpr Size DEPTH = 256, ROUNDS = 4'000'000'000 / (ROWS * COLUMNS * DEPTH) * LANES / 2;
+  return rate(threads, 2.0 * ROUNDS * ROWS * COLUMNS * DEPTH, [](int) {
+    alignas(CACHE_LINE) int8_t inputs[ROWS * 2 * DEPTH] = {};
+    alignas(CACHE_LINE) uint32_t panel[DEPTH / 4 * COLUMNS] = {};
+    const Tiles tiles;
+    for (Size round = 0; round < ROUNDS; ++round) {
+      Ints sums[ROWS][VECTORS], results[ROWS][VECTORS];
+      EACH_IN_TILE(ROWS, VECTORS) sums[r][v] = Ints{};
+      observe(inputs), observe(panel);
+      FINE ? multiply_fine<COLUMNS>(sums, inputs, DEPTH, panel, DEPTH)
+           : add_products<COLUMNS>(sums, inputs, DEPTH, panel, DEPTH);
+      EACH_IN_TILE(ROWS, VECTORS) results[r][v] = sums[r][v];
+      observe(results);
+    }
+  });
+}
+
+double memory_rate(int threads) {
+  const Size share = BYTES / threads / CACHE_LINE * CACHE_LINE;
+  const Block memory(BYTES);
+#ifdef __linux__
+  madvise(reinterpret_cast<void*>(round_up(reinterpret_cast<Size>(memory.start()), 4096)), BYTES - 4096, MADV_HUGEPAGE);
+#endif
+  std::fill_n(memory.start(), BYTES, 1);
+  return rate(threads, share, [&](int thread) {
     Ints sum = {};
-    for (const uint32_t *at = memory.get() + thread * share, *end = at + share; at < end; at += LANES) {
+    for (const char *at = memory.start() + thread * share, *end = at + share; at < end; at += CACHE_LINE) {
       fetch_ahead(at);
       sum += load<Ints>(at);
     }
-    asm volatile("" ::"v"(sum));
+    const Ints result = sum;
+    observe(&result);
   });
-  std::printf("{\"f32\": %f, \"int16\": %f, \"int8\": %f, \"bytes\": %f}\n",
-              products<Floats>(threads, 1, [](Floats sum, Floats a, Floats b) { return fma(a, b, sum); }),
-              products<Ints>(threads, 2, [](Ints sum, Ints a, Ints b) { return dot_shorts(sum, a, b); }),
-              products<Ints>(threads, 4, [](Ints sum, Ints a, Ints b) { return dot_bytes(sum, a, b); }), bytes);
+}
+
+extern "C" int has_amx();
+
+int main(int, char** arguments) {
+#ifdef USE_AMX
+  if (!has_amx()) return 1;  // this also asks the system for the tile registers
+#endif
+  const int threads = std::atoi(arguments[1]);
+  std::printf("{\"f32\": %f, \"int16\": %f, \"int8\": %f, \"bytes\": %f}\n", float_rate(threads),
+              tile_rate<true>(threads), tile_rate<false>(threads), memory_rate(threads));
 }

@@ -22,7 +22,7 @@ OLDEST_MACOS = 13
 ZIG = (sys.executable, "-m", "ziglang", "c++")
 
 FLAGS = (
-    *("-std=c++17", "-O3", "-shared", "-fvisibility=hidden", "-fno-math-errno", "-fwrapv"),
+    *("-std=c++17", "-fvisibility=hidden", "-fno-math-errno", "-fwrapv"),
     "-fno-strict-aliasing",  # packed memory holds bytes, words and floats side by side
     "-ffp-contract=off",  # a row's result must not depend on the size of the tile that computes it
 )
@@ -85,7 +85,7 @@ def compiler_for(target: Target) -> Sequence[str]:
     features = dict.fromkeys(
         each for build in BUILDS[target.architecture].values() for each in build.features
     )
-    check = ["c++", "-std=c++17", *_cpu_flags(target, Build(tuple(features))), "-fsyntax-only"]
+    check = ["c++", "-std=c++17", *cpu_flags(target, Build(tuple(features))), "-fsyntax-only"]
     try:
         subprocess.run([*check, SOURCES / "ort.h"], capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
@@ -102,32 +102,36 @@ def compile_all(target: Target, directory: Path, compiler: Sequence[str]) -> Non
 
 def compile_one(target: Target, name: str, directory: Path, compiler: Sequence[str]) -> None:
     build, library = BUILDS[target.architecture][name], directory / target.library(name)
+    command = [*compiler, *_system_flags(target, compiler)]
     flags = [*FLAGS, *(f"-D{macro}" for macro in build.macros)]
-    flags += _zig_flags(target, build) if compiler == ZIG else _cpu_flags(target, build)
-    if target.system != "windows":
-        flags.append("-fPIC")
-    if target.system == "macos" and compiler != ZIG:
-        flags.append(f"-mmacosx-version-min={OLDEST_MACOS}.0")
-    if target.system == "linux":  # ONNX Runtime unloads a library with its session, but threads outlive that
-        flags.append("-Wl,-z,nodelete")
+    flags += _zig_cpu_flags(build) if compiler == ZIG else cpu_flags(target, build)
+    # ONNX Runtime unloads a library with its session, and threads that have used it can outlive that.
+    linking = ["-shared", *["-Wl,-z,nodelete"] * (target.system == "linux"), *["-s"] * (compiler == ZIG)]
     source = SOURCES / ("cpu.cpp" if name == "cpu" else "library.cpp")
     # A running process may have the old library mapped, so it is replaced and never written over.
     with TemporaryDirectory(dir=directory, prefix=".kernels-") as scratch:
-        draft = Path(scratch) / library.name
-        subprocess.run([*compiler, *flags, source, "-o", draft], check=True)
+        compiled, draft = Path(scratch) / f"{name}.o", Path(scratch) / library.name
+        subprocess.run([*command, *flags, "-c", source, "-o", compiled], check=True)
+        # The link names no instruction set, or Zig would build its C++ library again for each.
+        subprocess.run([*command, *linking, compiled, "-o", draft], check=True)
         draft.replace(library)
 
 
-def _cpu_flags(target: Target, build: Build) -> list[str]:
+def _system_flags(target: Target, compiler: Sequence[str]) -> list[str]:
+    flags = ["-O3"] if target.system == "windows" else ["-O3", "-fPIC"]
+    if compiler == ZIG:
+        return [*flags, "-g0", "-target", f"{target.architecture}-{_OLDEST_SYSTEMS[target.system]}"]
+    return [*flags, f"-mmacosx-version-min={OLDEST_MACOS}.0"] if target.system == "macos" else flags
+
+
+def cpu_flags(target: Target, build: Build) -> list[str]:
     if target.architecture == "x86_64":
         return [f"-m{feature}" for feature in build.features]
     return ["+".join(["-march=armv8.2-a", *build.features])] if build.features else []
 
 
-def _zig_flags(target: Target, build: Build) -> list[str]:
-    cpu = "+".join(["baseline", *(feature.replace("-", "_") for feature in build.features)])
-    system = _OLDEST_SYSTEMS[target.system]
-    return ["-target", f"{target.architecture}-{system}", f"-mcpu={cpu}", "-g0", "-s"]
+def _zig_cpu_flags(build: Build) -> list[str]:
+    return ["+".join(["-mcpu=baseline", *(feature.replace("-", "_") for feature in build.features)])]
 
 
 if __name__ == "__main__":

@@ -1,33 +1,14 @@
 """Codes, scans and the search over them, on vectors that no model made."""
 
-import os
-from unittest.mock import patch
-
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import foveal
-from foveal.retrieval import codes, search
+from foveal.retrieval import search
 from foveal.retrieval.record import VectorRecord
-from foveal.retrieval.scans import Scans
 from foveal.retrieval.scores import heat
 from foveal.retrieval.store import Page, Store
-from foveal.runtime import kernels
-
-
-def unit(vectors):
-    return (vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)).astype(np.float32)
-
-
-def vectors(seed, count, width=128):
-    random = np.random.default_rng(seed)
-    return unit(random.standard_normal((count, width)) + 0.6 * random.standard_normal(width))
-
-
-def joined(blobs):
-    return np.frombuffer(b"".join(blobs), np.uint8), np.cumsum([0, *map(len, blobs)])
+from tests.support.page_vectors import unit, vectors
 
 
 def filled(folder, pages, compact=False):
@@ -40,37 +21,6 @@ def filled(folder, pages, compact=False):
         store.add([Page.of(f"{at:064x}", 1, page, compact) for at, page in enumerate(pages)])
         store.tidy()
     return store, record
-
-
-@settings(max_examples=30)
-@given(
-    st.lists(st.integers(1, 150), min_size=1, max_size=3),
-    st.integers(1, 70),
-    st.sampled_from([24, 40, 128, 320]),
-    st.integers(0, 99),
-)
-def test_every_build_scores_as_maxsim_does(counts, asked, width, seed):
-    pages, query = [vectors([seed, count], count, width) for count in counts], vectors(seed, asked, width)
-    coded, halves = [codes.encode(each) for each in pages], [each.astype("<f2") for each in pages]
-    decoded = [codes.decode(each, width) for each in coded]
-    for page, back in zip(pages, decoded, strict=True):
-        # Eight even levels leave 3.7% of a normal variance, and the padding of a narrow vector adds to it.
-        assert np.mean(np.sum((back[: len(page)] - page) ** 2, axis=1)) < 0.05
-    for build in [*kernels.runnable(), "off"]:
-        with patch.dict(os.environ, FOVEAL_KERNELS=build):
-            scans = Scans(query)
-        exact = scans.of_vectors(*joined([each.tobytes() for each in halves]))
-        np.testing.assert_allclose(exact, foveal.maxsim([query], halves)[0], rtol=0, atol=1e-4)
-        # The query is rounded to 63 levels, which moves a product by 0.002 or so.
-        rough = scans.of_codes(*joined(coded))
-        np.testing.assert_allclose(rough, foveal.maxsim([query], decoded)[0], rtol=0, atol=0.008 * asked**0.5)
-
-
-@pytest.mark.parametrize("build", kernels.runnable())
-def test_the_largest_products_do_not_overflow(build, monkeypatch):
-    monkeypatch.setenv("FOVEAL_KERNELS", build)
-    page = np.zeros(320, "<f4").tobytes() + np.ones(16, "<f2").tobytes() + b"\xff" * (16 * 120)
-    assert Scans(np.ones((1, 320), np.float32)).of_codes(*joined([page])) == pytest.approx(3.5 * 320)
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,14 @@ def library(name):
     if name in kernels.runnable():
         return kernels.library(name)
     path = Path(_scratch.name) / kernels.library(name).name
-    flags = [*compiling.FLAGS, "-O1", "-fPIC", "-Wno-psabi", *(f"-m{each}" for each in _X86["avx2"].features)]
+    flags = [
+        *compiling.FLAGS,
+        "-O1",
+        "-shared",
+        "-fPIC",
+        "-Wno-psabi",
+        *(f"-m{each}" for each in _X86["avx2"].features),
+    ]
     flags += [f"-D{macro}" for macro in ("STAND_INS", *_X86[name].macros)]
     flags += [f"-I{Path(__file__).with_name('stand_ins')}"]
     subprocess.run(["c++", *flags, compiling.SOURCES / "library.cpp", "-o", path], check=True)

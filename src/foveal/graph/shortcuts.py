@@ -45,9 +45,9 @@ def _row_product(shortcut: Shortcut) -> list[Op]:
     steps = Op("Max", Op("Div", peaks, np.array(127)), np.array(1e-30, np.float32))
     zero_points = Op("Expand", zero_point, Op("Shape", steps))
     levels = Op("QuantizeLinear", x, steps, zero_points, axis=2, block_size=width)
-    sums = _contrib("MatMulIntegerToFloat", levels, codes, np.array(1), scales, zero_point)
+    sums = _contrib("MatMulIntegerToFloat", levels, codes, np.array(1), scales, zero_point, zero_point)
     return [
-        _contrib("DynamicQuantizeMatMul", x, codes, scales, None, bias),
+        _contrib("DynamicQuantizeMatMul", x, codes, scales, zero_point, bias),
         _plus(Op("Mul", sums, steps), bias),
     ]
 

@@ -13,6 +13,7 @@ from foveal.graph.shortcuts import Shortcut
 from foveal.layers.rotation import hadamard_rotate
 
 _ROTATION = 32  # a tower's many rows make it costly, and 64 is barely more accurate
+_ZERO = 128  # the code of 0
 
 
 def row_product(g: Graph, x: Value, weight: Weight, bias: Weight | None, *, per_row: bool) -> Value:
@@ -27,15 +28,20 @@ def row_product(g: Graph, x: Value, weight: Weight, bias: Weight | None, *, per_
 
 
 def _store_columns(g: Graph, weight: Weight) -> Sequence[Value]:
-    """Codes [inputs, outputs], and a scale for each output."""
+    """Codes [inputs, outputs], and a scale for each output.
+
+    The codes are unsigned, because without VNNI, the stock product of signed ones overflows on x86.
+    """
     outputs, inputs = weight.shape
 
-    def chunks() -> Iterator[tuple[NDArray[np.int8], Floats]]:
-        codes, scales = zip(*map(quantize.to_unsaturating_rows, weight.chunks()), strict=True)
-        yield np.concatenate(codes).T, np.concatenate(scales)
+    def chunks() -> Iterator[tuple[NDArray[np.uint8], Floats]]:
+        codes, scales = zip(*map(quantize.to_rows, weight.chunks()), strict=True)
+        yield (np.concatenate(codes).view(np.uint8) ^ np.uint8(_ZERO)).T, np.concatenate(scales)
 
     return g.store(
-        chunks(), (weight.name, (inputs, outputs), np.int8), (f"{weight.name}.scales", (outputs,), np.float32)
+        chunks(),
+        (weight.name, (inputs, outputs), np.uint8),
+        (f"{weight.name}.scales", (outputs,), np.float32),
     )
 
 
@@ -48,15 +54,18 @@ def _integer_product(
     its result would depend on the others.
     """
     (packed, scale), inputs = stored, weight.shape[-1]
+    middle = g.constant(_ZERO, np.uint8)
     if not per_row:
-        return g.op("DynamicQuantizeMatMul", x, packed, scale, None, offset, domain=FUSED)
+        return g.op("DynamicQuantizeMatMul", x, packed, scale, middle, offset, domain=FUSED)
 
-    last, middle = g.constant([-1], np.int64), g.constant(128, np.uint8)
+    last = g.constant([-1], np.int64)
     peaks = g.op("Max", g.op("ReduceMax", x, last), g.op("Neg", g.op("ReduceMin", x, last)))
     steps = g.op("Max", g.op("Div", peaks, g.constant(127, np.float32)), g.constant(1e-30, np.float32))
     x = g.op(
         "QuantizeLinear", x, steps, g.op("Expand", middle, g.op("Shape", steps)), axis=2, block_size=inputs
     )
-    y = g.op("MatMulIntegerToFloat", x, packed, g.constant(1, np.float32), scale, middle, domain=FUSED)
+    y = g.op(
+        "MatMulIntegerToFloat", x, packed, g.constant(1, np.float32), scale, middle, middle, domain=FUSED
+    )
     y = g.op("Mul", y, steps)
     return y if offset is None else g.op("Add", y, offset)
