@@ -11,7 +11,7 @@ INLINE void multiply_fine(Ints (&sums)[ROWS][VECTORS], const int8_t* rows, Size 
                           Size depth) {
   if (depth < 4) __builtin_unreachable();
   EACH_IN_TILE(ROWS, VECTORS) sums[r][v] = Ints{};
-  _Pragma("GCC unroll 2") for (Size word = 0; word < depth / 4; ++word) {
+  _Pragma("GCC unroll 1") for (Size word = 0; word < depth / 4; ++word) {
     UNROLL for (int half = 0; half < 2; ++half) {
       Ints weights[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; ++v) {
