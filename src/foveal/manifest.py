@@ -29,7 +29,7 @@ from foveal.placement import Placement, usual
 # Format 2 adds static shapes and stages, 3 retrievers, and 4 layers with a recurrent state.
 # Export writes the oldest format that supports the model and the options used.
 FORMAT = 4
-EDITION = 9  # raise it when the compiler's output changes, so that cached folders are compiled again
+EDITION = 10  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -199,6 +199,7 @@ class Manifest(BaseModel):
     graphs: dict[str, GraphSettings] = {}  # of a static folder, by file
     retrieval: RetrievalPrompts | None = None
     base: str | None = None  # of an adapter, if the user chose it: a hub id, or a directory's name
+    calibrated: bool = False  # the decoder's layers were rounded to suit the model's own samples
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

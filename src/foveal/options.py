@@ -117,6 +117,7 @@ class EngineOptions(LoadOptions, total=False):
     cache_mb: int | None
     context: int | None
     hico: bool | None
+    calibrate: bool | None
     prompt_lookup: bool | None
 
 

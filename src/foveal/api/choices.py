@@ -27,8 +27,13 @@ def recipe_for(
     if target != "static" and buckets and (given := buckets.model_fields_set):
         raise RequestError(f"--{min(given).replace('_', '-')} is for fixed shapes. Add --target static.")
     precision = settings.precision or BACKENDS[placement.devices[0]].default_precision
+    if settings.calibrate and precision not in ("int8", "int4"):
+        raise RequestError(
+            f"--calibrate improves the rounding to int4 or int8, but the precision is {precision}. "
+            "Add --precision int4, or leave --calibrate out."
+        )
     fixed = (buckets or Buckets()) if target == "static" else None
-    return Recipe(precision, target, placement, fixed, settings.hico, text_only)
+    return Recipe(precision, target, placement, fixed, settings.hico, text_only, bool(settings.calibrate))
 
 
 def placed_folder(folder: Path, manifest: Manifest, requested: PlacementOptions) -> Placement:
@@ -65,6 +70,7 @@ def check_choices(folder: Path, manifest: Manifest, settings: LoadSettings) -> N
     for name, asked, held in (
         ("precision", settings.precision, manifest.precision),
         ("hico", settings.hico, bool(manifest.decoder.drops)),
+        ("calibrate", settings.calibrate, manifest.calibrated),
         ("revision", settings.revision, manifest.revision),
     ):
         if asked not in (None, held):

@@ -114,6 +114,7 @@ def _of_checkpoint(loading: LoadSettings) -> tuple[Facts, Inputs | None, dict[st
         "base": checkpoint.base.name if checkpoint.base and checkpoint.base_is_chosen else None,
         "family": family.name,
         "precision": precision,
+        "calibrated": recipe.calibrate,
         "target": recipe.target,
         "devices": recipe.placement.devices,
         "bytes": sum(files.values()),

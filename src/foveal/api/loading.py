@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +31,8 @@ Sizes = Sequence[int] | str  # a string lists them with commas
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
+    from foveal.compiler.folder import CalibrationJob
+    from foveal.graph.rounded import Rounded
 
 
 def load(
@@ -45,6 +47,7 @@ def load(
     cache_mb: int = DEFAULT_CACHE_MB,
     context: int | None = None,
     hico: bool | None = None,
+    calibrate: bool | None = None,
     prompt_lookup: bool | None = None,
     base: str | os.PathLike[str] | None = None,
     revision: str | None = None,
@@ -57,6 +60,7 @@ def load(
     `max_batch` requests decode together, and `cache_mb` bounds the prefix and vision caches.
     `context` lowers the most tokens that a prompt and its answer may have.
     `hico` turns VideoChat-Flash's compression of visual tokens on or off.
+    `calibrate` rounds int4 or int8 weights to suit samples that the model writes, which makes compiling slow.
     `prompt_lookup` guesses ahead where an answer repeats its input. It is on wherever that is exact.
     `base` is the checkpoint that a LoRA adapter is merged into, in place of the one that the adapter names.
     """
@@ -139,7 +143,16 @@ def prepared(settings: LoadSettings) -> Path:
 
     recipe = recipe_for(settings)
     started(recipe.placement, threads=1)  # an absent device is reported before any download
-    return compiled(located(settings), recipe)
+    return compiled(located(settings), recipe, partial(_calibrate, settings.threads))
+
+
+def _calibrate(threads: int | None, job: "CalibrationJob") -> Mapping[str, "Rounded"]:
+    from foveal.calibration.calibrator import calibrate  # it imports the graph libraries
+
+    def open_folder(folder: Path, max_batch: int) -> Frontend:
+        return frontend_of(load(folder, threads=threads, max_batch=max_batch))
+
+    return calibrate(job, open_folder, threads)
 
 
 def export(
@@ -157,6 +170,7 @@ def export(
     prefill_chunk: int | None = None,
     text_only: bool = False,
     hico: bool | None = None,
+    calibrate: bool | None = None,
     base: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     token: str | None = None,
@@ -167,6 +181,7 @@ def export(
     The `target` is by default the one that the devices need, or else "cpu". They need not be present.
     The buckets, `batch_sizes` and `prefill_chunk` are the fixed shapes of the target "static".
     With `text_only`, the folder holds the decoder alone, and its graph takes `input_ids`.
+    `calibrate` rounds int4 or int8 weights to suit samples that the model writes, which makes compiling slow.
     `base` is the checkpoint that a LoRA adapter is merged into, in place of the one that the adapter names.
     """
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import
@@ -175,12 +190,12 @@ def export(
         ExportSettings,
         {"model": source, "base": base, "revision": revision, "token": token, "offline": offline}
         | {"precision": precision, "target": target, "hico": hico, "text_only": text_only}
-        | {"device": device, "tower_device": tower_device, "stages": stages},
+        | {"device": device, "tower_device": tower_device, "stages": stages, "calibrate": calibrate},
     )
     shapes = {"vision_buckets": vision_buckets, "context_buckets": context_buckets}
     buckets = checked(Buckets, stated({**shapes, "batch_sizes": batch_sizes, "prefill_chunk": prefill_chunk}))
     recipe = recipe_for(settings, settings.target, text_only=settings.text_only, buckets=buckets)
     if is_folder(user_path(source)):
         raise ModelError(f"{source} is already compiled. Export from its checkpoint, or copy the folder.")
-    compile_folder(located(settings), user_path(folder), recipe)
+    compile_folder(located(settings), user_path(folder), recipe, partial(_calibrate, None))
     return user_path(folder)

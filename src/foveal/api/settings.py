@@ -34,6 +34,7 @@ class LoadSettings(BaseModel):
     cache_mb: Annotated[int, Field(ge=0)] = DEFAULT_CACHE_MB
     context: SkipValidation[int | None] = None
     hico: StrictBool | None = None
+    calibrate: StrictBool | None = None
     prompt_lookup: StrictBool | None = None
     base: SkipValidation[str | os.PathLike[str] | None] = None
     revision: SkipValidation[str | None] = None

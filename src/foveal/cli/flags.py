@@ -250,6 +250,11 @@ VARIANT = _group(
             "hico",
             "Whether VideoChat-Flash drops visual tokens inside its decoder. Default: as config.json says.",
         ),
+        _switch(
+            "calibrate",
+            "Round int4 or int8 weights to suit samples that the model writes. The answers are closer "
+            "to f32's, but compiling takes minutes or more. Default: off.",
+        ),
     ]
 )
 SOURCE = _group(

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from foveal.checkpoint.source import Checkpoint
 from foveal.compiler.inventory import origin_of
@@ -14,13 +15,18 @@ from foveal.manifest import EDITION, MANIFEST, damaged_files, describe_damage, r
 from foveal.paths import is_directory
 from foveal.progress import log
 
+if TYPE_CHECKING:
+    from foveal.compiler.folder import Calibrator
 
-def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
+
+def compiled(checkpoint: Checkpoint, recipe: Recipe, calibrator: "Calibrator | None" = None) -> Path:
     recipe = recipe.general()
     name = re.sub(r"[^\w.-]", "--", checkpoint.name, flags=re.ASCII)[-100:]
     variant = recipe.prefill_label(lambda: family_of(checkpoint).read(checkpoint))
     if checkpoint.base and checkpoint.base_is_chosen:  # so that one base's folder does not replace another's
         variant += f"base{origin_of(checkpoint.base.root)}-"
+    if recipe.calibrate:
+        variant += "calibrated-"
     series = (
         f"{name}-{origin_of(checkpoint.root)}-{variant}{recipe.layout}{recipe.precision}-{recipe.target}-"
     )
@@ -36,7 +42,7 @@ def compiled(checkpoint: Checkpoint, recipe: Recipe) -> Path:
         if is_directory(folder):
             log.warning("%s %s will be compiled again.", fault, checkpoint.name)
             discard(folder)
-        compile_folder(checkpoint, folder, recipe)
+        compile_folder(checkpoint, folder, recipe, calibrator)
         for outdated in set(folder.parent.glob(f"{series}*")) - {folder}:
             discard(outdated)
     return folder

@@ -1,6 +1,7 @@
 """Compile a checkpoint: its graphs, its text files and the manifest."""
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from foveal import manifest
@@ -12,15 +13,32 @@ from foveal.checksums import hash_file, remember
 from foveal.compiler.genai.files import Genai
 from foveal.compiler.graphs import write_graphs
 from foveal.compiler.recipe import Recipe
-from foveal.compiler.staging import staged
+from foveal.compiler.staging import scratch_beside, staged
 from foveal.errors import FovealError, ModelError
 from foveal.families.family import Blueprint, Family
 from foveal.families.registry import family_of
+from foveal.graph.rounded import Rounded
+from foveal.options import Precision
 from foveal.progress import log
 from foveal.prompt.tokenizer import required_id
 
 
-def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None:
+@dataclass(frozen=True)
+class CalibrationJob:
+    blueprint: Blueprint
+    tensors: Tensors
+    precision: Precision
+    plain_folder: Path  # the same model for the CPU, without calibration
+    scratch: Path  # a directory that lasts until the folder is written
+
+
+# Calibration runs the model, which the compiler cannot do. So whoever asks for it supplies it.
+Calibrator = Callable[[CalibrationJob], Mapping[str, Rounded]]
+
+
+def compile_folder(
+    checkpoint: Checkpoint, folder: Path, recipe: Recipe, calibrator: Calibrator | None = None
+) -> None:
     precision, target = recipe.precision, recipe.target
     if "cuda" in recipe.placement.devices and precision == "f32":
         raise FovealError("ONNX Runtime has no f32 attention on CUDA. Choose f16, int8 or int4, or the CPU.")
@@ -52,8 +70,14 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
         if recipe.buckets:
             recipe = replace(recipe, buckets=_buckets(recipe.buckets, blueprint))
         tensors = Tensors(shards, blueprint.naming, adapter)
+        rounded: Mapping[str, Rounded] = {}
+        if recipe.calibrate:
+            assert calibrator is not None
+            scratch = scratch_beside(draft)
+            compile_folder(checkpoint, plain := scratch / "plain", Recipe(precision, hico=False))
+            rounded = calibrator(CalibrationJob(blueprint, tensors, precision, plain, scratch))
         log.info("Compiling to %s for %s", precision, target)
-        written = write_graphs(blueprint, tensors, draft, recipe)
+        written = write_graphs(blueprint, tensors, draft, recipe, rounded)
         if genai:
             genai.write(draft, checkpoint, tokenizer, stops, generation.sampling)
         (draft / manifest.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
@@ -69,6 +93,7 @@ def compile_folder(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> None
             base=checkpoint.base.name if checkpoint.base and checkpoint.base_is_chosen else None,
             family=family.name,
             precision=precision,
+            calibrated=recipe.calibrate,
             target=target,
             parameters=tensors.parameters,
             **blueprint.manifest_fields(),

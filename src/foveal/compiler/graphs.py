@@ -1,5 +1,6 @@
 """Builds a model's graphs, either without weights to learn their sizes, or with them to write a folder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from foveal.compiler.variants import variants
 from foveal.families.family import Blueprint
 from foveal.graph.builder import Graph, data_file
 from foveal.graph.data import writing_all
+from foveal.graph.rounded import Rounded
 from foveal.progress import bar
 
 
@@ -23,12 +25,15 @@ class Written:
 
 def sketch_graphs(blueprint: Blueprint, tensors: Tensors, recipe: Recipe) -> dict[str, int]:
     """The size of each weights file. Nothing is read or written."""
-    built = _built(blueprint, tensors, Path(), recipe)
+    built = _built(blueprint, tensors, Path(), recipe, {})
     return {data_file(Path(name)).name: graphs[0].data_bytes for name, graphs in built.items()}
 
 
-def write_graphs(blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe) -> Written:
-    built = _built(blueprint, tensors, folder, recipe).values()
+def write_graphs(
+    blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe, rounded: Mapping[str, Rounded]
+) -> Written:
+    """`rounded` has the weights that calibration has quantised, by their names."""
+    built = _built(blueprint, tensors, folder, recipe, rounded).values()
     with (
         bar("Compiling", sum(graphs[0].data_bytes for graphs in built)) as progress,
         writing_all([each for graphs in built for each in graphs[0].pending], progress.update),
@@ -40,22 +45,40 @@ def write_graphs(blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: R
     return Written(fingerprint, {g.path.name: GraphSettings(**g.settings) for g in every if g.static})
 
 
-def _built(blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe) -> dict[str, list[Graph]]:
+def _built(
+    blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe, rounded: Mapping[str, Rounded]
+) -> dict[str, list[Graph]]:
     """Accounts for every tensor without reading any, so a missing or misshapen one is found at once."""
     if blueprint.text_only and blueprint.vision:
         blueprint.vision.build(Graph(folder / manifest.VISION, tensors, recipe.precision, "cpu"))
         tensors.skip_taken()
     built = {
-        part.file: _of_part(part, blueprint, tensors, folder, recipe) for part in parts(blueprint, recipe)
+        part.file: _of_part(part, blueprint, tensors, folder, recipe, rounded)
+        for part in parts(blueprint, recipe)
     }
     tensors.check_all_taken()
     return built
 
 
-def _of_part(part: Part, blueprint: Blueprint, tensors: Tensors, folder: Path, recipe: Recipe) -> list[Graph]:
+def _of_part(
+    part: Part,
+    blueprint: Blueprint,
+    tensors: Tensors,
+    folder: Path,
+    recipe: Recipe,
+    rounded: Mapping[str, Rounded],
+) -> list[Graph]:
     """The graphs of one part of the model, which share one file of weights."""
     graphs = [
-        Graph(folder / name, tensors, recipe.precision, part.form, weights_of=part.file, **options)
+        Graph(
+            folder / name,
+            tensors,
+            recipe.precision,
+            part.form,
+            weights_of=part.file,
+            rounded=rounded,
+            **options,
+        )
         for name, options in variants(part, blueprint, recipe).items()
     ]
     for graph in graphs:

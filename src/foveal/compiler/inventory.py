@@ -26,6 +26,7 @@ class Entry:
     revision: str | None = None
     precision: str | None = None
     target: str | None = None  # or the accelerator
+    calibrated: bool = False
 
     def size(self) -> int:
         total = 0
@@ -58,4 +59,6 @@ def entries() -> Iterator[Entry]:
                 yield Entry(path, path.name)
             else:
                 target = manifest.target if kind == MODELS else path.name.partition("-")[0]
-                yield Entry(path, manifest.source, manifest.revision, manifest.precision, target)
+                yield Entry(
+                    path, manifest.source, manifest.revision, manifest.precision, target, manifest.calibrated
+                )

@@ -11,6 +11,8 @@ from foveal.manifest import Manifest
 from foveal.options import Form, Precision, Target
 from foveal.placement import ON_CPU, Place, Placement, usual
 
+_STATIC_STEP = 64  # a static graph pads a product to a multiple of this, and calibration does not
+
 
 def has_prefill_strategy(manifest: Manifest) -> bool:
     return bool(manifest.decoder.drops)
@@ -24,6 +26,7 @@ class Recipe:
     buckets: Buckets | None = None  # for the static target
     hico: bool | None = None  # turns the family's prefill strategy on or off; None follows the checkpoint
     text_only: bool = False
+    calibrate: bool = False
 
     @classmethod
     def exact(cls, manifest: Manifest) -> "Recipe":
@@ -42,7 +45,24 @@ class Recipe:
             blueprint = replace(blueprint, prefill=blueprint.optional_prefill if self.hico else None)
         if blueprint.prefill:
             blueprint.prefill.check(blueprint.decoder, "static" if self.buckets else self.target)
+        if self.calibrate:
+            self._check_calibration(blueprint)
         return blueprint
+
+    def _check_calibration(self, blueprint: Blueprint) -> None:
+        config = blueprint.decoder
+        widths = (config.width, config.mlp_width, config.heads * config.head_size)
+        if blueprint.retrieval:
+            reason = "A retriever writes no text to calibrate on"
+        elif config.experts:
+            reason = "Each expert of a mixture would get too few of the samples' tokens to calibrate on"
+        elif self.buckets and any(each % _STATIC_STEP for each in widths):
+            reason = (
+                f"With fixed shapes, calibration needs layers whose widths are multiples of {_STATIC_STEP}"
+            )
+        else:
+            return
+        raise ModelError(f"{reason}. Leave --calibrate out.")
 
     def prefill_label(self, read: Callable[[], Blueprint]) -> str:
         """A part of a cached folder's name. It is empty if the checkpoint would choose the same strategy."""

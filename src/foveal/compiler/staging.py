@@ -14,7 +14,7 @@ from foveal.errors import FovealError, writing
 from foveal.manifest import MANIFEST, is_folder, read_manifest
 
 _PREFIX = ".foveal-partial-"
-_DRAFT, _LOCK = "draft", "lock"
+_DRAFT, _LOCK, _WORK = "draft", "lock", "work"
 
 
 @contextmanager
@@ -31,6 +31,12 @@ def staged(folder: Path) -> Iterator[Path]:
             yield draft
             _flush(draft)
             _move_into_place(draft, folder)
+
+
+def scratch_beside(draft: Path) -> Path:
+    """An empty directory for files that are not part of a `staged` folder. It is deleted with the block."""
+    (scratch := draft.with_name(_WORK)).mkdir()
+    return scratch
 
 
 def discard(folder: Path) -> None:

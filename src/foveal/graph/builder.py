@@ -14,6 +14,7 @@ from foveal.errors import ModelError
 from foveal.graph.data import Pending, Place
 from foveal.graph.fusion import fuse
 from foveal.graph.patterns import CONTRIB
+from foveal.graph.rounded import Probe, Rounded
 from foveal.graph.shortcuts import Shortcut
 from foveal.manifest import tuned
 from foveal.options import Form, Precision
@@ -33,6 +34,9 @@ class Graph:
 
     A static (fixed-shape) graph has `settings`. They give the sizes of its named axes, and layers add to
     them whatever the host must compute. A `wide` graph has f32 activations, even if its weights are f16.
+
+    Calibration runs a `probing` graph, whose products stay in f32 and are listed in `probes`. The weights
+    that it has `rounded` are then stored in place of plainly rounded ones.
     """
 
     def __init__(
@@ -45,6 +49,8 @@ class Graph:
         weights_of: str | None = None,
         settings: Mapping[str, Any] | None = None,
         wide: bool = False,
+        probing: bool = False,
+        rounded: Mapping[str, Rounded] | None = None,
     ) -> None:
         self.data_bytes = 0
         self.pending: list[Pending] = []
@@ -52,6 +58,9 @@ class Graph:
         self.tensors = tensors
         self.precision = precision
         self.quantised = precision in ("int8", "int4")
+        self.probing = probing
+        self.probes: list[Probe] = []
+        self.rounded = rounded or {}
         self.form = form
         self.static = form == "static"
         self.settings = dict(settings or {})

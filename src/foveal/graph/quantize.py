@@ -29,8 +29,12 @@ def to_blocks(rows: Floats, bits: int, block: int) -> tuple[NDArray[np.uint8], F
             _best_int4_fit(normalised) if bits == 4 else (_levels(normalised, -half, half), -1 / half)
         )
         codes[some], scales[some] = (levels + half).astype(np.uint8).T, peaks * steps
-    packed = np.asarray(codes[:, 0::2] | (codes[:, 1::2] << 4) if bits == 4 else codes, np.uint8)
-    return packed.reshape(len(rows), -1, block * bits // 8), scales.reshape(len(rows), -1)
+    return packed(codes.reshape(len(rows), -1, block), bits), scales.reshape(len(rows), -1)
+
+
+def packed(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """Two neighbouring 4-bit codes share a byte, with the first in its low half."""
+    return np.asarray(codes[..., 0::2] | (codes[..., 1::2] << 4) if bits == 4 else codes, np.uint8)
 
 
 def _levels(normalised: Floats, peak_code: float | Floats, half: int) -> Floats:

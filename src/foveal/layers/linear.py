@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from foveal.checkpoint.weight import Floats, Weight, stack
 from foveal.graph import quantize
 from foveal.graph.builder import FUSED, Graph, Value, narrow
+from foveal.graph.rounded import Probe
 from foveal.graph.shortcuts import Shortcut
 from foveal.layers.residual import Residual
 from foveal.layers.rotation import hadamard_rotate
@@ -82,15 +83,22 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
         return row_product(g, x, weight, bias, per_row=role is Role.TOWER_UNEVEN)
     offset = None if bias is None else g.floats(bias)
     if not g.quantised or role is Role.EXACT:
-        return _add(g, g.op("FusedMatMul", x, store_floats(g, weight), domain=FUSED, transB=1), offset)
+        return _float_product(g, x, weight, offset)
     form = {"inputs": weight.shape[-1]}
     rotated, weight = hadamard_rotate(g, x, weight, ROTATION)
     form["rotation"] = math.gcd(weight.shape[-1], ROTATION)
     form["bits"] = bits = 4 if g.precision == "int4" and role is Role.DECODER else 8
+    if g.probing:
+        g.probes.append(Probe(rotated, weight, bits))
+        return _float_product(g, rotated, weight, offset)
     stored = store_blocks(g, weight, bits, BLOCK[bits])
     y = _block_product(g, rotated, weight, stored, offset, bits)
     g.offer(Shortcut(y, "BlockProduct", (x, *stored, offset), form))
     return y
+
+
+def _float_product(g: Graph, x: Value, weight: Weight, offset: Value | None) -> Value:
+    return _add(g, g.op("FusedMatMul", x, store_floats(g, weight), domain=FUSED, transB=1), offset)
 
 
 def _add(g: Graph, x: Value, offset: Value | None) -> Value:
@@ -108,9 +116,14 @@ def store_blocks(g: Graph, weight: Weight, bits: int, block: int, *, flat: bool 
     *outer, inputs = weight.shape
     blocks, block_bytes = math.ceil(inputs / block), block * bits // 8
 
-    def chunks() -> Iterator[tuple[NDArray[np.uint8], Floats]]:
+    def plainly_rounded() -> Iterator[tuple[NDArray[np.uint8], Floats]]:
         for rows in weight.chunks():
-            codes, scales = quantize.to_blocks(rows.reshape(-1, inputs), bits, block)
+            yield quantize.to_blocks(rows.reshape(-1, inputs), bits, block)
+
+    def chunks() -> Iterator[tuple[NDArray[np.uint8], Floats]]:
+        for codes, scales in (
+            g.rounded[weight.name].chunks() if weight.name in g.rounded else plainly_rounded()
+        ):
             yield codes, narrow(weight.name, scales, g.stored)
 
     row = (blocks * block_bytes,) if flat else (blocks, block_bytes)

@@ -12,17 +12,20 @@ from foveal.layers.activations import gate
 from foveal.layers.linear import Role, linear, normed_product, product, stacked
 from foveal.layers.residual import Residual
 
-# The last twelfth of the layers keeps 8 bits, because no later layer corrects an error there.
-_LAST_LAYERS = 12
+# In a decoder of ten layers or more, the MLPs whose errors cost the most for their size keep 8 bits. They are
+# the first, which works on the bare embeddings, and the last ones, after which no layer corrects an error.
+_DEEP = 10
+_LAST_MLPS = 10  # one layer in this many
+_LAST_DOWN_PROJECTIONS = 3  # likewise; one has half the weights of its gate and up, and nearly their effect
 
 _Affine = tuple[Weight, Weight | None]  # a weight and its bias
 
 
 def gated_mlp(g: Graph, stream: Residual, index: int, config: DecoderConfig, names: DecoderNames) -> Value:
-    layer, role = names.layer(index), _role(index, config)
+    layer, (first_role, last_role) = names.layer(index), _roles(index, config.layers)
     first, last = _weights(g, f"{layer}.mlp", config.mlp_width, config, names)
-    x = normed_product(g, stream, f"{layer}.{names.mlp_norm}", *first, role)
-    return product(g, gate(g, x, config.mlp_width, config.activation), *last, role)
+    x = normed_product(g, stream, f"{layer}.{names.mlp_norm}", *first, first_role)
+    return product(g, gate(g, x, config.mlp_width, config.activation), *last, last_role)
 
 
 def shared_expert(
@@ -35,8 +38,14 @@ def shared_expert(
     return g.op("Mul", product(g, x, *last, Role.SENSITIVE), g.op("Sigmoid", share))
 
 
-def _role(index: int, config: DecoderConfig) -> Role:
-    return Role.SENSITIVE if index >= config.layers - config.layers // _LAST_LAYERS else Role.DECODER
+def _roles(index: int, layers: int) -> tuple[Role, Role]:
+    """Of the gate and up projections, and of the down projection."""
+
+    def role(one_in: int) -> Role:
+        is_near_an_end = not 0 < index < layers - layers // one_in
+        return Role.SENSITIVE if layers >= _DEEP and is_near_an_end else Role.DECODER
+
+    return role(_LAST_MLPS), role(_LAST_DOWN_PROJECTIONS)
 
 
 def _weights(

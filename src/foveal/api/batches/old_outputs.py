@@ -57,7 +57,9 @@ class OldRecord:
         recorded |= {name: options[name] for name in _RECORDED_IF_GIVEN if options.get(name) is not None}
         self._shared = [os.fspath(loading.model), loading.precision, loading.revision, recorded]
         self._shared += [] if loading.hico is None else [{"hico": loading.hico}]
-        has_new_options = loading.base or changed_settings(settings).keys() - recorded.keys()
+        has_new_options = (
+            loading.base or loading.calibrate or changed_settings(settings).keys() - recorded.keys()
+        )
         weights = (file for pattern in _MODEL_FILES for file in user_path(loading.model).glob(pattern))
         self._outdated = bool(has_new_options) or self._any_newer(weights)
 
