@@ -64,7 +64,8 @@ class Encoder:
             is_open = any(each.layout.key == layout.key for each in self._open.values())
             if not is_open and self.cache.get(layout) is None and (loader := self._free_loader(job)):
                 assert self._graphs.tower is not None
-                self._open[job] = Encoding(job, loader, self._graphs.tower.tiles_at_once, self._notify)
+                batch, threads = self._graphs.tower.tiles_at_once, self._graphs.tower_backend.threads
+                self._open[job] = Encoding(job, loader, batch, threads, self._notify)
 
     def _free_loader(self, job: PromptJob) -> ThreadPool | None:
         *ordinary, for_short = self._loaders

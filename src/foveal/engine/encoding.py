@@ -9,23 +9,36 @@ import numpy as np
 
 from foveal.cancellation import Cancelled, cancelled_when, check_cancelled
 from foveal.engine.prompt_job import PromptJob
+from foveal.media.resizing import resizing_on
 from foveal.notices import collected_warnings
 from foveal.prompt.inputs import Feed
 from foveal.runtime.devices.backend import Array
 from foveal.runtime.host import release_freed
+from foveal.runtime.threads import ThreadPool
+
+_MOST_RESIZERS = 8  # each holds a strip of the picture
 
 
 class Encoding:
-    """Its `loader` thread decodes the pixels for one run of the vision encoder ahead of time."""
+    """Its `loader` thread decodes the pixels for one run of the vision encoder ahead of time.
+
+    The first run has to wait for its pixels, so those are resized on up to `threads` threads.
+    """
 
     def __init__(
-        self, job: PromptJob, loader: Executor, batch: int, on_loaded: Callable[[object], object]
+        self,
+        job: PromptJob,
+        loader: Executor,
+        batch: int,
+        threads: int,
+        on_loaded: Callable[[object], object],
     ) -> None:
         self.layout, self.loader = job.next_layout, loader
         self.warnings: list[str] = []
         self.dropped = False
         self.passes_done = 0
         self._job, self._batch, self._on_loaded = job, batch, on_loaded
+        self._resizers = min(threads, _MOST_RESIZERS)
         self._feeds: Iterator[Feed] | None = None
         self._pixel_keys: list[Hashable] = []  # of each pass so far; equal ones have the same features
         self._parts: dict[Hashable, Array] = {}
@@ -71,8 +84,14 @@ class Encoding:
 
     def _load(self, first: int) -> list[tuple[Hashable, Feed]]:
         """The pixels of the passes from `first` on, or none if they are no longer wanted."""
+        threads = self._resizers if first == 0 else 1
         try:
-            with cancelled_when(self._is_unwanted), collected_warnings() as warnings:
+            with (
+                cancelled_when(self._is_unwanted),
+                collected_warnings() as warnings,
+                ThreadPool(threads, "foveal-resizer") as pool,
+                resizing_on(pool, threads),
+            ):
                 check_cancelled()
                 self._feeds = self._feeds or self.layout.feeds()
                 # The last load reads on to the end, where a decoder frees its file and reports any damage.

@@ -12,6 +12,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from foveal.media.outline import Kind, Outline, Size
 from foveal.media.pictures import Picture
+from foveal.media.resizing import resized
 from foveal.media.videos import Video, sample
 from foveal.prompt.inputs import Colours, Framing, Inputs, Layout
 
@@ -127,13 +128,13 @@ class TiledInputs(Inputs, Colours):
     def _tiles(self, picture: Picture, scaled: Size, grid: Size) -> Iterator[Image.Image]:
         side, (columns, rows) = self.tile, grid
         # Two resizes, where one would do, because the reference rounds to bytes after each.
-        canvas = picture.decode().resize(scaled, self.resample)
-        canvas = canvas.resize((columns * side, rows * side), self.resample)
+        canvas = resized(picture.decode(), scaled, self.resample)
+        canvas = resized(canvas, (columns * side, rows * side), self.resample)
         if grid != (1, 1):
             for top in range(0, rows * side, side):
                 for left in range(0, columns * side, side):
                     yield canvas.crop((left, top, left + side, top + side))
-        yield canvas.resize((side, side), self.resample)
+        yield resized(canvas, (side, side), self.resample)
 
 
 def _tile_count(outline: Outline) -> int:

@@ -13,6 +13,7 @@ from pydantic import PositiveFloat, PositiveInt
 from foveal.errors import MediaError
 from foveal.media.outline import Kind, Outline, Size
 from foveal.media.pictures import Picture
+from foveal.media.resizing import resized
 from foveal.media.videos import Video, sample
 from foveal.prompt.inputs import THOUSANDTHS, Colours, Feed, Framing, Inputs, Layout, Positions, Span
 
@@ -145,7 +146,7 @@ class PatchInputs(Inputs):
         def feeds() -> Iterator[Feed]:
             # Attention never crosses groups, so each group is one pass and only its frames are in memory.
             places = self._places(rows // self.merge, columns // self.merge)
-            frames = (colours.normalise(frame.resize(size, colours.resample)) for frame in decode())
+            frames = (colours.normalise(resized(frame, size, colours.resample)) for frame in decode())
             while group := list(islice(frames, self.frames)):
                 yield {"pixel_values": self._patches(group), **places}
 

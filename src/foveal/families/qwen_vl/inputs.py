@@ -9,6 +9,7 @@ from foveal.errors import RequestError
 from foveal.families.processor_settings import CLIP_MEAN, CLIP_STD
 from foveal.media.outline import Kind, Outline, Size
 from foveal.media.pictures import Picture
+from foveal.media.resizing import resized
 from foveal.media.videos import Video
 from foveal.prompt.inputs import THOUSANDTHS, Colours, Feed, Framing, Inputs, Layout
 
@@ -34,7 +35,7 @@ class SquareInputs(Inputs):
         picture = framing.reduced(picture, (self.side, self.side))
 
         def feeds() -> Iterator[Feed]:
-            square = picture.decode().resize((self.side, self.side), self.colours.resample)
+            square = resized(picture.decode(), (self.side, self.side), self.colours.resample)
             yield {"pixel_values": self.colours.normalise(square)[None]}
 
         return Layout(

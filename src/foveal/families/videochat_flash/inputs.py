@@ -11,6 +11,7 @@ from pydantic import PositiveInt
 
 from foveal.media.outline import Kind, Outline, Size
 from foveal.media.pictures import Picture
+from foveal.media.resizing import resized
 from foveal.media.videos import Video, spread
 from foveal.prompt.inputs import Colours, Feed, Framing, Inputs, Layout
 
@@ -53,7 +54,7 @@ class ClipInputs(Inputs):
         def views() -> Iterator[Image.Image]:
             yield (image := picture.decode())
             if grids:
-                canvas = image.resize((columns * SIDE, rows * SIDE), self.colours.resample)
+                canvas = resized(image, (columns * SIDE, rows * SIDE), self.colours.resample)
                 for top, left in np.ndindex(rows, columns):
                     yield canvas.crop((left * SIDE, top * SIDE, (left + 1) * SIDE, (top + 1) * SIDE))
 
