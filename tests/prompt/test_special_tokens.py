@@ -1,6 +1,7 @@
 """Which special tokens an answer keeps, and stop strings that contain one. The tokens are dictated."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -14,6 +15,7 @@ from foveal.cli.main import app
 from foveal.engine.sampling import Sampler
 from foveal.prompt.marks import content_tags
 from foveal.prompt.stopping import StopStrings
+from foveal.prompt.tokenizer import _any_of
 from tests.support.checkpoints import copy
 from tests.support.helpers import PUBLISHED, needs_published, prompt_ids
 from tests.support.serving import serving, text_of
@@ -170,3 +172,13 @@ def test_minerus_request_bans_repeated_ngrams(served):
     assert len({tuple(written[at : at + 3]) for at in range(10)}) == 10
     with pytest.raises(openai.BadRequestError, match="window_size"):
         tokens(window_size=90)
+
+
+@given(st.sets(st.text("ab.", max_size=5)), st.text("ab.", max_size=6), st.sampled_from([0, 1, 32]))
+def test_the_pattern_for_several_strings_matches_the_longest(strings, text, depth):
+    found = re.match(_any_of(strings, depth), text)
+    assert (found and found[0]) == max(filter(text.startswith, strings), key=len, default=None)
+
+
+def test_the_pattern_for_the_starts_of_a_very_long_token_compiles():
+    assert re.fullmatch(_any_of("a" * length for length in range(1, 600)), "a" * 599)

@@ -9,6 +9,8 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 from tokenizers import AddedToken
@@ -125,6 +127,18 @@ def required_id(backend: Any, token: str) -> int:
     return int(id_)
 
 
-def _any_of(strings: Iterable[str]) -> str:
-    """A pattern for the longest of `strings` that matches."""
-    return "(?:" + ("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)") + ")"
+def _any_of(strings: Iterable[str], depth: int = 32) -> str:
+    """A pattern for the longest of `strings` that matches.
+
+    Strings that start alike share that part of the pattern, which then compiles several times sooner.
+    `depth` bounds the nesting of its groups, since `re` parses them recursively.
+    """
+    ordered = sorted(set(strings), reverse=True)  # each string comes before those that it starts with
+    if len(ordered) < 2 or depth == 0:
+        return "(?:" + ("|".join(map(re.escape, ordered)) if ordered else "(?!)") + ")"
+    branches = []
+    for _, group in groupby(ordered, lambda each: each[:1]):
+        shared = commonprefix(alike := list(group))  # noqa: RUF071  (these are not paths)
+        rests = [each.removeprefix(shared) for each in alike]
+        branches.append(re.escape(shared) + (_any_of(rests, depth - 1) if any(rests) else ""))
+    return "(?:" + "|".join(branches) + ")"
