@@ -83,9 +83,12 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
+        from foveal.api.collector import collection_paused
+
         if name not in _HOMES:
             raise AttributeError(f"module 'foveal' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        with collection_paused():
+            return getattr(import_module(_HOMES[name]), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock, Timeout
 
 from foveal.errors import writing
 from foveal.paths import user_path
@@ -31,6 +30,8 @@ def compiling(key: str, name: str) -> AbstractContextManager[None]:
 @contextmanager
 def locked(path: Path, when_busy: Callable[[], object], place: Path | None = None) -> Iterator[None]:
     """Hold a lock file, under FOVEAL_HOME or in `place`. If it is taken, call `when_busy`, then wait."""
+    from filelock import FileLock, Timeout  # slow to import, and loading a folder takes no lock
+
     lock = FileLock(path)
     with writing(place or f"{home()} (set by FOVEAL_HOME)"):
         try:

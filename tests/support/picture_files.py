@@ -5,6 +5,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageCms
 
 from foveal.media.opening import open_medium
@@ -12,6 +13,8 @@ from foveal.notices import collected_warnings
 
 SRGB_PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 D50 = (0.9642, 1.0, 0.8249)
+
+pillow_heif.register_heif_opener()  # so that `saved` can write that format
 
 
 def saved(image, kind="PNG", **options):

@@ -12,7 +12,7 @@ from huggingface_hub import constants, errors, hf_hub_download, snapshot_downloa
 
 from foveal.checkpoint.lora import ADAPTER_CONFIG
 from foveal.errors import ModelError, writing
-from foveal.progress import Bar, Hidden
+from foveal.progress.bars import Bar, Hidden
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import asdict
 
 from foveal.cli.output import emit, printable
 from foveal.conversion.report import ConversionReport
-from foveal.progress import Bar, log
+from foveal.progress import log
+from foveal.progress.bars import Bar
 
 _MOST_NUMBERS = 30  # that are listed for one page. --json has them all.
 

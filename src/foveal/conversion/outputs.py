@@ -24,7 +24,8 @@ from foveal.media.files import digest_of
 from foveal.media.folders import resolved
 from foveal.options import OutputFormat
 from foveal.paths import is_file
-from foveal.progress import counted, log
+from foveal.progress import log
+from foveal.progress.bars import counted
 
 ReadPages = Callable[[Iterable[PageOfFile]], Iterable[PageResult]]  # the results come in any order
 

@@ -12,7 +12,8 @@ from foveal.media.folders import report_left_out, resolved, seems_document, walk
 from foveal.media.paging import Paging
 from foveal.notices import collected_warnings
 from foveal.paths import is_directory, is_file, user_path
-from foveal.progress import Bar, log
+from foveal.progress import log
+from foveal.progress.bars import Bar
 
 FIGURES_SUFFIX = "_figures"
 _OWN_FIGURE = re.compile(rf".*{FIGURES_SUFFIX}/page-\d+-[0-9a-f]{{8}}\.png", re.DOTALL)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -52,9 +53,13 @@ class Sampler:
         self, settings: Sampling, prompt: Sequence[int], bias: Mapping[int, float] | None = None
     ) -> None:
         self._settings, self._bias = settings, bias
-        self._random = np.random.default_rng(settings.seed)
         self._seen = set(prompt)
         self._counts: Counter[int] = Counter()
+
+    @cached_property
+    def _random(self) -> "np.random.Generator":
+        """Made on first use, since greedy decoding need not wait for NumPy to import its generators."""
+        return np.random.default_rng(self._settings.seed)
 
     def __call__(self, logits: Logits) -> int:
         if self._settings.temperature == 0:

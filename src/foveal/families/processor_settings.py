@@ -1,15 +1,16 @@
 """The settings that transformers' image and video processors share."""
 
 from PIL.Image import Resampling
-from pydantic import BaseModel, PositiveFloat
+from pydantic import PositiveFloat
 
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.prompt.inputs import Colours
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 
-class ColourSettings(BaseModel):
+class ColourSettings(CheckpointSettings):
     resample: Resampling = Resampling.BICUBIC
     do_rescale: bool = True
     rescale_factor: PositiveFloat = 1 / 255

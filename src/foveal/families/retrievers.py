@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import PositiveInt
 
 from foveal.architecture import Naming
 from foveal.errors import ModelError
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.family import Blueprint, Family, RetrieverForm
 from foveal.manifest import RetrievalPrompts
 
@@ -23,15 +24,15 @@ _QUERY_PREFIX = "Query: "
 _QUERY_PADS = 10
 
 
-class _WrapperSettings(BaseModel):
+class _WrapperSettings(CheckpointSettings):
     embedding_dim: PositiveInt = _USUAL_WIDTH
 
 
-class _Classes(BaseModel):
+class _Classes(CheckpointSettings):
     architectures: list[str] | None = None
 
 
-class _ProcessorSettings(BaseModel):
+class _ProcessorSettings(CheckpointSettings):
     visual_prompt_prefix: str | None = None
     query_prefix: str | None = None
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import Rope
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.manifest import Count
 
 Frequencies = NDArray[np.float32]
@@ -47,7 +48,7 @@ def plain_frequencies(theta: float, channels: int) -> Frequencies:
     return np.float32(1) / np.asarray(theta ** exponents.astype(np.float64), np.float32)
 
 
-class RopeSettings(BaseModel):
+class RopeSettings(CheckpointSettings):
     rope_theta: PositiveFloat
     rope_type: Literal["default", "linear", "llama3", "yarn"]
     original_max_position_embeddings: PositiveInt

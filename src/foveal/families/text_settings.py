@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import Activation, DecoderConfig, DecoderNames
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.rope_settings import RopeSettings, gather_rope_settings
 from foveal.manifest import Count
 
@@ -23,7 +24,7 @@ Section = Annotated[
 ]
 
 
-class TextSettings(BaseModel, ABC):
+class TextSettings(CheckpointSettings, ABC):
     default_theta: ClassVar[float]
     default_rotary_share: ClassVar[float | None] = None  # None if the family always rotates whole heads
 

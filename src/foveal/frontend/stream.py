@@ -8,7 +8,7 @@ from typing import Self
 from foveal.engine.engine import Engine
 from foveal.frontend.answers import Answer, Delta
 from foveal.frontend.generation import Generation
-from foveal.progress import bar
+from foveal.progress import LateBar
 
 
 class Stream:
@@ -76,10 +76,10 @@ class Stream:
         job = self._job
         if job.token_ids or job.outcome:
             return
-        with bar("Reading the prompt", 100) as progress:
+        with LateBar("Reading the prompt", 100) as progress:
 
             def read() -> object:
-                progress.update(int(100 * job.progress) - progress.n)
+                progress.show(int(100 * job.progress))
                 return job.token_ids or job.outcome
 
             self._engine.run_until(read)

@@ -2,18 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from PIL import Image
 
 from foveal.media import pictures
 from foveal.media.documents import is_document
+from foveal.media.picture_formats import register_formats
 from foveal.progress import log
-
-_SUFFIXES = {
-    ".pdf",
-    *(end for end, kind in Image.registered_extensions().items() if kind in pictures.FORMATS),
-}
 
 
 def walk(root: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
@@ -41,7 +38,13 @@ def resolved(path: Path) -> Path:
 
 def seems_document(path: Path) -> bool:
     """Whether its name or its content says that it is a PDF or an image."""
-    return path.suffix.lower() in _SUFFIXES or is_document(path)
+    return path.suffix.lower() in _suffixes() or is_document(path)
+
+
+@cache
+def _suffixes() -> set[str]:
+    register_formats()
+    return {".pdf", *(end for end, kind in Image.registered_extensions().items() if kind in pictures.FORMATS)}
 
 
 def report_left_out(others: Sequence[Path]) -> None:

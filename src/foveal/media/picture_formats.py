@@ -4,9 +4,9 @@ import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import BinaryIO
 
-import pillow_heif
 from PIL import Image, UnidentifiedImageError
 
 from foveal.media import avifs, camera_raw, jpegs, pngs, tiffs
@@ -20,7 +20,14 @@ _BMP_HEADER_SIZES = (12, 16, 40, 52, 56, 64, 108, 124)
 # FFmpeg would open a broken one of these as a video, and might show a single tile of it.
 _STILL_BRANDS = (b"ftypavif", b"ftypheic", b"ftypheix", b"ftypmif1")
 
-pillow_heif.register_heif_opener()
+
+@cache
+def register_formats() -> None:
+    """Make Pillow know all of `FORMATS`. That takes time, and a JPEG or a PNG does not need it."""
+    import pillow_heif
+
+    Image.init()
+    pillow_heif.register_heif_opener()
 
 
 def format_of(file: BinaryIO, name: str) -> str | None:
@@ -79,7 +86,7 @@ def _read_header(file: BinaryIO) -> Image.Image | None:
         return None  # any text can start with those two letters
     for kind in FORMATS:
         if kind not in Image.OPEN:
-            Image.init()
+            register_formats()
         reader, accepts = Image.OPEN[kind]
         if accepts is None or accepts(start) is not True:
             continue

@@ -12,7 +12,6 @@ from foveal.errors import MediaError
 from foveal.media.files import Source, digest_of, open_file, stamp_of
 from foveal.media.frame_colours import frame_in_srgb
 from foveal.media.pictures import TO_UPRIGHT, upright_rgb
-from foveal.media.workers import pool
 from foveal.media.workers.messages import Pixels
 from foveal.paths import user_path
 
@@ -33,6 +32,8 @@ class WorkerFile:
         self, function: str, *arguments: Any, subject: str | None = None, memory_factor: int = 1
     ) -> Generator[Any]:
         """The items that `function(source, name, *arguments)` yields in a worker."""
+        from foveal.media.workers import pool  # pictures need no worker
+
         self._check_unchanged()
         subject = subject or self._name
         items = pool.stream(

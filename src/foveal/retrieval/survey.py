@@ -11,7 +11,8 @@ from foveal.media.documents import open_document
 from foveal.media.files import digest_of
 from foveal.media.folders import report_left_out, resolved, seems_document, walk
 from foveal.paths import is_directory, is_file, user_path
-from foveal.progress import Bar, log
+from foveal.progress import log
+from foveal.progress.bars import Bar
 
 
 @dataclass

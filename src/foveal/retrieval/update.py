@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foveal.media.documents import PageOfFile
-from foveal.progress import Bar
+from foveal.progress.bars import Bar
 from foveal.retrieval.record import IndexRecord
 from foveal.retrieval.store import Page, PageText, Store
 from foveal.retrieval.survey import Survey, survey

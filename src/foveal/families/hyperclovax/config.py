@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import PositiveFloat
 
 from foveal.architecture import DecoderConfig, DecoderNames, Multipliers, Naming
 from foveal.errors import ModelError
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.family import Blueprint, ReferenceForm, Vision
 from foveal.families.hyperclovax.inputs import MimeInputs
 from foveal.families.qwen_tower.config import WindowedTowerSettings, input_fields
@@ -53,7 +54,7 @@ class DecoderSettings(LlamaSettings):
         )
 
 
-class Settings(BaseModel):
+class Settings(CheckpointSettings):
     text_config: Section[DecoderSettings]
     vision_config: Section[WindowedTowerSettings]
     tie_word_embeddings: bool = True

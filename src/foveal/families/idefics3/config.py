@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from PIL.Image import Resampling
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from foveal.architecture import Activation, DecoderNames, TowerConfig
 from foveal.errors import ModelError
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.family import Blueprint, Vision
 from foveal.families.idefics3.inputs import FrameSettings, TiledInputs
 from foveal.families.processor_settings import ColourSettings
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from foveal.graph.builder import Graph
 
 
-class VisionSettings(BaseModel):
+class VisionSettings(CheckpointSettings):
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt = 3072
     num_hidden_layers: Count = 12
@@ -41,7 +42,7 @@ class VisionSettings(BaseModel):
         )
 
 
-class Settings(BaseModel):
+class Settings(CheckpointSettings):
     text_config: LlamaSettings = Field(default=None, validate_default=True)
     vision_config: Section[VisionSettings]
     scale_factor: PositiveInt = 2
@@ -54,7 +55,7 @@ class Settings(BaseModel):
         return {"rms_norm_eps": 1e-5} if stated is None else stated
 
 
-class Edge(BaseModel):
+class Edge(CheckpointSettings):
     longest_edge: PositiveInt
 
 
@@ -66,7 +67,7 @@ class ProcessorSettings(ColourSettings):
     resample: Resampling = Resampling.LANCZOS
 
 
-class VideoSampling(BaseModel):
+class VideoSampling(CheckpointSettings):
     fps: PositiveFloat
     max_frames: PositiveInt
     video_size: Edge | None = None

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import Activation, Rope, TowerConfig
 from foveal.errors import ModelError
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.processor_settings import CLIP_MEAN, CLIP_STD, ColourSettings
 from foveal.families.qwen_tower.inputs import Sizing, VideoSizing
 from foveal.families.rope_settings import plain_frequencies
@@ -19,12 +20,12 @@ NORM_EPS = 1e-6
 DEPTH_NAMES = AliasChoices("depth", "num_hidden_layers")
 
 
-class AxialRope(BaseModel):
+class AxialRope(CheckpointSettings):
     rope_type: Literal["axial", "default"] = "axial"
     rope_theta: PositiveFloat = 10_000.0
 
 
-class TowerSettings(BaseModel, ABC):
+class TowerSettings(CheckpointSettings, ABC):
     rms_norms: ClassVar[bool] = False
     patch_bias: ClassVar[bool] = False
     mlp_names: ClassVar[tuple[str, ...]]  # in, then out; a gated MLP has its gate before them
@@ -105,7 +106,7 @@ class WindowedTowerSettings(TowerSettings):
         return block not in self.fullatt_block_indexes
 
 
-class Areas(BaseModel):
+class Areas(CheckpointSettings):
     """Despite their names, these count pixels."""
 
     shortest_edge: PositiveInt = Field(validation_alias=AliasChoices("shortest_edge", "min_pixels"))

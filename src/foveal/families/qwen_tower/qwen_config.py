@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import DecoderNames, Naming
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.family import Blueprint, RetrieverForm, Vision
 from foveal.families.qwen_tower.config import TowerSettings
 from foveal.families.qwen_tower.inputs import PatchInputs
@@ -67,7 +68,7 @@ Text = TypeVar("Text", bound=ThreeAxisSettings)
 Tower = TypeVar("Tower", bound=TowerSettings)
 
 
-class Settings(BaseModel, Generic[Text, Tower]):
+class Settings(CheckpointSettings, Generic[Text, Tower]):
     text_config: Text
     vision_config: Section[Tower]
     tie_word_embeddings: bool | None = None

@@ -3,10 +3,11 @@
 import math
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import DecoderConfig, DecoderNames, Rope, TowerConfig
 from foveal.errors import ModelError
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.family import Blueprint, Vision
 from foveal.families.qwen_vl.inputs import SquareInputs
 from foveal.families.rope_settings import plain_frequencies
@@ -31,7 +32,7 @@ _NAMES = DecoderNames(
 )
 
 
-class VisualSettings(BaseModel):
+class VisualSettings(CheckpointSettings):
     image_size: Count
     patch_size: Count
     width: PositiveInt
@@ -57,7 +58,7 @@ class VisualSettings(BaseModel):
         )
 
 
-class Settings(BaseModel):
+class Settings(CheckpointSettings):
     vocab_size: PositiveInt = 151_936
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt = 22_016  # the gate and up projections together

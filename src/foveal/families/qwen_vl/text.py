@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any, Literal
 
-from pydantic import BaseModel
 from tokenizers import AddedToken
 
 from foveal.checkpoint.source import Checkpoint
 from foveal.checkpoint.vocabularies import from_tiktoken
 from foveal.errors import ModelError
+from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.family import TextForm
 from foveal.progress import log
 
@@ -47,7 +47,7 @@ _RAW = r"""
 """
 
 
-class _Generation(BaseModel):
+class _Generation(CheckpointSettings):
     chat_format: Literal["chatml", "raw"] | None = None
 
 

@@ -2,10 +2,12 @@
 
 import pickle
 from array import array
-from multiprocessing.connection import Connection
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from foveal.errors import MediaError
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 
 class DamagedPdfError(MediaError):
@@ -57,7 +59,7 @@ class VideoInfo(NamedTuple):
     counted: bool  # the file's own times are unreliable, so frames are counted from its start
 
 
-def send(connection: Connection, message: object) -> None:
+def send(connection: "Connection", message: object) -> None:
     """Send a message. Any PickleBuffer in it is sent without being copied."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(message, 5, buffer_callback=buffers.append)
@@ -66,6 +68,6 @@ def send(connection: Connection, message: object) -> None:
         connection.send_bytes(each.raw())
 
 
-def receive(connection: Connection) -> Any:
+def receive(connection: "Connection") -> Any:
     head, count = connection.recv()
     return pickle.loads(head, buffers=[connection.recv_bytes() for _ in range(count)])

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
@@ -20,6 +19,8 @@ class OpenVino(Compiling):
     name = "openvino"
 
     def __init__(self, threads: int | None, unit: str = "") -> None:
+        from unittest.mock import patch  # slow to import, and every load imports this module
+
         super().__init__(threads)
         try:
             with patch.dict(os.environ, CI="true"):  # or importing it reports usage over the network

@@ -30,7 +30,7 @@ def difference(graph: Path, threads: int, call: Callable[[Mapping[str, Array]], 
     return float(np.median(errors))
 
 
-def _random(wanted: Any, random: np.random.Generator) -> Array:
+def _random(wanted: Any, random: "np.random.Generator") -> Array:
     dtype = np.dtype(_TYPES[wanted.type.removeprefix("tensor(").removesuffix(")")])
     if dtype.kind == "i":  # every table has a row 1, but a batch of one has no second token to pick
         return np.asarray(random.integers(1 if wanted.name == "wanted" else 2, size=wanted.shape), dtype)

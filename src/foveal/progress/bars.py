@@ -1,13 +1,13 @@
-"""Progress on standard error: bars on a terminal, and lines through the `foveal` logger."""
+"""Progress bars. tqdm is slow to import, so loading a model and answering a short prompt do without it."""
 
-import logging
 import time
 from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-log = logging.getLogger("foveal")
+from foveal.progress import BAR_DELAY_S, log
+
 Page = TypeVar("Page")
 
 _LINE_EVERY_S = 30
@@ -19,7 +19,7 @@ class Bar(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
     hidden = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        options.update(delay=1, disable=self.hidden or None, leave=False)
+        options.update(delay=BAR_DELAY_S, disable=self.hidden or None, leave=False)
         super().__init__(*arguments, **options)
 
 
@@ -41,9 +41,3 @@ def counted(pages: Iterable[Page], label: str, total: int) -> Generator[Page]:
                 log.info("%s: %d of %d pages, about %s left.", label, done, total, left)
                 logged = now
             yield page
-
-
-def bar(label: str, total: int) -> Bar:
-    return Bar(
-        desc=label, total=total, bar_format="{desc} {percentage:3.0f}% |{bar:30}| {elapsed}<{remaining}"
-    )
