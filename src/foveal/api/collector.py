@@ -14,4 +14,7 @@ def collection_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if not gc.get_freeze_count():  # this counts the new objects as old, without a search
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
