@@ -6,6 +6,7 @@ Which files matched is recorded under FOVEAL_HOME, because the folder itself may
 import hashlib
 import json
 import os
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from foveal.progress import bar, log
 
 _SECOND_NS = 10**9
 # How long a file system can give successive writes the same time. Most follow the kernel's timer, which
-# ticks at least every 10 ms. Those that keep whole seconds can round to two, as FAT does.
+# ticks at least every 16 ms. Those that keep whole seconds can round to two, as FAT does.
 _FINE_TICK_NS, _COARSE_TICK_NS = 20 * 10**6, 2 * _SECOND_NS
 
 _unsaved: dict[Path, dict[str, "Hashed"]] = {}  # records that could not be written to FOVEAL_HOME
@@ -34,8 +35,9 @@ def hash_file(path: Path) -> Hashed:
     stat = path.stat()
     # A second write in the tick of the last one leaves the stamp as it is. So that tick must be over before
     # the file is read. A short tick is waited out; after a long one, the next load hashes the file again.
-    tick = _FINE_TICK_NS if stat.st_ctime_ns % _SECOND_NS else _COARSE_TICK_NS
-    wait = stat.st_ctime_ns + tick - time.time_ns()
+    changed = stat.st_mtime_ns if sys.platform == "win32" else stat.st_ctime_ns  # Windows' ctime is creation
+    tick = _FINE_TICK_NS if changed % _SECOND_NS else _COARSE_TICK_NS
+    wait = changed + tick - time.time_ns()
     if 0 < wait <= _FINE_TICK_NS:
         time.sleep(wait / _SECOND_NS)
     with path.open("rb") as file:

@@ -92,6 +92,8 @@ def run_chat(media: Sequence[str], loading: LoadSettings, settings: RequestSetti
 
 def _unquoted(path: str) -> str:
     """A file that is dragged into a terminal arrives with the shell's quoting."""
+    if sys.platform == "win32":  # a backslash is no escape there, and no name has a quotation mark
+        return path.strip('"')
     with suppress(ValueError, OSError):
         if not Path(path).exists() and len(words := shlex.split(path)) == 1:
             return words[0]

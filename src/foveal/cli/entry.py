@@ -11,6 +11,12 @@ def main() -> None:
 
 
 def _run_command() -> None:
+    import sys
+
     from foveal.cli.main import main
 
+    if sys.platform == "win32":
+        from foveal.cli.windows import adapt_process
+
+        adapt_process()
     main()

@@ -1,5 +1,6 @@
 """Standard output."""
 
+import errno
 import os
 import sys
 
@@ -14,7 +15,9 @@ def emit(text: str) -> None:
         except OSError as error:
             # Python would try the unwritten text again at exit, and report that with a traceback.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if isinstance(error, BrokenPipeError):
+            if isinstance(error, BrokenPipeError) or (
+                sys.platform == "win32" and error.errno == errno.EINVAL
+            ):
                 sys.exit(1)
             raise
 

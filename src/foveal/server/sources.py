@@ -3,7 +3,6 @@
 import asyncio
 import os
 from pathlib import Path
-from urllib.parse import unquote
 
 import httpx2
 from starlette.concurrency import run_in_threadpool
@@ -12,6 +11,7 @@ from foveal.errors import MediaError
 from foveal.media.files import from_data_url, read_file
 from foveal.server.capacity import Held
 from foveal.server.errors import Refusal
+from foveal.server.file_urls import path_of
 from foveal.server.settings import Settings
 
 _MOST_REDIRECTS = 5
@@ -32,25 +32,24 @@ class Sources:
         if scheme in _PORTS:
             return await self._fetch(url)
         if scheme == "file":
-            named = unquote(url[5:].removeprefix("//localhost").removeprefix("//"))
-            path, size = await run_in_threadpool(self._local, named)
+            path, size = await run_in_threadpool(self._local, url)
             self._spend(size)
             return await run_in_threadpool(read_file, path, size)
         raise MediaError(f"{name} is not a data, http, https or file URL: {url:.40}. Send a data URL.")
 
-    def _local(self, name: str) -> tuple[Path, int]:
+    def _local(self, url: str) -> tuple[Path, int]:
         folder = self._settings.allowed_local_media_path
         if folder is None:
             raise MediaError(
                 "This server reads no files. Send a data URL, or see --allowed-local-media-path."
             )
         try:
-            path = Path(os.path.realpath(folder / name))
+            path = Path(os.path.realpath(path_of(url, folder)))
             found = path.is_relative_to(folder) and path.is_file()
         except (OSError, ValueError):
             found = False
         if not found:  # one message, so that it tells nothing of what lies outside
-            raise MediaError(f"{name:.200} is not a file in the directory that this server may read.")
+            raise MediaError(f"{url:.200} is not a file in the directory that this server may read.")
         return path, path.stat().st_size
 
     async def _fetch(self, given: str) -> bytes:

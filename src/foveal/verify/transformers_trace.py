@@ -1,6 +1,7 @@
 """transformers' side: the checkpoint's own classes in float32, with no remote code."""
 
 import io
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -119,9 +120,13 @@ def _without_adapter(root: Path) -> Iterator[Path]:
     if not (root / ADAPTER_CONFIG).exists():
         yield root
         return
-    with tempfile.TemporaryDirectory() as links:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as links:
         for path in set(root.iterdir()) - {root / ADAPTER_CONFIG}:
-            Path(links, path.name).symlink_to(path)
+            try:
+                Path(links, path.name).symlink_to(path)
+            except OSError:  # Windows lets few users make links
+                if path.is_file():
+                    shutil.copyfile(path, Path(links, path.name))
         yield Path(links)
 
 

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Generator
 from contextlib import suppress
 from importlib import import_module
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
 from foveal.errors import FovealError
+from foveal.media.workers.connections import Connection
 from foveal.media.workers.messages import Preload, Reply, Task, receive, send
 from foveal.notices import collected_warnings
 

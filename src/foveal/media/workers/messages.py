@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from foveal.errors import MediaError
 
 if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
+    from foveal.media.workers.connections import Connection
 
 
 class DamagedPdfError(MediaError):

@@ -5,15 +5,15 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker as standard_tracker
-from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 from loky.backend import resource_tracker as loky_tracker
 from loky.backend.process import LokyProcess
 
 from foveal.media.workers.child import serve
+from foveal.media.workers.connections import Connection
 
 
 class _Process(LokyProcess):  # type: ignore[misc]  # loky has no type annotations
@@ -24,7 +24,8 @@ class _Process(LokyProcess):  # type: ignore[misc]  # loky has no type annotatio
     def join(self, timeout: float | None = None) -> None:
         """Kill the worker first. multiprocessing joins each child at exit, even in a fork of its parent."""
         if os.getpid() == self._owner and self.exitcode is None:
-            os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            with suppress(PermissionError):  # on Windows, if it has just ended by itself
+                os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
             super().join(timeout)
 
 
