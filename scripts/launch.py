@@ -56,9 +56,7 @@ def _become(programs: Path, name: str, arguments: list[str]) -> NoReturn:
     if sys.platform == "win32":  # where exec would give the prompt back while the program still runs
         import subprocess
 
-        signal.signal(
-            signal.SIGINT, lambda *_: None
-        )  # the program gets Ctrl-C too, and acts on it
+        signal.signal(signal.SIGINT, lambda *_: None)  # the program gets Ctrl-C too, and acts on it
         sys.exit(subprocess.call(command))
     os.execv(command[0], command)
 

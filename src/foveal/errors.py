@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+_MAY_BE_IN_USE = (5, 32)  # Windows' error codes for "access denied" and "sharing violation"
+
 
 class FovealError(Exception):
     """The base class of every error that a user can cause and fix."""
@@ -34,6 +36,8 @@ def writing(place: Path | str) -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             advice = "the disk is full. Free some space, or choose another place."
+        elif getattr(error, "winerror", None) in _MAY_BE_IN_USE:
+            advice = f"{error.strerror}. Close any program that uses it, or choose another place."
         else:
             advice = f"{error.strerror or error}. Choose another place."
         raise FovealError(f"Cannot write {place}: {advice}") from error
