@@ -20,7 +20,8 @@ from foveal.runtime.runners.runner import Segment
 
 def measured_peak(loading: LoadSettings, framing: Framing) -> int:
     """The peak bytes of a new process that loads the compiled model and reads that request."""
-    assert sys.platform == "linux", "`inspect` refuses to measure on other systems"
+    if sys.platform != "linux":
+        raise AssertionError("`inspect` refuses to measure on other systems")
     folder = prepared(loading)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
