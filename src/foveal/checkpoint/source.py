@@ -243,7 +243,7 @@ def _with_base(
     try:
         if directory and is_file(directory / "foveal.json"):
             raise ModelError("It is a compiled folder, and an adapter is merged into a checkpoint.")
-        is_path = name.startswith(("/", "~", ".")) or "\\" in name or Path(name).is_absolute()
+        is_path = name.startswith(("/", "~", ".")) or Path(name).is_absolute()
         if not directory and is_path and not is_file(user_path(name)):
             raise ModelError("There is no such directory on this machine.")
         base = find_alone(directory or name, revision, token, offline)
