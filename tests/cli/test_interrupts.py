@@ -7,7 +7,7 @@ import pytest
 
 # It sends itself SIGINT when the named function is called, or when the named module starts to run.
 PROGRAM = """
-import signal, sys
+import signal, sys, threading
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts without it
 module, function = sys.argv.pop(1).split(":")
 
@@ -17,6 +17,7 @@ def watch(frame, event, _):
         signal.raise_signal(signal.SIGINT)
 
 sys.settrace(watch)
+threading.settrace(watch)
 import foveal.__main__
 """
 
@@ -37,6 +38,7 @@ def assert_interrupted(*command):
         "typer:<module>",
         "numpy.exceptions:<module>",
         "foveal.runtime.graphs:__init__",
+        "foveal.frontend.prompt_files:read_prompt_builder",
     ],
 )
 def test_while_importing_or_loading(moment, folder):

@@ -12,13 +12,10 @@ from typing import TYPE_CHECKING
 import numpy  # noqa: F401
 
 from foveal.api.choices import check_choices, placed_folder, recipe_for, started
-from foveal.api.model import Model, frontend_of
+from foveal.api.collector import collection_paused
 from foveal.api.settings import ExportSettings, LoadSettings
 from foveal.buckets import Buckets
-from foveal.engine.engine import Engine
 from foveal.errors import ModelError, RequestError
-from foveal.frontend.frontend import Frontend
-from foveal.frontend.prompt_files import read_prompt_builder
 from foveal.frontend.validation import checked, stated
 from foveal.manifest import is_folder, read_whole_folder
 from foveal.options import DEFAULT_CACHE_MB, DEFAULT_MAX_BATCH, DEFAULT_MODEL, Precision, Target
@@ -26,12 +23,16 @@ from foveal.paths import is_directory, user_path
 from foveal.placement import Places
 from foveal.progress import log
 from foveal.runtime.graphs import Graphs
+from foveal.runtime.host import release_freed
+from foveal.runtime.threads import begin
 
 Sizes = Sequence[int] | str  # a string lists them with commas
 
 if TYPE_CHECKING:
+    from foveal.api.model import Model
     from foveal.checkpoint.source import Checkpoint
     from foveal.compiler.folder import CalibrationJob
+    from foveal.frontend.frontend import Frontend
     from foveal.graph.rounded import Rounded
 
 
@@ -53,7 +54,7 @@ def load(
     revision: str | None = None,
     token: str | None = None,
     offline: bool = False,
-) -> Model:
+) -> "Model":
     """Load a hub id, a checkpoint directory or a Foveal folder. A checkpoint is compiled on first use.
 
     `stages` cuts the decoder into a pipeline, and `device` can list one for each, such as "cuda:0,cpu".
@@ -67,7 +68,7 @@ def load(
     return load_model(checked(LoadSettings, locals()))  # here, those are the arguments and nothing else
 
 
-def load_model(settings: LoadSettings) -> Model:
+def load_model(settings: LoadSettings) -> "Model":
     start = time.perf_counter()
     folder = prepared(settings)
     manifest = read_whole_folder(folder)
@@ -80,13 +81,26 @@ def load_model(settings: LoadSettings) -> Model:
     slots = 1 if manifest.retrieval else settings.max_batch  # only answers run side by side
     place = folder.absolute()
 
-    def open_graphs() -> Graphs:  # a forked child calls this again, at any later time
+    def open_again() -> Graphs:  # a forked child calls this, at any later time
         if read_whole_folder(place) != manifest:
             raise ModelError(f"{place} has been replaced since the model was loaded. Load it again.")
         return Graphs(place, manifest, backends, slots, tokens)
 
-    engine = Engine(open_graphs, cache_bytes=settings.cache_mb << 20, prompt_lookup=settings.prompt_lookup)
-    prompts = read_prompt_builder(folder, manifest, tokens)
+    # ONNX Runtime opens a graph without the GIL, so meanwhile this thread imports the rest of Foveal and
+    # reads the tokenizer. Other devices stay on this thread, where Ctrl-C can stop a long compilation.
+    on_cpu = all(each.name == "cpu" for each in backends)
+    first_opening = partial(Graphs, place, manifest, backends, slots, tokens)
+    with begin(first_opening, on_thread=on_cpu) as graphs, collection_paused():
+        from foveal.api.model import Model
+        from foveal.engine.engine import Engine
+        from foveal.frontend.frontend import Frontend
+        from foveal.frontend.prompt_files import read_prompt_builder
+
+        prompts = read_prompt_builder(folder, manifest, tokens)
+    release_freed()  # parsing the tokenizer takes twice the memory that it keeps
+    engine = Engine(
+        graphs.result(), open_again, cache_bytes=settings.cache_mb << 20, prompt_lookup=settings.prompt_lookup
+    )
     frontend = Frontend(engine, manifest, prompts, time.perf_counter() - start, settings.context is not None)
     portable = _for_another_process(settings, manifest.revision)
     return Model(frontend, portable, partial(_load_again, portable, manifest.identity))
@@ -104,8 +118,10 @@ def _for_another_process(settings: LoadSettings, revision: str | None) -> LoadSe
     )
 
 
-def _load_again(settings: LoadSettings, identity: str) -> Model:
+def _load_again(settings: LoadSettings, identity: str) -> "Model":
     """Unpickle a model."""
+    from foveal.api.model import frontend_of
+
     model = load_model(settings)
     if frontend_of(model).manifest.identity != identity:
         raise ModelError(f"{settings.model} has other weights than when it was pickled. Load it anew.")
@@ -147,9 +163,10 @@ def prepared(settings: LoadSettings) -> Path:
 
 
 def _calibrate(threads: int | None, job: "CalibrationJob") -> Mapping[str, "Rounded"]:
+    from foveal.api.model import frontend_of
     from foveal.calibration.calibrator import calibrate  # it imports the graph libraries
 
-    def open_folder(folder: Path, max_batch: int) -> Frontend:
+    def open_folder(folder: Path, max_batch: int) -> "Frontend":
         return frontend_of(load(folder, threads=threads, max_batch=max_batch))
 
     return calibrate(job, open_folder, threads)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import foveal
+from foveal.api.collector import collection_paused
 from foveal.cli import flags
 from foveal.cli.exits import run_interruptibly
 from foveal.cli.head_start import prepare_for
@@ -91,7 +92,9 @@ def run(
     foveal run --batch questions.jsonl -o answers.jsonl
     """
     prepare_for(media or [])
-    from foveal.cli.flag_values import load_options, load_settings, request_options, request_settings
+    with collection_paused():
+        from foveal.cli.answers import answer_once
+        from foveal.cli.flag_values import load_options, load_settings, request_options, request_settings
 
     if batch is not None and prefill is not None:
         raise FovealError(
@@ -108,8 +111,6 @@ def run(
             batch, destination, model, ray=ray, **load_options(shared), **request_options(shared)
         )
     elif batch is None and prompt is not None and output is None:
-        from foveal.cli.answers import answer_once
-
         answer_once(
             sys.stdin.read() if prompt == "-" else prompt,
             media or [],

@@ -1,6 +1,7 @@
 """Checkpoints are compiled on first use, and kept under FOVEAL_HOME."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from foveal.checkpoint.source import Checkpoint
 from foveal.compiler.inventory import origin_of
 from foveal.compiler.recipe import Recipe
 from foveal.compiler.staging import discard
-from foveal.errors import ModelError
+from foveal.errors import FovealError, ModelError
 from foveal.families.registry import family_of
 from foveal.home import MODELS, compiling, home
 from foveal.manifest import EDITION, MANIFEST, damaged_files, describe_damage, read_manifest
@@ -44,7 +45,8 @@ def compiled(checkpoint: Checkpoint, recipe: Recipe, calibrator: "Calibrator | N
             discard(folder)
         compile_folder(checkpoint, folder, recipe, calibrator)
         for outdated in set(folder.parent.glob(f"{series}*")) - {folder}:
-            discard(outdated)
+            with suppress(FovealError):  # Windows cannot delete a folder that another process has loaded
+                discard(outdated)
     return folder
 
 

@@ -82,7 +82,7 @@ def compile_folder(
             genai.write(draft, checkpoint, tokenizer, stops, generation.sampling)
         (draft / manifest.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
         if template is not None and not blueprint.retrieval:
-            (draft / manifest.CHAT_TEMPLATE).write_text(template, encoding="utf-8")
+            (draft / manifest.CHAT_TEMPLATE).write_text(template, encoding="utf-8", newline="\n")
         files = sorted(draft.iterdir())
         hashed = {path.name: hash_file(path) for path in files}
         manifest.Manifest(

@@ -22,7 +22,7 @@ def staged(folder: Path) -> Iterator[Path]:
     """An empty directory that becomes `folder` if the block succeeds. Of two exports, the later wins."""
     with writing(folder):
         folder = folder.resolve()
-        if folder == Path.cwd() or folder.is_mount():
+        if folder == Path.cwd() or os.path.ismount(folder):
             raise FovealError(f"{folder} is in use, so it cannot be replaced. Choose a name inside it.")
         _check_replaceable(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -20,16 +20,24 @@ class Engine:
     """It has no thread for its steps. Whoever waits for a job runs them, and each step serves every job."""
 
     def __init__(
-        self, open_graphs: Callable[[], Graphs], *, cache_bytes: int, prompt_lookup: bool | None = None
+        self,
+        graphs: Graphs,
+        open_again: Callable[[], Graphs],
+        *,
+        cache_bytes: int,
+        prompt_lookup: bool | None = None,
     ) -> None:
-        """By default, prompt lookup is on wherever it is exact."""
-        self._open_graphs, self._cache_bytes, self.prompt_lookup = open_graphs, cache_bytes, prompt_lookup
+        """`open_again` gives a forked child its own graphs.
+
+        By default, prompt lookup is on wherever it is exact.
+        """
+        self._open_again, self._cache_bytes, self.prompt_lookup = open_again, cache_bytes, prompt_lookup
         self._start_with_no_jobs()
-        self._load()
+        self._use(graphs)
         forks.watch(self)
 
-    def _load(self) -> None:
-        self.graphs = graphs = self._open_graphs()
+    def _use(self, graphs: Graphs) -> None:
+        self.graphs = graphs
         self._steps = Steps(
             graphs, self._news, cache_bytes=self._cache_bytes, prompt_lookup=self.prompt_lookup
         )
@@ -106,7 +114,7 @@ class Engine:
 
     def _step(self) -> None:
         if self._inherited:
-            self._load()
+            self._use(self._open_again())
         self._news.clear()
         with self.graphs.backend.active():
             while self._arrivals:

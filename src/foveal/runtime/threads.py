@@ -8,8 +8,9 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, wait
+from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
@@ -68,6 +69,17 @@ class ThreadPool(Executor):
         self._futures: set[Future[Any]] = set()
         self._tasks = _Tasks()
         weakref.finalize(self, self._tasks.put, None).atexit = False
+
+
+@contextmanager
+def begin(function: Callable[[], Result], *, on_thread: bool) -> Iterator[Future[Result]]:
+    """Run a function beside the block if `on_thread`, or else before it. It has ended when the block has."""
+    if on_thread:
+        with ThreadPool(1, "foveal-opener") as pool:
+            yield pool.submit(function)
+    else:
+        (done := Future[Result]()).set_result(function())
+        yield done
 
 
 def _work(tasks: _Tasks) -> None:
