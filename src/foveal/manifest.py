@@ -51,17 +51,18 @@ def stage_file(index: int) -> str:
     return f"decoder.{index}.onnx" if index else DECODER
 
 
-def tuned(graph: Path, version: int = 2) -> Path:
+def tuned(graph: Path, version: int = 3) -> Path:
     """The same graph for Foveal's CPU kernels. Raise the version when an operator's contract changes.
 
-    A decoder has contiguous KV memory in version 1, and packed sequences over pages in version 2.
+    A decoder has contiguous KV memory in version 1, and packed sequences over pages from version 2.
+    From version 3, a vision encoder's codes are unsigned.
     """
     return graph.with_name(f"{graph.name}.kernels{version}")
 
 
 def find_tuned(graph: Path) -> Path | None:
     """The newest version of `tuned` that the folder has."""
-    return next(filter(Path.is_file, (tuned(graph), tuned(graph, 1))), None)
+    return next(filter(Path.is_file, (tuned(graph, version) for version in (3, 2, 1))), None)
 
 
 def ranking_file(drop: Drop) -> str:

@@ -120,7 +120,7 @@ def test_batches_and_shared_blocks_change_no_result(precision, static, monkeypat
         for together, single in zip(forced_together(model, requests), alone, strict=True):
             np.testing.assert_allclose(together, single, rtol=0, atol=1e-3)
     assert {"decoder.decode.1.1152.onnx", "decoder.decode.3.1152.onnx"} <= {
-        name.removesuffix(".kernels2") for name in ran
+        name.removesuffix(".kernels3") for name in ran
     }
 
 

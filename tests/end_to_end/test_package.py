@@ -21,11 +21,12 @@ FIRST_COMMAND, FIRST_ANSWER = re.search(r"^\$ scripts/foveal (.*)\n(.*)", README
 SCHEMA_COMMAND, SCHEMA_ANSWER = re.search(
     r"^\$ scripts/foveal (.*--schema.*)\n(.*)", README, re.MULTILINE
 ).groups()
-# The build compiles kernels-NAME.PID.so, and renames it. The editable install has already made
-# kernels-NAME.so with the same hook, so this compiler copies that file where it exists.
+# The build compiles and links each library in a directory of its own, and moves it up. The editable install
+# has already made the libraries with the same hook, so this compiler copies each where it exists.
 REUSING_COMPILER = """#!/bin/sh
 for output; do :; done
-cp "${output%%.*.so}.so" "$output" 2>/dev/null || exec %s "$@"
+name=$(basename "$output"); name=${name#kernels-}
+cp "$(dirname "$output")/../kernels-${name%%.*}.so" "$output" 2>/dev/null || exec %s "$@"
 """
 
 

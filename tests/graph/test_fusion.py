@@ -263,5 +263,5 @@ def test_a_cache_that_another_node_reads_stays_stock(vlm, monkeypatch, tmp_path)
 def test_a_scaled_product_with_kv_blocks_stays_stock(change, stock, llama, monkeypatch, tmp_path):
     change_first(monkeypatch, "FusedMatMul", **change)
     foveal.export(llama, tmp_path, target="static", context_buckets=[128], batch_sizes=[1], prefill_chunk=32)
-    nodes = [node for path in tmp_path.glob("*.kernels2") for node in ir.load(path, format="protobuf").graph]
+    nodes = [node for path in tmp_path.glob("*.kernels3") for node in ir.load(path, format="protobuf").graph]
     assert sum(node.op_type == "TableProduct" for node in nodes) == 4 - stock

@@ -136,7 +136,7 @@ def test_every_family_is_fused_in_full(kind, vlm, qwen, tmp_path):
 
 def test_a_folder_without_tuned_graphs_runs_on_the_stock_operators(int8, monkeypatch, tmp_path):
     older = copy(int8, tmp_path / "older")
-    for path in older.glob("*.kernels2"):
+    for path in older.glob("*.kernels3"):
         path.unlink()
     manifest = json.loads((older / "foveal.json").read_text())
     files = {name: size for name, size in manifest["files"].items() if (older / name).exists()}

@@ -64,6 +64,8 @@ def describe(loading: LoadSettings, media: Sequence[str], framing: Viewing, *, m
     unfused = np.dtype(block_type(facts["precision"])) if facts.get("buckets") else backend.dtype
     token_bytes = decoder.token_values * (kernels.CACHE_TYPE if facts["kernels"] else unfused).itemsize
     request = footprint.request_footprint(decoder, tower, backend, token_bytes, context, layouts)
+    if facts["kernels"] and (trial := kernels.trial()):
+        facts["kernel_trial_gops"] = dict(trial.rates)
     weights = footprint.weight_bytes(files, facts["precision"], backend.name, decoder)
     parts = {"process": footprint.PROCESS_BYTES, "weights": weights, **asdict(request)}
     facts["memory"] = {

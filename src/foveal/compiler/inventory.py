@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from foveal.errors import ModelError
 from foveal.home import DEVICES, MODELS, home
 from foveal.manifest import read_manifest
+from foveal.packed_folders import packed_folder
 from foveal.paths import user_path
 
 # FOVEAL_HOME can be a directory in which users keep other things too.
@@ -29,8 +31,9 @@ class Entry:
     calibrated: bool = False
 
     def size(self) -> int:
+        """With its packed weights."""
         total = 0
-        for path in self.path.rglob("*"):
+        for path in chain(self.path.rglob("*"), packed_folder(self.path).glob("*.bin")):
             with suppress(FileNotFoundError):  # another process is removing it
                 total += path.lstat().st_size if path.is_file() else 0
         return total

@@ -63,21 +63,12 @@ def to_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
     return _divide(rows, scales).astype(np.int8), scales
 
 
-def to_unsaturating_rows(rows: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """Like `to_rows`, for an integer product that is exact on every CPU.
+def column_balance(chunks: Iterable[Floats], input_sizes: Floats | float = 1) -> Floats:
+    """The square root of each column's norm over its input's size, relative to the median.
 
-    Without VNNI, x86 adds each pair of neighbouring byte products into 16 bits, and clips the sum.
-    An activation is at most 255, so nothing clips while the two weights sum to at most ±128.
-    That costs about half a bit, where 7-bit weights would cost a whole one.
+    It is clipped to a factor of 8.
     """
-    pairs = np.abs(rows[:, 0:-1:2] + rows[:, 1::2]).max(axis=-1, initial=0)
-    scales = np.maximum(np.abs(rows).max(axis=-1), pairs) / np.float32(127)  # 127 leaves room to round
-    return _divide(rows, scales).astype(np.int8), scales
-
-
-def column_balance(chunks: Iterable[Floats]) -> Floats:
-    """The square root of each column's norm, relative to the median, and clipped to a factor of 8."""
-    return _balance(_column_squares(chunks))
+    return _balance(_column_squares(chunks) / np.square(input_sizes, dtype=np.float64))
 
 
 def inner_balance(gate_up: Iterable[Floats], down: Iterable[Floats]) -> Floats:

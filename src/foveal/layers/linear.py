@@ -20,8 +20,11 @@ from foveal.layers.row_product import row_product
 # Blocks of 128 prefill a little faster, but their kernel rounds a row differently alone and in a batch.
 BLOCK = {8: 64, 4: 32}
 ROTATION = 64
+# A decoder narrower than this feels rounding the most and costs the least, so its inputs keep 16 bits.
+_NARROW = 1024
 
 Stored = Sequence[Value]  # codes and scales
+Sizes = Callable[[], Floats] | None  # an estimate of the relative size of each input channel
 
 
 class Role(Enum):
@@ -56,15 +59,21 @@ def stacked(g: Graph, outputs: dict[str, int], inputs: int, *, bias: bool) -> tu
 
 
 def normed_product(
-    g: Graph, stream: Residual, norm: str, weight: Weight, bias: Weight | None, role: Role
+    g: Graph,
+    stream: Residual,
+    norm: str,
+    weight: Weight,
+    bias: Weight | None,
+    role: Role,
+    sizes: Sizes = None,
 ) -> Value:
     """A decoder's RMS norm, then a product."""
-    x, rescale = balanced_norm(g, stream, norm, weight)
+    x, rescale = balanced_norm(g, stream, norm, weight, sizes)
     return product(g, x, rescale(weight), bias, role)
 
 
 def balanced_norm(
-    g: Graph, stream: Residual, norm: str, weight: Weight
+    g: Graph, stream: Residual, norm: str, weight: Weight, sizes: Sizes = None
 ) -> tuple[Value, Callable[[Weight], Weight]]:
     """A decoder's RMS norm, and the change that every weight needs before it multiplies the result.
 
@@ -73,7 +82,7 @@ def balanced_norm(
     """
     if not g.quantised:
         return stream.rms_norm(norm), lambda each: each
-    balance = cache(lambda: quantize.column_balance(weight.chunks()))
+    balance = cache(lambda: quantize.column_balance(weight.chunks(), sizes() if sizes else 1))
     return stream.rms_norm(norm, balance), lambda each: each.map(lambda rows: rows / balance())
 
 
@@ -88,6 +97,8 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
     rotated, weight = hadamard_rotate(g, x, weight, ROTATION)
     form["rotation"] = math.gcd(weight.shape[-1], ROTATION)
     form["bits"] = bits = 4 if g.precision == "int4" and role is Role.DECODER else 8
+    if bits == 8 and role in (Role.DECODER, Role.SENSITIVE) and min(weight.shape) < _NARROW:
+        form["input_bits"] = 16
     if g.probing:
         g.probes.append(Probe(rotated, weight, bits))
         return _float_product(g, rotated, weight, offset)

@@ -25,10 +25,13 @@ class Residual:
             self._x, self._pending = self._g.op("Add", self._x, self._pending), None
         return self._x
 
+    def gain(self, norm: str) -> Weight:
+        return _gain(self._g, norm, self.width, self._gain_offset)
+
     def rms_norm(self, name: str, times: Callable[[], Floats | float] = lambda: 1) -> Value:
         """The normed stream. The gain is multiplied by `times()`, which is called only when it is written."""
         g = self._g
-        weight = g.floats(_gain(g, name, self.width, self._gain_offset).map(lambda gain: gain * times()))
+        weight = g.floats(self.gain(name).map(lambda gain: gain * times()))
         if self._pending is None or g.static:
             return g.op("RMSNormalization", self.total(), weight, epsilon=self._eps)
         inputs = (self._x, self._pending, weight)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.manifest import Manifest, stage_file, tuned
+from foveal.manifest import Manifest, find_tuned, stage_file, tuned
 from foveal.runtime.devices.backend import Array, Backend, on_host
 from foveal.runtime.embedding import Embedding
 from foveal.runtime.runners.contiguous import ContiguousRunner
@@ -49,7 +49,7 @@ class Graphs:
         if self.manifest.buckets:
             return StaticRunner(self.folder, self.manifest, backend, index, self.max_batch, context)
         graph, layers = self.folder / stage_file(index), self.shape.stages[index]
-        if backend.kernels_for(graph) and tuned(graph).is_file():
+        if backend.kernels_for(graph) and find_tuned(graph) != tuned(graph, 1):
             return PagedRunner(graph, backend, self.shape, layers)
         return ContiguousRunner(graph, backend, self.shape, layers, self.max_batch)
 

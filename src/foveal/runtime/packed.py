@@ -8,6 +8,7 @@ import hashlib
 import json
 import mmap
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -106,7 +107,7 @@ class _PackedFile:
                 mapped = mmap.mmap(file.fileno(), self._bytes, access=mmap.ACCESS_READ)
         except (OSError, ValueError):
             return None
-        if hasattr(mmap, "MADV_HUGEPAGE"):
+        if sys.platform == "linux" and hasattr(mmap, "MADV_HUGEPAGE"):
             with suppress(OSError):  # a kernel can be built without them
                 mapped.madvise(mmap.MADV_HUGEPAGE)
         return mapped

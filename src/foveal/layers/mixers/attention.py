@@ -6,6 +6,7 @@ import numpy as np
 
 from foveal.architecture import DecoderConfig, DecoderNames
 from foveal.graph.builder import FUSED, Graph, Value
+from foveal.layers.channel_sizes import mixer_input_sizes
 from foveal.layers.linear import Role, linear, normed_product, stacked
 from foveal.layers.mixers.block_attention import BlockAttention
 from foveal.layers.residual import Residual, rms_norm
@@ -25,7 +26,7 @@ class Attention:
         g, config, names = self._g, self._config, self._names
         name = f"{names.layer(layer)}.{names.attention}"
         g.tensors.skip(f"{name}.rotary_emb.inv_freq")  # early Llama checkpoints saved this derived buffer
-        query, key, value = self._project(stream, f"{names.layer(layer)}.{names.attention_norm}", name)
+        query, key, value = self._project(stream, layer, name)
         query, gate = self._split_off_gate(query) if config.attention_gate else (query, None)
         if config.head_norms:
             query = self._head_norm(query, f"{name}.q_norm", config.heads)
@@ -38,7 +39,7 @@ class Attention:
         output, width = f"{name}.{names.output}", config.heads * config.head_size
         return linear(g, x, output, width, config.width, bias=config.output_bias, role=Role.DECODER)
 
-    def _project(self, stream: Residual, norm: str, name: str) -> Sequence[Value]:
+    def _project(self, stream: Residual, layer: int, name: str) -> Sequence[Value]:
         """The queries with any gates, the keys and the values, from one product."""
         g, config = self._g, self._config
         wide = config.heads * config.head_size * (2 if config.attention_gate else 1)
@@ -47,7 +48,9 @@ class Attention:
         if self._names.fused_qkv:
             outputs = {f"{name}.{self._names.fused_qkv}": wide + 2 * narrow}
         weights = stacked(g, outputs, config.width, bias=config.qkv_bias)
-        return g.split(normed_product(g, stream, norm, *weights, Role.SENSITIVE), wide, narrow, narrow)
+        norm = f"{self._names.layer(layer)}.{self._names.attention_norm}"
+        sizes = mixer_input_sizes(g, stream, layer, config, self._names)
+        return g.split(normed_product(g, stream, norm, *weights, Role.SENSITIVE, sizes), wide, narrow, narrow)
 
     def _split_off_gate(self, both: Value) -> tuple[Value, Value]:
         """Each head has its query and then its gate."""

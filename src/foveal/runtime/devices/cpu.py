@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,12 +32,12 @@ class InMainMemory(Backend):
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         # Mapped pages cost nothing until they are written. NumPy's own would be huge pages, which do.
-        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+        private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
         try:
             pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, **private)
         except OSError as error:
             raise MemoryError(str(error)) from error
-        if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        if sys.platform == "linux" and hasattr(mmap, "MADV_NOHUGEPAGE"):
             pages.madvise(mmap.MADV_NOHUGEPAGE)
         return np.ndarray(shape, dtype, pages)
 
