@@ -13,7 +13,7 @@ from foveal.graph.quantize import packed
 # Only inputs in the same span make up for each other, so memory grows with a layer's width and not with its
 # square. The samples have too few tokens to show the correlations among many more.
 SPAN = 4096
-_DAMPING = 0.03  # of the inputs' mean square. It stands for the inputs that the samples lack.
+_DAMPING = 0.08  # of the inputs' mean square. It stands for the inputs that the samples lack.
 # The codes to try for a block's largest value. Twice as many gain under 1% of the error.
 _PEAK_CODES = {4: (-7, -7.3, -7.6, -7.9, -8.2, -8.5, -8.8, 7.2), 8: (-128,)}
 _ROWS_AT_ONCE = 1024
@@ -111,4 +111,4 @@ def _best_fit(wanted: Floats, factor: Floats, bits: int) -> tuple[Floats, Floats
     overlap = np.einsum("itr,ir->tr", outputs, factor @ normalised)
     steps = overlap / np.maximum(np.einsum("itr,itr->tr", outputs, outputs), 1e-30)  # by least squares
     best = (overlap * steps).argmax(axis=0)
-    return levels.reshape(block, -1, count)[:, best, rows], steps[best, rows] * peaks
+    return np.asarray(levels.reshape(block, -1, count)[:, best, rows], np.float32), steps[best, rows] * peaks

@@ -12,11 +12,7 @@ from foveal.layers.activations import gate
 from foveal.layers.linear import Role, linear, normed_product, product, stacked
 from foveal.layers.residual import Residual
 
-# In a decoder of ten layers or more, the MLPs whose errors cost the most for their size keep 8 bits. They are
-# the first, which works on the bare embeddings, and the last ones, after which no layer corrects an error.
-_DEEP = 10
-_LAST_MLPS = 10  # one layer in this many
-_LAST_DOWN_PROJECTIONS = 3  # likewise; one has half the weights of its gate and up, and nearly their effect
+_FEWEST_LAYERS = 10  # for any MLP to keep 8 bits
 
 _Affine = tuple[Weight, Weight | None]  # a weight and its bias
 
@@ -39,13 +35,18 @@ def shared_expert(
 
 
 def _roles(index: int, layers: int) -> tuple[Role, Role]:
-    """Of the gate and up projections, and of the down projection."""
+    """The roles of the gate and up projections, and of the down projection.
 
-    def role(one_in: int) -> Role:
-        is_near_an_end = not 0 < index < layers - layers // one_in
-        return Role.SENSITIVE if layers >= _DEEP and is_near_an_end else Role.DECODER
-
-    return role(_LAST_MLPS), role(_LAST_DOWN_PROJECTIONS)
+    Errors cost the most near a decoder's ends. The first MLPs work on single tokens, so calibration can
+    predict little of their inputs, and no later layer corrects the last ones. A down projection has half
+    the weights of the other two, and nearly their effect.
+    """
+    if layers < _FEWEST_LAYERS:
+        return Role.DECODER, Role.DECODER
+    if not 0 < index < layers - layers // 10:
+        return Role.SENSITIVE, Role.SENSITIVE
+    is_in_middle_third = layers // 3 <= index < layers - layers // 3
+    return Role.DECODER, Role.DECODER if is_in_middle_third else Role.SENSITIVE
 
 
 def _weights(
