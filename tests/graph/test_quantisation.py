@@ -128,11 +128,13 @@ def test_a_huge_channel_inside_the_mlp_costs_nothing(tmp_path):
     assert errors[1] < 1.2 * errors[0] < 0.1
 
 
-def test_the_last_layers_of_a_deep_decoder_stay_at_eight_bits(tmp_path):
+def test_the_ends_of_a_deep_decoder_stay_at_eight_bits(tmp_path):
     checkpoint = text_checkpoint(tmp_path / "deep", num_hidden_layers=12)
     graph = ir.load(foveal.export(checkpoint, tmp_path / "folder", precision="int4") / "decoder.onnx").graph
     bits = [node.attributes.get_int("bits") for node in graph if node.op_type == "MatMulNBits"]
-    assert bits[-9:] == [8, 4, 4, 4, 8, 4, 8, 8, 8]
+    assert bits[2::4] == [8, *[4] * 10, 8]  # the gate and up projections
+    assert bits[3::4] == [8] * 4 + [4] * 4 + [8] * 4  # the down projections
+    assert (bits[0::4], bits[1::4]) == ([8] * 13, [4] * 12)  # attention's input and the head; its output
 
 
 def test_the_tower_keeps_8_bits_in_int4(vlm):
