@@ -3,6 +3,7 @@ import onnx_ir as ir
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 
 import foveal
 from foveal.checkpoint.tensors import Tensors, Weight
@@ -35,11 +36,8 @@ def test_blocks_are_within_a_step(rows, bits):
 
 
 @given(matrices())
-def test_no_pair_of_weights_can_overflow_sixteen_bits(rows):
-    codes, scales = quantize.to_unsaturating_rows(rows)
-    pairs = np.pad(codes.astype(int), ((0, 0), (0, codes.shape[1] % 2))).reshape(len(rows), -1, 2)
-    assert 255 * pairs.clip(min=0).sum(axis=-1).max() <= 32767
-    assert 255 * pairs.clip(max=0).sum(axis=-1).min() >= -32768
+def test_rows_are_within_half_a_step(rows):
+    codes, scales = quantize.to_rows(rows)
     assert (np.abs(codes * scales[:, None] - rows) <= scales[:, None] * 0.501).all()
 
 
@@ -53,6 +51,28 @@ def run_product(x, weight, bias, precision, role, tmp_path):
     with writing_all(g.pending, int):
         g.save()
     return open_on_host(tmp_path / "graph.onnx", 1).run(None, {"x": x})[0]
+
+
+@pytest.mark.parametrize("role", [Role.TOWER, Role.TOWER_UNEVEN])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_towers_stock_product_does_not_overflow_on_the_largest_bytes(role, sign, tmp_path):
+    """The rotation turns one channel in 32 into 32 equal ones, so every input and weight is at its peak."""
+    row = np.tile(np.eye(1, 32, dtype=np.float32), 8)
+    x, weight = np.tile(row, (1, 20, 1)), np.tile(sign * row, (48, 1))
+    result = run_product(x, weight, np.zeros(48, np.float32), "int8", role, tmp_path)
+    np.testing.assert_allclose(result, 8 * sign, rtol=1e-5)
+
+
+def test_a_huge_channel_that_the_mlp_turns_down_is_evened_out_for_attention(llama, tmp_path):
+    def plant(tensors):
+        tensors["model.embed_tokens.weight"][:, 5] *= 60
+        tensors["model.layers.0.post_attention_layernorm.weight"][5] /= 60
+
+    edit_tensors(checkpoint := copy(llama, tmp_path / "checkpoint"), plant)
+    graph = ir.load(foveal.export(checkpoint, tmp_path / "folder") / "decoder.onnx").graph
+    name = "model.layers.0.input_layernorm.weight"
+    factors = graph.initializers[name].const_value.numpy() / load_file(checkpoint / "model.safetensors")[name]
+    assert factors[5] < 0.2 < np.delete(factors, 5).min()
 
 
 # Rounding to n bits leaves about 2 / 2**n of a Gaussian's size. Each bound allows twice that for each
