@@ -15,6 +15,7 @@ import foveal
 from benchmarks.contestant import PROMPTS
 from benchmarks.machine import describe_machine
 from benchmarks.questions import Question, read_questions
+from foveal.manifest import VISION
 from foveal.options import DEFAULT_MODEL, Detail
 
 _CALIBRATED = "-calibrated"
@@ -45,8 +46,20 @@ def read_cases(files: Sequence[Path], prompts: Sequence[str]) -> Iterator[Case]:
         yield from (Case(each.text, each.medium, each.picture()) for each in asked)
 
 
+_encoded: dict[tuple[object, ...], foveal.EncodedMedium] = {}
+
+
+def encoded(model: foveal.Model, case: Case, detail: Detail) -> foveal.EncodedMedium:
+    """Several precisions have the same vision encoder, which takes most of the time."""
+    pixels = case.picture if isinstance(case.picture, Path) else hash(case.picture.tobytes())
+    key = (model._manifest.checksums[f"{VISION}.data"], pixels)
+    if key not in _encoded:
+        _encoded[key] = model.encode(case.picture, detail=detail)
+    return _encoded[key]
+
+
 def follow(model: foveal.Model, case: Case, tokens: Sequence[int], detail: Detail) -> np.ndarray:
-    logits = np.stack(model._forced(case.prompt, [case.picture], {"detail": detail}, tokens))
+    logits = np.stack(model._forced(case.prompt, [encoded(model, case, detail)], {"detail": detail}, tokens))
     shifted = logits - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True, dtype=np.float64)).astype(np.float32)
 
@@ -61,7 +74,7 @@ def references(cases: Sequence[Case], given: argparse.Namespace) -> Iterator[Ref
                 yield Reference(case, arrays["tokens"].tolist(), arrays["logprobs"])
             continue
         options = {"detail": given.detail, "max_tokens": given.tokens, "temperature": 0}
-        tokens = exact().generate(case.prompt, [case.picture], **options).token_ids
+        tokens = exact().generate(case.prompt, [encoded(exact(), case, given.detail)], **options).token_ids
         reference = Reference(case, tokens, follow(exact(), case, tokens, given.detail))
         if kept:
             given.keep.mkdir(parents=True, exist_ok=True)
