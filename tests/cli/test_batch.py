@@ -232,6 +232,7 @@ def test_every_option_of_a_request_counts_but_the_password(model):
     assert fingerprint(loading={"context": 100}) != fingerprint()
     # A new load setting must be added either to the fingerprint or to one of these.
     choose_the_model = {"model", "base", "revision", "precision", "hico", "stages", "token", "offline"}
+    choose_the_model |= {"calibrate"}  # which the manifest records; tests/calibration checks that it counts
     choose_the_speed = {"device", "tower_device", "threads", "max_batch", "cache_mb", "prompt_lookup"}
     assert LoadSettings.model_fields.keys() - choose_the_model - choose_the_speed == {"context"}
 

@@ -79,7 +79,7 @@ def follow(command, capsys):
         assert set(",".join(re.findall(r'"\.\[(.*?)\]"', command)).split(",")) <= {"", *EXTRAS}, command
     elif program == "scripts/benchmark":
         name = "speed" if words[0].startswith("-") else words[0]
-        assert re.search(rf"['|]{name}['|]", (ROOT / program).read_text()), command
+        assert '__name__ == "__main__"' in (ROOT / "benchmarks" / f"{name}.py").read_text(), command
         follow(shlex.join(["python", "-m", f"benchmarks.{name}", *words]), capsys)
     else:
         assert (program, words[0]) == ("python", "-m"), command

@@ -105,7 +105,7 @@ def test_list_counts_it_and_remove_deletes_it(folder, llama, tmp_path):
     loaded_logits(folder), loaded_logits(llama)
     (entry,) = json.loads(cli("list", "--json").stdout)
     (compiled,) = (tmp_path / "home" / "models").glob("*/")
-    assert entry["bytes"] >= sum(each.stat().st_size for each in [*compiled.iterdir(), packed_file(compiled)])
+    assert entry["packed_bytes"] >= packed_file(compiled).stat().st_size > 0
     cli("remove", llama)
     assert (packed_folder(compiled).exists(), packed_folder(folder).exists()) == (False, True)
     cli("remove", "--all")

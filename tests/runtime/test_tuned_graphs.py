@@ -15,6 +15,7 @@ from foveal.runtime import kernels
 from foveal.runtime.runners.runner import Segment
 from tests.support.checkpoints import copy, edit_json, edit_tensors, noise, text_checkpoint
 from tests.support.engine import forced_together
+from tests.support.kernel_builds import native_builds
 from tests.support.helpers import assert_refused, cli
 from tests.support.qwen_checkpoints import FAMILIES
 from tests.support.remote_checkpoints import VIDEOCHAT, WRITERS, group_neighbours
@@ -47,7 +48,7 @@ def operators(path):
 
 
 def test_the_installation_built_them():
-    assert "avx2" in kernels.runnable()
+    assert kernels.runnable()[-1] in ("avx2", "dotprod")
 
 
 @pytest.mark.parametrize("kind", ["idefics3", *FAMILIES, *WRITERS])
@@ -65,12 +66,12 @@ def test_they_follow_f32_as_closely_as_the_stock_operators(kind, vlm, qwen, monk
 
     stock = error("off")
     assert stock < 0.2 * np.median(np.linalg.norm(exact, axis=-1))
-    for build in kernels.runnable():
+    for build in {*kernels.runnable()[:1], *kernels.runnable()[-1:]}:
         assert error(build) < 1.5 * stock
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
-@pytest.mark.parametrize("build", kernels.runnable())
+@pytest.mark.parametrize("build", native_builds())
 def test_logits_are_the_same_to_the_bit_in_a_batch_and_in_a_prompt(build, precision, vlm, monkeypatch):
     model = loaded(monkeypatch, vlm, build, precision=precision, cache_mb=0)
     together = forced_together(model, REQUESTS)

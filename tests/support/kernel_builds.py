@@ -17,12 +17,21 @@ _X86 = compiling.BUILDS["x86_64"]
 _scratch = tempfile.TemporaryDirectory()
 
 
+def native_builds():
+    """Parameters for a test. The newest and the oldest run in CI, and any between them are proofs."""
+    native = kernels.runnable()
+    return [name if name in (native[0], native[-1]) else _proof(name) for name in native]
+
+
 def every_build():
-    """Parameters for a test. The stand-ins are slow, so they are proofs."""
+    """The native builds, and then those on stand-ins, which are slow and so are proofs."""
     native = kernels.runnable()
     can_stand_in = "avx2" in native and shutil.which("c++")
-    absent = [name for name in _X86 if can_stand_in and name not in (*native, "cpu")]
-    return [*native, *(pytest.param(name, marks=pytest.mark.proof) for name in absent)]
+    return [*native_builds(), *(_proof(name) for name in _X86 if can_stand_in and name not in (*native, "cpu"))]
+
+
+def _proof(name):
+    return pytest.param(name, marks=pytest.mark.proof)
 
 
 @cache

@@ -19,7 +19,8 @@ _HEAD = ("MODEL", "REVISION", "PRECISION", "TARGET", "SIZE")
 def print_entries(*, as_json: bool) -> None:
     held = list(entries())
     if as_json:
-        emit(json.dumps([asdict(each) | {"bytes": each.size()} for each in held], default=str) + "\n")
+        facts = [asdict(each) | {"bytes": each.size(), "packed_bytes": each.packed_size()} for each in held]
+        emit(json.dumps(facts, default=str) + "\n")
     elif held:
         rows = [_HEAD, *map(_cells, held)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -50,4 +51,4 @@ def remove_entries(names: Sequence[str], precision: Precision | None) -> None:
 def _cells(entry: Entry) -> tuple[str, ...]:
     precision = f"{entry.precision}, calibrated" if entry.calibrated else entry.precision
     facts = (entry.model, (entry.revision or "")[:8], precision, entry.target)
-    return *(printable(each or "-") for each in facts), f"{entry.size() / 1e6:,.1f} MB"
+    return *(printable(each or "-") for each in facts), f"{(entry.size() + entry.packed_size()) / 1e6:,.1f} MB"

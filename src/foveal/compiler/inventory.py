@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from foveal.errors import ModelError
@@ -31,12 +30,19 @@ class Entry:
     calibrated: bool = False
 
     def size(self) -> int:
-        """With its packed weights."""
-        total = 0
-        for path in chain(self.path.rglob("*"), packed_folder(self.path).glob("*.bin")):
-            with suppress(FileNotFoundError):  # another process is removing it
-                total += path.lstat().st_size if path.is_file() else 0
-        return total
+        return _bytes_in(self.path)
+
+    def packed_size(self) -> int:
+        """Of its weights as they were packed for the CPU kernels."""
+        return _bytes_in(packed_folder(self.path))
+
+
+def _bytes_in(directory: Path) -> int:
+    total = 0
+    for path in directory.rglob("*"):
+        with suppress(FileNotFoundError):  # another process is removing it
+            total += path.lstat().st_size if path.is_file() else 0
+    return total
 
 
 def named(held: Sequence[Entry], name: str) -> list[Entry]:
