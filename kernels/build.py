@@ -26,6 +26,10 @@ FLAGS = (
     "-fno-strict-aliasing",  # packed memory holds bytes, words and floats side by side
     "-ffp-contract=off",  # a row's result must not depend on the size of the tile that computes it
 )
+_NEWEST_INSTRUCTIONS = {
+    "x86_64": "{vex} vpdpbusd %ymm0, %ymm1, %ymm2; tilerelease",
+    "aarch64": "smmla v0.4s, v1.16b, v2.16b",
+}
 _SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
 _OLDEST_SYSTEMS = {
     "linux": "linux-gnu.2.17",
@@ -79,18 +83,22 @@ def this_machine() -> Target | None:
 
 
 def compiler_for(target: Target) -> Sequence[str]:
-    """The compiler that CXX names, or else the system's if it knows every instruction set, or else Zig's."""
-    if chosen := os.environ.get("CXX"):
-        return shlex.split(chosen, posix=target.system != "windows")
-    features = dict.fromkeys(
-        each for build in BUILDS[target.architecture].values() for each in build.features
+    """The compiler that CXX names, or else the system's. Zig's if that one lacks an instruction set."""
+    chosen = shlex.split(os.environ.get("CXX", ""), posix=target.system != "windows")
+    if not chosen and target.system == "windows":  # MinGW's would need its own DLLs at run time
+        return ZIG
+    compiler, builds = chosen or ["c++"], BUILDS[target.architecture].values()
+    flags = cpu_flags(
+        target, Build(tuple(dict.fromkeys(each for build in builds for each in build.features)))
     )
-    check = ["c++", "-std=c++17", *cpu_flags(target, Build(tuple(features))), "-fsyntax-only"]
+    # The assembler can be older than the compiler, so the check goes as far as an object file.
+    source = f'#include <mutex>\nvoid check() {{ asm("{_NEWEST_INSTRUCTIONS[target.architecture]}"); }}\n'
+    check = [*compiler, *FLAGS, *flags, "-c", "-x", "c++", "-", "-o", os.devnull]
     try:
-        subprocess.run([*check, SOURCES / "ort.h"], capture_output=True, check=True)
+        subprocess.run(check, input=source.encode(), capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         return ZIG
-    return ZIG if target.system == "windows" else ["c++"]  # MinGW's would need its own DLLs at run time
+    return compiler
 
 
 def compile_all(target: Target, directory: Path, compiler: Sequence[str]) -> None:

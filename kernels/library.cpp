@@ -1,5 +1,5 @@
 // Foveal's custom operators for ONNX Runtime, and its scans of an index.
-// hatch_build.py compiles this once for each instruction set.
+// build.py compiles this once for each instruction set.
 #include "attention.h"
 #include "block_product.h"
 #include "cached_attention.h"

@@ -1,4 +1,4 @@
-// A short run of the integer tiles, which runtime/trial.py times to choose between two builds.
+// A short run of the integer tiles, which runtime/kernel_trials.py times to choose between two builds.
 #pragma once
 
 #include "byte_tile.h"

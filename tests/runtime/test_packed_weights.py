@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -12,7 +13,7 @@ import pytest
 
 import foveal
 from foveal.packed_folders import packed_folder
-from foveal.runtime import kernels
+from foveal.runtime import host, kernels, packed
 from tests.support.checkpoints import copy, edit_tensors
 from tests.support.helpers import cli
 
@@ -64,17 +65,52 @@ def test_a_damaged_cache_is_packed_again(damage, folder):
     assert file.read_bytes() == whole
 
 
-def test_other_weights_in_the_same_place_are_packed_again(folder, llama, tmp_path):
-    first = loaded_logits(folder)
+@pytest.fixture
+def negated(llama, tmp_path):
+    """A checkpoint with the same names and shapes, and other weights."""
 
     def negate(tensors):
         for name in [name for name in tensors if "down_proj" in name]:
             tensors[name] = -tensors[name]
 
     edit_tensors(other := copy(llama, tmp_path / "other"), negate)
-    foveal.export(other, folder)
+    return other
+
+
+def test_other_weights_in_the_same_place_are_packed_again(folder, negated, tmp_path):
+    first = loaded_logits(folder)
+    foveal.export(negated, folder)
     assert not np.array_equal(loaded_logits(folder), first)
-    assert np.array_equal(loaded_logits(folder), loaded_logits(foveal.export(other, tmp_path / "fresh")))
+    assert np.array_equal(loaded_logits(folder), loaded_logits(foveal.export(negated, tmp_path / "fresh")))
+
+
+def test_a_folder_that_is_replaced_while_it_opens_does_not_spoil_the_cache(
+    folder, negated, tmp_path, monkeypatch
+):
+    def replaced_meanwhile(*arguments):
+        opened = opened_for(*arguments)
+        monkeypatch.setattr(packed, "opened_for", opened_for)
+        foveal.export(negated, folder)
+        return opened
+
+    opened_for = packed.opened_for
+    monkeypatch.setattr(packed, "opened_for", replaced_meanwhile)
+    foveal.load(folder).close()
+    assert np.array_equal(loaded_logits(folder), loaded_logits(foveal.export(negated, tmp_path / "fresh")))
+
+
+def test_another_precision_in_the_same_place_leaves_no_old_copy(folder, llama):
+    loaded_logits(folder)
+    old = packed_file(folder)
+    loaded_logits(foveal.export(llama, folder, precision="int4"))
+    assert packed_file(folder) != old
+
+
+def test_mapped_weights_do_not_count_as_free_memory(folder, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1 << 30))
+    monkeypatch.setattr(host, "_needed", type(host._needed)())  # other tests' models are still loaded
+    with foveal.load(folder), foveal.load(folder):
+        assert host.available_bytes() == (1 << 30) - packed_file(folder).stat().st_size
 
 
 def test_loads_at_the_same_time_agree(folder):

@@ -15,8 +15,8 @@ from foveal.runtime import kernels
 from foveal.runtime.runners.runner import Segment
 from tests.support.checkpoints import copy, edit_json, edit_tensors, noise, text_checkpoint
 from tests.support.engine import forced_together
-from tests.support.kernel_builds import native_builds
 from tests.support.helpers import assert_refused, cli
+from tests.support.kernel_builds import native_builds
 from tests.support.qwen_checkpoints import FAMILIES
 from tests.support.remote_checkpoints import VIDEOCHAT, WRITERS, group_neighbours
 

@@ -27,7 +27,10 @@ def every_build():
     """The native builds, and then those on stand-ins, which are slow and so are proofs."""
     native = kernels.runnable()
     can_stand_in = "avx2" in native and shutil.which("c++")
-    return [*native_builds(), *(_proof(name) for name in _X86 if can_stand_in and name not in (*native, "cpu"))]
+    return [
+        *native_builds(),
+        *(_proof(name) for name in _X86 if can_stand_in and name not in (*native, "cpu")),
+    ]
 
 
 def _proof(name):

@@ -1,6 +1,7 @@
 """Keeps Python's garbage collector out of the start of a program."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,13 +9,14 @@ from contextlib import contextmanager
 @contextmanager
 def collection_paused() -> Iterator[None]:
     """For a block that imports modules. They make many objects, which the collector would search in vain."""
-    was_enabled = gc.isenabled()
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
-            if not gc.get_freeze_count():  # this counts the new objects as old, without a search
+            # This counts the new objects as old, without a search. Done often, it would let garbage pile up.
+            if len(sys.modules) > modules and not gc.get_freeze_count():
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()

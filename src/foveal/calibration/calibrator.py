@@ -1,6 +1,7 @@
 """Calibrates one checkpoint: it writes its samples as a plainly rounded model, and is then rounded again."""
 
 import gc
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from foveal.compiler.folder import CalibrationJob
 from foveal.errors import ModelError, RequestError
 from foveal.frontend.frontend import Frontend
 from foveal.graph.rounded import Rounded
+from foveal.packed_folders import packed_folder
 from foveal.progress import log
 from foveal.runtime.devices import BACKENDS
 
@@ -21,6 +23,7 @@ def calibrate(
     log.info("Writing samples to calibrate on")
     samples = _samples(job, load)
     gc.collect()  # the engine has cycles, and its memory is needed now
+    shutil.rmtree(packed_folder(job.plain_folder), ignore_errors=True)
     log.info("Calibrating on %s tokens", f"{sum(len(each.embeddings) for each in samples):,}")
     cores = BACKENDS["cpu"](threads).threads
     return round_layers(job.blueprint, job.tensors, job.precision, samples, job.scratch, cores)

@@ -51,4 +51,6 @@ def remove_entries(names: Sequence[str], precision: Precision | None) -> None:
 def _cells(entry: Entry) -> tuple[str, ...]:
     precision = f"{entry.precision}, calibrated" if entry.calibrated else entry.precision
     facts = (entry.model, (entry.revision or "")[:8], precision, entry.target)
-    return *(printable(each or "-") for each in facts), f"{(entry.size() + entry.packed_size()) / 1e6:,.1f} MB"
+    return *(
+        printable(each or "-") for each in facts
+    ), f"{(entry.size() + entry.packed_size()) / 1e6:,.1f} MB"

@@ -7,11 +7,16 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
 import psutil
+from numpy.typing import NDArray
 
 _CGROUP = Path("/sys/fs/cgroup")
 _M_ARENA_MAX = -8
+
+_needed: WeakValueDictionary[tuple[Path, int], NDArray[Any]] = WeakValueDictionary()
 
 
 def usable_cores() -> int:
@@ -25,6 +30,11 @@ def usable_cores() -> int:
     return min(limits)
 
 
+def count_as_used(file: Path, mapped: NDArray[Any]) -> None:
+    """The system counts a mapped file's pages as available. These are needed as long as the array lives."""
+    _needed[file, id(mapped)] = mapped
+
+
 def available_bytes() -> int:
     """Within a container's limit."""
     limits = [psutil.virtual_memory().available]
@@ -32,7 +42,8 @@ def available_bytes() -> int:
         limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
         counts = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
         limits.append(limit - used + int(counts["active_file"]) + int(counts["inactive_file"]))
-    return int(min(limits))
+    needed = {file: each.nbytes for (file, _), each in list(_needed.items())}
+    return max(0, int(min(limits)) - sum(needed.values()))
 
 
 def share_one_heap() -> None:

@@ -4,10 +4,12 @@ So only a folder's first load packs them, and processes that run the same model 
 """
 
 import ctypes
+import errno
 import hashlib
 import json
 import mmap
 import os
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,6 +25,7 @@ from foveal.home import home, locked
 from foveal.packed_folders import discard_orphans, make_packed_folder, packed_folder
 from foveal.progress import bar, log
 from foveal.runtime import kernels
+from foveal.runtime.host import count_as_used
 
 
 class _Matrix(ctypes.Structure):
@@ -43,24 +46,41 @@ class _Loading(ctypes.Structure):
 
 def open_packed(graph: Path, library: Path, threads: int, open_session: Callable[[], Any]) -> Any:
     """The session that `open_session` makes of `graph`, with its kernels' weights in place."""
+    stamps = _stamps(graph)
     session, matrices = opened_for(threads, library, open_session)
-    if not matrices:
+    # Without a mapped file, the kernels pack into memory when they first run. That is also the answer to a
+    # folder that was replaced meanwhile, as the session could then hold either its old weights or its new.
+    if not matrices or not stamps or _stamps(graph) != stamps:
         return session
-    file = _PackedFile(graph, library, matrices)
+    file = _PackedFile(graph, library, matrices, stamps)
     if (mapped := file.mapped()) is None:
         try:
             file.write(matrices)
         except (FovealError, OSError) as error:
             _report_unwritable(home(), getattr(error.__cause__ or error, "strerror", None))
-            return session  # the kernels pack into memory when they first run
+            return session
         del session, matrices  # packing has made the stored weights resident, until their session ends
         session, matrices = opened_for(threads, library, open_session)
-        if (mapped := file.mapped()) is None:  # another process has removed it
+        if _stamps(graph) != stamps or (mapped := file.mapped()) is None:
             return session
     session.packed_weights = pages = np.frombuffer(mapped, np.uint8)  # so it lasts as long as the session
+    count_as_used(file.path, pages)
     for matrix in matrices:
         matrix.data = pages.ctypes.data + file.offsets[matrix.name]
     return session
+
+
+def _part(graph: Path) -> str:
+    """Such as "decoder", with which the names of its graphs and weights start."""
+    return graph.name.partition(".")[0]
+
+
+def _stamps(graph: Path) -> list[str]:
+    """They change with any file of the graph's part. Empty if the files cannot be listed."""
+    try:
+        return [stamp_of(each.stat()) for each in sorted(graph.parent.glob(f"{_part(graph)}.*"))]
+    except OSError:
+        return []
 
 
 def opened_for(threads: int, library: Path, open_session: Callable[[], Any]) -> tuple[Any, list[_Matrix]]:
@@ -84,8 +104,10 @@ class _PackedFile:
     Graphs that have the same matrices, such as the buckets of a static folder, have the same file.
     """
 
-    def __init__(self, graph: Path, library: Path, matrices: Sequence[_Matrix]) -> None:
-        self._folder, part = graph.parent, graph.name.partition(".")[0]
+    def __init__(
+        self, graph: Path, library: Path, matrices: Sequence[_Matrix], stamps: Sequence[str]
+    ) -> None:
+        self._folder, self._part, self._stamps = graph.parent, _part(graph), list(stamps)
         sizes = sorted({each.name: each.bytes for each in matrices}.items())
         self.offsets: dict[bytes, int] = {}
         self._bytes = 0
@@ -93,15 +115,14 @@ class _PackedFile:
             self.offsets[name] = self._bytes
             self._bytes += size + -size % 64  # each starts on a cache line
         names = hashlib.sha256(repr(sizes).encode()).hexdigest()[:8]
-        self._path = packed_folder(self._folder) / f"{part}-{names}-{library.stem}.bin"
-        self._record = self._path.with_suffix(".json")
-        sources = sorted(each for each in self._folder.iterdir() if each.name.startswith(f"{part}."))
-        self._sources = [_checksum(library), *(stamp_of(each.stat()) for each in sources)]
+        self.path = packed_folder(self._folder) / f"{self._part}-{names}-{library.stem}.bin"
+        self._record = self.path.with_suffix(".json")
+        self._library = _checksum(library)
 
     def mapped(self) -> mmap.mmap | None:
         """None if the file is absent, or if it or what it was packed from has changed since."""
         try:
-            with self._path.open("rb") as file:
+            with self.path.open("rb") as file:
                 if json.loads(self._record.read_bytes()) != self._describe(file.fileno()):
                     return None
                 mapped = mmap.mmap(file.fileno(), self._bytes, access=mmap.ACCESS_READ)
@@ -115,18 +136,29 @@ class _PackedFile:
     def write(self, matrices: Sequence[_Matrix]) -> None:
         waiting = partial(log.info, "Waiting for another process to pack the weights of %s", self._folder)
         make_packed_folder(self._folder)
-        with locked(self._path.with_suffix(".lock"), waiting):
+        with locked(self.path.with_suffix(".lock"), waiting):
             if self.mapped() is not None:
                 return
             discard_orphans()
-            draft = self._path.with_suffix(".draft")
+            self._discard_outdated()
+            if shutil.disk_usage(self.path.parent).free < self._bytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            draft = self.path.with_suffix(".draft")
             try:
                 self._fill(draft, matrices)
-                draft.replace(self._path)
+                draft.replace(self.path)
             finally:
                 draft.unlink(missing_ok=True)
-            with self._path.open("rb") as file:
+            with self.path.open("rb") as file:
                 self._record.write_text(json.dumps(self._describe(file.fileno())))
+
+    def _discard_outdated(self) -> None:
+        """The files of this part that were packed from what the folder held before."""
+        for record in self.path.parent.glob(f"{self._part}-*.json"):
+            with suppress(OSError, ValueError, TypeError, KeyError):
+                if json.loads(record.read_bytes())[2:] != self._stamps:
+                    record.with_suffix(".bin").unlink()
+                    record.unlink()
 
     def _fill(self, path: Path, matrices: Sequence[_Matrix]) -> None:
         by_name = {each.name: each for each in matrices}
@@ -140,7 +172,7 @@ class _PackedFile:
             os.fsync(file.fileno())  # or after a crash, the record could vouch for a file with holes
 
     def _describe(self, descriptor: int) -> list[str]:
-        return [stamp_of(os.fstat(descriptor)), *self._sources]
+        return [stamp_of(os.fstat(descriptor)), self._library, *self._stamps]
 
 
 @cache
