@@ -65,18 +65,23 @@ double tile_rate(int threads) {
   });
 }
 
+// Each thread reads from several places at once, which is faster than reading from one.
 double memory_rate(int threads) {
+  constexpr int STREAMS = 4;
   const Size share = BYTES / threads / CACHE_LINE * CACHE_LINE;
+  const Size apart = share / STREAMS / CACHE_LINE * CACHE_LINE - 17 * 1024;  // so that they use different cache sets
   const Block memory(BYTES);
 #ifdef __linux__
   madvise(reinterpret_cast<void*>(round_up(reinterpret_cast<Size>(memory.start()), 4096)), BYTES - 4096, MADV_HUGEPAGE);
 #endif
   std::fill_n(memory.start(), BYTES, 1);
-  return rate(threads, share, [&](int thread) {
+  return rate(threads, STREAMS * apart, [&](int thread) {
     Ints sum = {};
-    for (const char *at = memory.start() + thread * share, *end = at + share; at < end; at += CACHE_LINE) {
-      fetch_ahead(at);
-      sum += load<Ints>(at);
+    for (const char *at = memory.start() + thread * share, *end = at + apart; at < end; at += CACHE_LINE) {
+      UNROLL for (int stream = 0; stream < STREAMS; ++stream) {
+        fetch_ahead(at + stream * apart, AHEAD / STREAMS);
+        sum += load<Ints>(at + stream * apart);
+      }
     }
     const Ints result = sum;
     observe(&result);

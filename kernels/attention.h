@@ -99,8 +99,15 @@ class Attention {
       float *steps = reinterpret_cast<float*>(values + value_words()), *means = steps + capacity;
       const Size real = key_counts ? std::min<Size>(key_counts[head / heads], key.tokens) : key.tokens;
       const Size count = std::clamp<Size>(real - index * CHUNK, 0, CHUNK);
-      return {keys,  keys + key_words(), values, steps, means, means + depth, means + 2 * depth,
-              spreads + head * chunks + index, count};
+      return {keys,
+              keys + key_words(),
+              values,
+              steps,
+              means,
+              means + depth,
+              means + 2 * depth,
+              spreads + head * chunks + index,
+              count};
     }
 
     // Reads a chunk's keys or values as [count, depth], less their mean, which it also gives.
@@ -277,7 +284,8 @@ class Attention {
       const float *steps = keys.value_steps + channel, *means = keys.value_means + channel;
       const Size stride = width;
       Ints dots[ROWS][COUNT];
-      multiply_fine<COLUMNS>(dots, weights, CHUNK, keys.values + channel * capacity / 4, round_up(keys.count, KEY_STEP));
+      multiply_fine<COLUMNS>(dots, weights, CHUNK, keys.values + channel * capacity / 4,
+                             round_up(keys.count, KEY_STEP));
       EACH_IN_TILE(ROWS, COUNT) {
         const Floats centred = widen(dots[r][v] - WEIGHT_ZERO * int32_t(parts[r].weight));
         store(to + r * stride + channel + v * LANES,

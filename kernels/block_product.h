@@ -37,6 +37,8 @@ class BlockProduct {
 
   static constexpr int VECTORS = BLOCK_TILE.vectors, COLUMNS = BLOCK_TILE.columns();
   static constexpr Size BAND = 96;  // rows that share one pass over the weights
+  static constexpr Size FEW_ROWS = 8, MOST_STREAMS = 4;
+  static_assert(FEW_ROWS * MOST_STREAMS <= BAND);
 
   static constexpr int depth(Kind kind) { return kind == NIBBLES ? 32 : 64; }  // the inputs in a block
   static constexpr int words(Kind kind) { return kind == NIBBLES ? 4 : 16; }  // of one column's codes in a block
@@ -45,7 +47,7 @@ class BlockProduct {
 
   ProductForm form;
   Kind kind;
-  Size outputs, blocks, panels;
+  Size outputs, blocks, panels, threads = session_threads();
   PackedWeights packed;  // [panels, blocks, words + 1, COLUMNS]: a block's codes, then its scales
 
   Size panel_words() const { return blocks * (words(kind) + 1) * COLUMNS; }
@@ -104,12 +106,17 @@ class BlockProduct {
       }
     });
     const uint32_t* weights = packed.words();
-    run.parallel_for(bands * panels, [&](Size task) {
-      const Size first = task / panels * BAND, count = rows_from(first), panel = task % panels;
-      Floats sums[BAND][VECTORS];
+    // With few rows, memory is the limit. A core reads it faster from several places at once, so a task then takes
+    // several panels that lie far apart, and the next task goes on where each of them ends.
+    const Size streams = rows <= FEW_ROWS ? std::clamp<Size>(panels / (2 * threads), 1, MOST_STREAMS) : 1;
+    const Size apart = pieces(panels, streams);
+    run.parallel_for(bands * apart, [&](Size task) {
+      const Size first = task / apart * BAND, count = rows_from(first), panel = task % apart;
+      const Size own = pieces(panels - panel, apart);
+      Floats sums[BAND][VECTORS];  // [own panels, count]
       const auto sum = [&] {
         band<KIND>(sums, count, inputs + first * blocks * input_bytes(KIND), scales + first * blocks,
-                   weights + panel * panel_words());
+                   weights + panel * panel_words(), own, apart * panel_words());
       };
       if (count < 16) {  // too few for the tile registers, which take time to set up
         sum();
@@ -117,7 +124,10 @@ class BlockProduct {
         const Tiles tiles(weights_of(KIND));
         sum();
       }
-      for (Size r = 0; r < count; ++r) product.write(first + r, panel * COLUMNS, sums[r], 1);
+      for (Size at = 0; at < own; ++at) {
+        for (Size r = 0; r < count; ++r)
+          product.write(first + r, (panel + at * apart) * COLUMNS, sums[at * count + r], 1);
+      }
     });
   }
 
@@ -135,26 +145,34 @@ class BlockProduct {
     return {-total(sums) * (KIND == NIBBLES ? 8 : WEIGHT_ZERO), product.step_for(peak, PEAK)};
   }
 
-  // The products of `rows` rows with one panel. Each block of weights is read from memory once.
+  // The products of `rows` rows with `count` panels, `apart` words apart. Each block is read from memory once.
   template <Kind KIND>
   ALONE void band(Floats (*sums)[VECTORS], Size rows, const int8_t* inputs, const RowScale* scales,
-                  const uint32_t* weights) const {
+                  const uint32_t* first_panel, Size count, Size apart) const {
     constexpr int CODE_WORDS = words(KIND) * COLUMNS, STRIDE = input_bytes(KIND);
-    std::fill_n(sums[0], rows * VECTORS, Floats{});
-    for (Size block = 0; block < blocks; ++block) {
-      UNROLL for (int at = 0; at < CODE_WORDS + COLUMNS; at += CACHE_LINE / 4) fetch_ahead(weights + at);
-      alignas(CACHE_LINE) uint32_t unpacked[2 * CODE_WORDS];
-      if constexpr (KIND == NIBBLES) {
-        UNROLL for (int at = 0; at < CODE_WORDS; at += LANES) {
-          store(unpacked + at, load<Ints>(weights + at) & 0x0f0f0f0f);
-          store(unpacked + CODE_WORDS + at, load<Ints>(weights + at) >> 4 & 0x0f0f0f0f);
+    constexpr Size LINE_WORDS = CACHE_LINE / 4, LINES = (CODE_WORDS + COLUMNS) / LINE_WORDS;
+    const Size ahead = count == 1 ? AHEAD : AHEAD / 2, share = pieces(LINES, count);
+    std::fill_n(sums[0], count * rows * VECTORS, Floats{});
+    for (Size block = 0; block < blocks; ++block, inputs += rows * STRIDE, scales += rows) {
+      const uint32_t* blocks_start = first_panel + block * (CODE_WORDS + COLUMNS);
+      for (Size panel = 0; panel < count; ++panel) {
+        const uint32_t* weights = blocks_start + panel * apart;
+        // Each panel's turn prefetches a share of the cache lines of all the panels, which keeps all streams busy.
+        for (Size line = panel * share; line < std::min(LINES, (panel + 1) * share); ++line) {
+          for (Size each = 0; each < count; ++each) fetch_ahead(blocks_start + each * apart + line * LINE_WORDS, ahead);
         }
+        alignas(CACHE_LINE) uint32_t unpacked[2 * CODE_WORDS];
+        if constexpr (KIND == NIBBLES) {
+          UNROLL for (int at = 0; at < CODE_WORDS; at += LANES) {
+            store(unpacked + at, load<Ints>(weights + at) & 0x0f0f0f0f);
+            store(unpacked + CODE_WORDS + at, load<Ints>(weights + at) >> 4 & 0x0f0f0f0f);
+          }
+        }
+        const uint32_t* codes = KIND == NIBBLES ? unpacked : weights;
+        for_each_tile<BLOCK_TILE.rows>(rows, [&](Size row, auto size) INLINED {
+          tile<KIND, size>(sums + panel * rows + row, inputs + row * STRIDE, scales + row, codes, weights + CODE_WORDS);
+        });
       }
-      const uint32_t* codes = KIND == NIBBLES ? unpacked : weights;
-      for_each_tile<BLOCK_TILE.rows>(rows, [&](Size row, auto count) INLINED {
-        tile<KIND, count>(sums + row, inputs + row * STRIDE, scales + row, codes, weights + CODE_WORDS);
-      });
-      weights += CODE_WORDS + COLUMNS, inputs += rows * STRIDE, scales += rows;
     }
   }
 

@@ -24,9 +24,9 @@ class CachedAttention {
     const Size batch = pass.query.batch, tokens = pass.query.tokens, width = pass.heads * pass.size;
     const Size capacity = keys.shape[2], cache[] = {batch, form.kv_heads, capacity, pass.size};
     require(fresh.count() == batch && last.count() == batch, "the lengths do not fit the batch");
-    require(std::equal(cache, cache + 4, keys.shape) && std::equal(cache, cache + 4, values.shape) &&
-                capacity % PAGE == 0,
-            "the cache has the wrong shape");
+    require(
+        std::equal(cache, cache + 4, keys.shape) && std::equal(cache, cache + 4, values.shape) && capacity % PAGE == 0,
+        "the cache has the wrong shape");
     require(run.output<Half>(1, cache, 4) == keys.data && run.output<Half>(2, cache, 4) == values.data,
             "the past and the present must be bound to the same memory");
     std::vector<int32_t> in_order(capacity / PAGE);

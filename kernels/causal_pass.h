@@ -125,11 +125,13 @@ class CausalPass {
   void by_bands(const ort::Run& run) const {
     std::vector<Task> pages, tasks;
     for (const Sequence& each : prefilling) {
-      for (Size start = each.past / PAGE * PAGE; start < each.length(); start += PAGE) pages.push_back({each, start, 0});
+      for (Size start = each.past / PAGE * PAGE; start < each.length(); start += PAGE)
+        pages.push_back({each, start, 0});
     }
     run.parallel_for(pages.size(), [&](Size index) {
       const Task& page = pages[index];
-      append(page.sequence, std::max(page.start, page.sequence.past), std::min(page.start + PAGE, page.sequence.length()));
+      append(page.sequence, std::max(page.start, page.sequence.past),
+             std::min(page.start + PAGE, page.sequence.length()));
     });
     for (const Sequence& each : prefilling) {
       for (Size first = 0; first < each.fresh * group; first += BAND) tasks.push_back({each, first, 0});

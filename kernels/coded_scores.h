@@ -10,7 +10,7 @@ struct CodedQuery {
   Size count, width;
   const int8_t* bytes;  // [count][width], quantised to ±63
   const float* scales;  // the quantisation scale of each vector
-  const float* sum;     // the sum of the query's vectors
+  const float* sum;  // the sum of the query's vectors
 };
 
 class CodedScores {

@@ -64,6 +64,6 @@ class Scratch {
 };
 
 // A software prefetch. The hardware's own prefetcher stops at the end of each page, and does not run far enough ahead.
-INLINE void fetch_ahead(const void* reading) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<Size>(reading) + AHEAD), 0, 2);
+INLINE void fetch_ahead(const void* reading, Size bytes = AHEAD) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<Size>(reading) + bytes), 0, 2);
 }

@@ -38,8 +38,9 @@ class TableProduct {
         for (Size row = 0; row < rows; row += TILE_ROWS) {
           with_constant<TILE_ROWS>(rows - row, [&](auto count) {
             const Size start = row * length + at * block;
-            transposed ? score<count>(left + row * size, right, block, size, output + sequence * results + start, length)
-                       : mix<count>(left + start, length, right, block, size, parts + task * results + row * size);
+            transposed
+                ? score<count>(left + row * size, right, block, size, output + sequence * results + start, length)
+                : mix<count>(left + start, length, right, block, size, parts + task * results + row * size);
           });
         }
       }

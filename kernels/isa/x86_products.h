@@ -12,7 +12,8 @@ INLINE void add_vector_products(Ints (&sums)[ROWS][VECTORS], const int8_t* rows,
   const auto weights = [&](Size word, int v) INLINED { return load<Ints>(panel + word * COLUMNS + v * LANES); };
   if constexpr (SATURATES && WEIGHTS == Weights::NIBBLES) {
     Ints small[ROWS][VECTORS] = {};
-    accumulate(small, depth / 4, inputs, weights, [](Ints sum, Ints x, Ints w) INLINED { return dot_small(sum, w, x); });
+    accumulate(small, depth / 4, inputs, weights,
+               [](Ints sum, Ints x, Ints w) INLINED { return dot_small(sum, w, x); });
     EACH_IN_TILE(ROWS, VECTORS) sums[r][v] += settle_small(small[r][v]);
   } else {
     accumulate(sums, depth / 4, inputs, weights, [](Ints sum, Ints x, Ints w) INLINED { return dot_bytes(sum, w, x); });

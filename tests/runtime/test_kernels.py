@@ -139,7 +139,7 @@ def test_the_largest_bytes_do_not_saturate(build, form, signs):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_row_is_the_same_to_the_bit_beside_any_others(build, form, bad):
     random = np.random.default_rng(0)
-    x, weight = normal(random, 1, 107, 192), normal(random, 70, 192)
+    x, weight = normal(random, 1, 107, 192), normal(random, 590, 192)  # a few rows take these in four streams
     x[0, 3, 50], x[0, 4] = bad, 0
     together, _ = product(build, x, weight, form, 32)
     assert not np.isfinite(together[0, 3]).any()

@@ -35,8 +35,10 @@ Vector made(Lane lane) {
   return result;
 }
 
-#define LANEWISE(Result, Vector, name, parameters, lane) \
-  STAND_IN Result name parameters { return Result(made<Vector>([&](int i) { return lane; })); }
+#define LANEWISE(Result, Vector, name, parameters, lane)      \
+  STAND_IN Result name parameters {                           \
+    return Result(made<Vector>([&](int i) { return lane; })); \
+  }
 
 LANEWISE(__m512i, I32, set1_epi32, (int x), x)
 LANEWISE(F32, F32, max_ps, (F32 a, F32 b), a[i] > b[i] ? a[i] : b[i])
@@ -71,9 +73,7 @@ static inline F32 fmadd_ps(F32 a, F32 b, F32 c) {
       .whole;
 }
 
-STAND_IN void mask_storeu_ps(float* to, unsigned mask, F32 x) {
-  EACH_LANE(16) if (mask >> i & 1) to[i] = x[i];
-}
+STAND_IN void mask_storeu_ps(float* to, unsigned mask, F32 x) { EACH_LANE(16) if (mask >> i & 1) to[i] = x[i]; }
 
 STAND_IN unsigned test_epi32_mask(__m512i a, __m512i b) {
   unsigned mask = 0;
@@ -144,7 +144,8 @@ STAND_IN void tile_dpbsud(int sums, int left, int right) {
   for (int row = 0; row < rows_of(sums); ++row) {
     int32_t* sum = reinterpret_cast<int32_t*>(tiles.data[sums][row]);
     for (int at = 0; at < bytes[left]; ++at) {
-      EACH_LANE(bytes[sums] / 4) sum[i] += tiles.data[left][row][at] * uint8_t(tiles.data[right][at / 4][4 * i + at % 4]);
+      EACH_LANE(bytes[sums] / 4)
+      sum[i] += tiles.data[left][row][at] * uint8_t(tiles.data[right][at / 4][4 * i + at % 4]);
     }
   }
 }
