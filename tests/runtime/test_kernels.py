@@ -51,7 +51,8 @@ def session(build, kind, inputs, attributes, outputs=(np.float32,), cores=2):
     options.intra_op_num_threads, options.log_severity_level = 2, 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.register_custom_ops_library(str(library(build)))
-    with tempfile.TemporaryDirectory() as scratch:  # as in a folder, the weights are mapped from a file
+    # As in a folder, the weights are mapped from a file. Windows cannot delete that while the session lasts.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         ir.save(ir.Model(graph, ir_version=11), path := Path(scratch) / "g.onnx", external_data="g.data")
         return opened_for(cores, library(build), lambda: ort.InferenceSession(path, options))[0]
 
