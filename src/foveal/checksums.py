@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.errors import ModelError
-from foveal.home import CHECKED, home
+from foveal.home import CHECKED, home, name_for
 from foveal.progress import bar, log
 
 _SECOND_NS = 10**9
@@ -98,7 +98,7 @@ def _read_record(folder: Path) -> dict[str, Hashed]:
 
 
 def _record_path(folder: Path) -> Path:
-    return home() / CHECKED / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]}.json"
+    return home() / CHECKED / f"{name_for(folder)}.json"
 
 
 def stamp_of(stat: os.stat_result) -> str:

@@ -1,5 +1,6 @@
 """FOVEAL_HOME, where Foveal keeps its caches, and the locks that processes share there."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +19,11 @@ CHECKED = "checked"  # records of the files whose checksums were found to match
 
 def home() -> Path:
     return user_path(os.environ.get("FOVEAL_HOME") or platformdirs.user_cache_dir("foveal"))
+
+
+def name_for(folder: Path) -> str:
+    """The name under which FOVEAL_HOME keeps what belongs to a model folder, by any path to it."""
+    return hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
 
 
 def compiling(key: str, name: str) -> AbstractContextManager[None]:

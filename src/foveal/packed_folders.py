@@ -1,19 +1,18 @@
 """Where FOVEAL_HOME keeps each model folder's packed weights. They can always be made again."""
 
-import hashlib
 import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from foveal.home import home
+from foveal.home import home, name_for
 
 _PACKED = "packed"
 _SOURCE = "source"  # a file that holds the path of the model folder
 
 
 def packed_folder(folder: Path) -> Path:
-    return home() / _PACKED / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
+    return home() / _PACKED / name_for(folder)
 
 
 def make_packed_folder(folder: Path) -> None:

@@ -113,6 +113,9 @@ class Graph:
     def slice(self, x: Value, start: int, stop: int, *, axis: int) -> Value:
         return self.op("Slice", x, *(self.constant([each], np.int64) for each in (start, stop, axis)))
 
+    def plus(self, x: Value, offset: Value | None) -> Value:
+        return x if offset is None else self.op("Add", x, offset)
+
     def times(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.op("Mul", x, self.constant(factor, self.dtype))
 

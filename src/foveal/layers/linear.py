@@ -109,11 +109,7 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
 
 
 def _float_product(g: Graph, x: Value, weight: Weight, offset: Value | None) -> Value:
-    return _add(g, g.op("FusedMatMul", x, store_floats(g, weight), domain=FUSED, transB=1), offset)
-
-
-def _add(g: Graph, x: Value, offset: Value | None) -> Value:
-    return x if offset is None else g.op("Add", x, offset)
+    return g.plus(g.op("FusedMatMul", x, store_floats(g, weight), domain=FUSED, transB=1), offset)
 
 
 def store_floats(g: Graph, weight: Weight) -> Value:
@@ -154,4 +150,4 @@ def _block_product(
     inside, after = (None, offset) if g.static else (offset, None)  # QNN takes no bias in the operator
     rest: Sequence[Value | None] = () if inside is None else (None, None, inside)
     sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": BLOCK[bits]}
-    return _add(g, g.op("MatMulNBits", x, *stored, *rest, domain=FUSED, accuracy_level=4, **sizes), after)
+    return g.plus(g.op("MatMulNBits", x, *stored, *rest, domain=FUSED, accuracy_level=4, **sizes), after)

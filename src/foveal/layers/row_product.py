@@ -67,5 +67,4 @@ def _integer_product(
     y = g.op(
         "MatMulIntegerToFloat", x, packed, g.constant(1, np.float32), scale, middle, middle, domain=FUSED
     )
-    y = g.op("Mul", y, steps)
-    return y if offset is None else g.op("Add", y, offset)
+    return g.plus(g.op("Mul", y, steps), offset)

@@ -25,7 +25,7 @@ class Scans:
 
     def __init__(self, query: Floats) -> None:
         self._query, self._width, build = query, query.shape[1], kernels.chosen()
-        self._library = ctypes.CDLL(str(kernels.library(build))) if build else None
+        self._library = kernels.opened(kernels.library(build)) if build else None
         wide = padded(query)
         scales = np.abs(wide).max(axis=1) / np.float32(_QUERY_PEAK)
         self._coded = (

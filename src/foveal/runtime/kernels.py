@@ -14,7 +14,7 @@ from foveal.progress import log
 from foveal.runtime.kernel_trials import Trial, remembered_trial
 
 BUILDS = ("amx", "avx512", "avxvnni", "avx512bw", "avx2", "i8mm", "dotprod")  # the likely fastest first
-TIMED = ("avx2",)  # on real hardware; any other build must first pass a trial against the next one
+TIMED = ("avx2",)  # on real hardware; any other build must first win a trial among those that the CPU runs
 CACHE_TYPE = np.dtype(np.float16)  # of their keys and values
 _SWITCH = "FOVEAL_KERNELS"
 _SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
