@@ -12,6 +12,14 @@ CONV_STATE, MATRIX_STATE = "conv_state", "recurrent_state"
 
 
 @dataclass(frozen=True, kw_only=True)
+class QueryGrowth:
+    """The query at position p is multiplied by 1 + `rate` * ln(1 + floor(p / `period`))."""
+
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Rope:
     """Channel pair i of a head rotates by `frequencies[i]` times the position on axis `axes[i]`.
 
@@ -24,6 +32,11 @@ class Rope:
     # Dynamic NTK: a prompt longer than a key uses that key's frequencies, and so does its answer.
     longer: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
     logn: int | None = None  # past this many tokens, query n is scaled by the logarithm of n to this base
+    growth: QueryGrowth | None = None
+
+    @property
+    def scales_queries(self) -> bool:
+        return self.logn is not None or self.growth is not None
 
     @property
     def axis_count(self) -> int:
@@ -113,6 +126,7 @@ class DecoderConfig:
     output_bias: bool
     mlp_bias: bool
     head_norms: bool = False  # RMS norms on each head's query and key, before the rotation
+    rotates_neighbours: bool = False  # channel 2i pairs with 2i + 1, not channel i with i + head size / 2
     gain_offset: float = 0.0  # added to the stored gain of the layers', the heads' and the final norm
     attention_gate: bool = False  # each head's query is followed by a gate on that head's output
     delta_net: DeltaNet | None = None
@@ -155,10 +169,11 @@ class DecoderNames:
     attention: str = "self_attn"
     delta_net: str = "linear_attn"
     mlp_norm: str = "post_attention_layernorm"
+    post_norms: tuple[str, str] = ("post_norm1", "post_norm2")  # on the attention's and the MLP's outputs
     # Inside its attention and its MLP:
     fused_qkv: str | None = None  # one tensor in place of q_proj, k_proj and v_proj
     output: str = "o_proj"
-    mlp: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    mlp: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # the first two can be one tensor
 
     @property
     def table(self) -> str:

@@ -49,12 +49,12 @@ def decoder(
         else:
             mixed = attention()(stream, index)
         states.append(stream.total())  # the layer's input, which its norm has just added up
-        stream.add(_sublayer_output(g, mixed, f"{name}.post_norm1", config))
+        stream.add(_sublayer_output(g, mixed, f"{name}.{names.post_norms[0]}", config))
         if config.experts and index in config.experts.layers:
             x = mixture(g, stream, index, config, names, config.experts)
         else:
             x = gated_mlp(g, stream, index, config, names)
-        stream.add(_sublayer_output(g, x, f"{name}.post_norm2", config))
+        stream.add(_sublayer_output(g, x, f"{name}.{names.post_norms[1]}", config))
         if index < config.additions:
             stream.add(g.input(f"addition.{index}", g.dtype, shape))
     ending = head(g, stream, config, names)
@@ -96,7 +96,7 @@ def _output_states(g: Graph, states: Sequence[Value], width: int) -> None:
 def _sublayer_output(g: Graph, x: Value, post_norm: str, config: DecoderConfig) -> Value:
     """A sublayer's output, as it is added to the stream."""
     if config.post_norms or (config.post_norms is None and f"{post_norm}.weight" in g.tensors):
-        x = rms_norm(g, x, post_norm, config.width, config.norm_eps)
+        x = rms_norm(g, x, post_norm, config.width, config.norm_eps, config.gain_offset)
     return g.times(x, config.multipliers.residual)
 
 

@@ -54,7 +54,9 @@ def _weights(
 ) -> tuple[_Affine, _Affine]:
     """The gate and up projections as one, and then the down projection."""
     *first, last = (f"{name}.{each}" for each in names.mlp)
-    both, both_bias = stacked(g, dict.fromkeys(first, inner), config.width, bias=config.mlp_bias)
+    both, both_bias = stacked(
+        g, dict.fromkeys(first, 2 * inner // len(first)), config.width, bias=config.mlp_bias
+    )
     down, down_bias = stacked(g, {last: config.width}, inner, bias=config.mlp_bias)
     if g.quantised:
         both, both_bias, down = _balanced(both, both_bias, down)

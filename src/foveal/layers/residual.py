@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph.builder import FUSED, Graph, Value
 
@@ -52,8 +54,20 @@ def layer_norm(g: Graph, x: Value, name: str, width: int, eps: float) -> Value:
     return g.op("LayerNormalization", x, *weights, epsilon=eps)
 
 
-def rms_norm(g: Graph, x: Value, name: str, width: int, eps: float, gain_offset: float = 0.0) -> Value:
-    return g.op("RMSNormalization", x, g.floats(_gain(g, name, width, gain_offset)), epsilon=eps)
+def rms_norm(g: Graph, x: Value, name: str | None, width: int, eps: float, gain_offset: float = 0.0) -> Value:
+    """A norm with no `name` has no gain."""
+    gain = g.floats(_gain(g, name, width, gain_offset)) if name else g.constant(np.ones(width), g.dtype)
+    return g.op("RMSNormalization", x, gain, epsilon=eps)
+
+
+def head_norm(
+    g: Graph, x: Value, name: str | None, heads: int, size: int, eps: float, gain_offset: float = 0.0
+) -> Value:
+    """An RMS norm over each head of `x` [batch, tokens, heads * size]. The heads share one gain."""
+    # QNN gets this norm wrong for narrow heads on an axis of their own.
+    by_head = g.reshape(x, 1, -1, size) if g.static else g.reshape(x, 0, 0, heads, size)
+    x = rms_norm(g, by_head, name, size, eps, gain_offset)
+    return g.reshape(x, *((g.settings.get("batch", 1), -1) if g.static else (0, 0)), heads * size)
 
 
 def _gain(g: Graph, norm: str, width: int, offset: float) -> Weight:

@@ -33,13 +33,23 @@ def angles(g: Graph, name: str, rows: Shape, rope: Rope) -> Angles:
         return tuple(g.cast(g.op("Mul", each, factor), g.dtype) for each in plain)
 
     keys = scaled(magnitude := g.constant(rope.magnitude, np.float32))
-    if rope.logn is None:
+    if not rope.scales_queries:
         return Angles(keys, keys, positions)
+    return Angles(scaled(g.op("Mul", _query_scales(g, by_token, rope), magnitude)), keys, positions)
+
+
+def _query_scales(g: Graph, positions: Value, rope: Rope) -> Value:
     one = g.constant(1, np.float32)
-    # In f32, ONNX Runtime's Log rounds a lone value differently from one among several.
-    logs = g.cast(g.op("Log", g.cast(g.op("Add", by_token, one), np.float64)), np.float32)
-    logn = g.op("Div", logs, g.constant(math.log(rope.logn), np.float32))
-    return Angles(scaled(g.op("Mul", g.op("Max", logn, one), magnitude)), keys, positions)
+
+    def log_of_next(x: Value) -> Value:
+        # In f32, ONNX Runtime's Log rounds a lone value differently from one among several.
+        return g.cast(g.op("Log", g.cast(g.op("Add", x, one), np.float64)), np.float32)
+
+    if rope.growth:
+        periods = g.op("Floor", g.op("Div", positions, g.constant(rope.growth.period, np.float32)))
+        return g.op("Add", g.op("Mul", log_of_next(periods), g.constant(rope.growth.rate, np.float32)), one)
+    assert rope.logn is not None
+    return g.op("Max", g.op("Div", log_of_next(positions), g.constant(math.log(rope.logn), np.float32)), one)
 
 
 def _from_host(g: Graph, rows: Shape, rope: Rope) -> Angles:
@@ -55,7 +65,7 @@ def _from_host(g: Graph, rows: Shape, rope: Rope) -> Angles:
         )
 
     keys = given("")
-    return Angles(keys if rope.logn is None else given("query_"), keys)
+    return Angles(given("query_") if rope.scales_queries else keys, keys)
 
 
 def _frequencies(g: Graph, rope: Rope) -> Value:

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from foveal.architecture import TowerConfig
+from foveal.checkpoint.weight import stack
 from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import activate, gate
-from foveal.layers.linear import Role, linear, stacked_linear
-from foveal.layers.residual import Residual, rms_norm
+from foveal.layers.linear import Role, linear, product, stacked, stacked_linear
+from foveal.layers.residual import Residual, head_norm, rms_norm
 from foveal.layers.rotary import Angles, rotate
 from foveal.layers.tower_attention import WindowAttention, full_attention
 
@@ -23,8 +26,11 @@ class BlockLayout:
     mlp: tuple[str, ...]  # the up and down projections, after the gate projection if the MLP is gated
     rms_norms: bool = False  # RMSNorm in place of LayerNorm
     qkv_bias: bool = True
+    other_biases: bool = True  # in the attention's output projection and in the MLP
+    qv_biases: tuple[str, str] | None = None  # the query's and the value's, beside a projection that has none
     qkv_by_head: bool = False  # the fused projection gives one head's query, key and value, then the next's
     qk_norms: tuple[str, str] | None = None  # RMSNorms of the query and the key, over all heads together
+    head_norms: tuple[str, str] | None = None  # the same over each head alone, with one gain for all heads
     layer_scales: tuple[str, str] | None = None  # per-channel factors on the attention's and MLP's outputs
 
 
@@ -55,10 +61,11 @@ def vit_block(
         x = windows(query, key, value, heads, width)
     else:
         x = full_attention(g, query, key, value, heads, padding)
-    x = linear(g, x, f"{name}.{layout.attention_output}", width, width, bias=True, role=Role.TOWER_UNEVEN)
+    output, bias = f"{name}.{layout.attention_output}", layout.other_biases
+    x = linear(g, x, output, width, width, bias=bias, role=Role.TOWER_UNEVEN)
     stream.add(_layer_scale(g, x, f"{name}.{attention_scale}", width) if attention_scale else x)
 
-    x = _mlp(g, norm(f"{name}.{layout.mlp_norm}"), [f"{name}.{each}" for each in layout.mlp], config)
+    x = _mlp(g, norm(f"{name}.{layout.mlp_norm}"), [f"{name}.{each}" for each in layout.mlp], config, bias)
     stream.add(_layer_scale(g, x, f"{name}.{mlp_scale}", width) if mlp_scale else x)
 
 
@@ -68,7 +75,11 @@ def _query_key_value(
     """Each of the three is [batch, patches, width]."""
     width, head_size = config.width, config.width // config.heads
     outputs = {f"{name}.{each}": 3 * width // len(layout.qkv) for each in layout.qkv}
-    x = stacked_linear(g, x, outputs, width, bias=layout.qkv_bias, role=Role.TOWER)
+    weight, bias = stacked(g, outputs, width, bias=layout.qkv_bias and not layout.qv_biases)
+    if layout.qv_biases:
+        query_bias, value_bias = (g.tensors.take(f"{name}.{each}", width) for each in layout.qv_biases)
+        bias = stack([query_bias, query_bias.map(np.zeros_like), value_bias])
+    x = product(g, x, weight, bias, Role.TOWER)
     if layout.qkv_by_head:
         by_head = g.split(g.reshape(x, 0, 0, config.heads, 3 * head_size), head_size, head_size, head_size)
         query, key, value = (g.reshape(each, 0, 0, width) for each in by_head)
@@ -78,15 +89,19 @@ def _query_key_value(
         query_norm, key_norm = layout.qk_norms
         query = rms_norm(g, query, f"{name}.{query_norm}", width, config.norm_eps)
         key = rms_norm(g, key, f"{name}.{key_norm}", width, config.norm_eps)
+    if layout.head_norms:
+        query_norm, key_norm = layout.head_norms
+        query = head_norm(g, query, f"{name}.{query_norm}", config.heads, head_size, config.norm_eps)
+        key = head_norm(g, key, f"{name}.{key_norm}", config.heads, head_size, config.norm_eps)
     return query, key, value
 
 
-def _mlp(g: Graph, x: Value, names: Sequence[str], config: TowerConfig) -> Value:
+def _mlp(g: Graph, x: Value, names: Sequence[str], config: TowerConfig, bias: bool) -> Value:
     *gate_and_up, down = names
     width, inner = config.width, config.mlp_width
-    x = stacked_linear(g, x, dict.fromkeys(gate_and_up, inner), width, bias=True, role=Role.TOWER)
+    x = stacked_linear(g, x, dict.fromkeys(gate_and_up, inner), width, bias=bias, role=Role.TOWER)
     x = gate(g, x, inner, config.activation) if config.gated else activate(g, x, config.activation)
-    return linear(g, x, down, inner, width, bias=True, role=Role.TOWER_UNEVEN)
+    return linear(g, x, down, inner, width, bias=bias, role=Role.TOWER_UNEVEN)
 
 
 def _layer_scale(g: Graph, x: Value, name: str, width: int) -> Value:

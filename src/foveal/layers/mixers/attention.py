@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from foveal.architecture import DecoderConfig, DecoderNames
+from foveal.checkpoint.weight import Weight
 from foveal.graph.builder import FUSED, Graph, Value
 from foveal.layers.channel_sizes import mixer_input_sizes
 from foveal.layers.linear import Role, linear, normed_product, stacked
 from foveal.layers.mixers.block_attention import BlockAttention
-from foveal.layers.residual import Residual, rms_norm
+from foveal.layers.residual import Residual, head_norm
 from foveal.layers.rotary import angles, rotate
 from foveal.manifest import cache_names
 
@@ -47,10 +48,22 @@ class Attention:
         outputs = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
         if self._names.fused_qkv:
             outputs = {f"{name}.{self._names.fused_qkv}": wide + 2 * narrow}
-        weights = stacked(g, outputs, config.width, bias=config.qkv_bias)
+        weight, bias = stacked(g, outputs, config.width, bias=config.qkv_bias)
+        if config.rotates_neighbours:
+            assert not (config.head_norms or config.attention_gate), "those would need the new order too"
+            weight, bias = self._evens_then_odds(weight), bias and self._evens_then_odds(bias)
         norm = f"{self._names.layer(layer)}.{self._names.attention_norm}"
         sizes = mixer_input_sizes(g, stream, layer, config, self._names)
-        return g.split(normed_product(g, stream, norm, *weights, Role.SENSITIVE, sizes), wide, narrow, narrow)
+        x = normed_product(g, stream, norm, weight, bias, Role.SENSITIVE, sizes)
+        return g.split(x, wide, narrow, narrow)
+
+    def _evens_then_odds(self, weight: Weight) -> Weight:
+        """Reorders each query and key head, so that rotating by halves pairs the channels 2i and 2i + 1."""
+        config, rotating = self._config, self._config.rope.channels
+        order = np.arange(weight.shape[0]).reshape(-1, config.head_size)
+        heads = order[: config.heads + config.kv_heads]
+        heads[:, :rotating] = heads[:, [*range(0, rotating, 2), *range(1, rotating, 2)]]
+        return Weight(weight.name, weight.shape, lambda: iter([weight.whole()[order.ravel()]]))
 
     def _split_off_gate(self, both: Value) -> tuple[Value, Value]:
         """Each head has its query and then its gate."""
@@ -59,11 +72,8 @@ class Attention:
         return g.reshape(query, 0, 0, heads * size), g.reshape(gate, 0, 0, heads * size)
 
     def _head_norm(self, x: Value, name: str, heads: int) -> Value:
-        g, config, size = self._g, self._config, self._config.head_size
-        # QNN gets this norm wrong for narrow heads on an axis of their own.
-        by_head = g.reshape(x, 1, -1, size) if g.static else g.reshape(x, 0, 0, heads, size)
-        x = rms_norm(g, by_head, name, size, config.norm_eps, config.gain_offset)
-        return g.reshape(x, *((g.size("batch"), -1) if g.static else (0, 0)), heads * size)
+        config = self._config
+        return head_norm(self._g, x, name, heads, config.head_size, config.norm_eps, config.gain_offset)
 
 
 class CachedAttention:

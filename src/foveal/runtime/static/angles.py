@@ -15,7 +15,14 @@ def angles(rope: Rope, positions: Array, choices: Array | None = None) -> dict[s
     turns = np.ascontiguousarray(by_token[..., rope.axes] * table[0 if choices is None else choices])
     cos, sin = (kind(turns) * np.float32(rope.magnitude) for kind in (np.cos, np.sin))
     feed = {"cos": np.concatenate([cos, cos], axis=2), "sin": np.concatenate([-sin, sin], axis=2)}
-    if rope.logn is not None:
-        logn = np.maximum(np.log(by_token + 1) / np.float32(math.log(rope.logn)), 1)
-        feed |= {f"query_{name}": each * logn for name, each in feed.items()}
+    if rope.scales_queries:
+        scales = _query_scales(rope, by_token)
+        feed |= {f"query_{name}": each * scales for name, each in feed.items()}
     return {name: each[:, :, None] for name, each in feed.items()}
+
+
+def _query_scales(rope: Rope, positions: Array) -> Array:
+    if rope.growth:
+        return np.log(positions // rope.growth.period + 1) * np.float32(rope.growth.rate) + 1
+    assert rope.logn is not None
+    return np.maximum(np.log(positions + 1) / np.float32(math.log(rope.logn)), 1)
