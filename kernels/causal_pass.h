@@ -4,6 +4,7 @@
 // is the same to the bit whether it is decoded alone, in a batch, among guessed tokens or in a prompt.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "heads.h"
@@ -12,10 +13,15 @@
 // The attributes that every operator for a decoder's attention has.
 struct CausalForm : AttentionForm {
   Size kv_heads, threads = session_threads();
+  Size window;  // a query sees this many keys back, its own included, or with 0 all of them
   float scale;
 
   explicit CausalForm(const ort::Node& node)
-      : AttentionForm(node), kv_heads(node.integer("kv_heads")), scale(node.real("scale")) {
+      : AttentionForm(node),
+        kv_heads(node.integer("kv_heads")),
+        window(node.integer("window", 0)),
+        scale(node.real("scale")) {
+    require(window >= 0, "the window is negative");
     require(kv_heads > 0 && heads % kv_heads == 0, "the heads do not share keys evenly");
   }
 };
@@ -31,27 +37,31 @@ class CausalPass {
     Half *keys, *values;  // in page 0
     const int32_t* table;  // the sequence's pages, in order
     Size page_stride;
+    const int32_t* lookaheads = nullptr;  // for each fresh token, how many later ones it sees too
 
     Size length() const { return past + fresh; }
     Half* key_page(Size place) const { return keys + table[place / PAGE] * page_stride; }
     Half* value_page(Size place) const { return values + table[place / PAGE] * page_stride; }
   };
 
-  const Heads query, key, value;
+  const Heads query;
   const Size heads, group, size;
   float* output;
 
   CausalPass(const ort::Run& run, const CausalForm& form)
       : query(run, form, QUERY, form.heads),
-        key(run, form, KEY, form.kv_heads),
-        value(run, form, VALUE, form.kv_heads),
         heads(form.heads),
         group(heads / form.kv_heads),
         size(query.size),
         scale(form.scale * LOG2_E),
-        threads(form.threads) {
-    require(query.matches(key) && query.matches(value) && key.tokens == query.tokens && value.tokens == query.tokens,
-            "the keys do not fit the queries");
+        threads(form.threads),
+        window(form.window) {
+    if (run.input(KEY).rank) {
+      key.emplace(run, form, KEY, form.kv_heads), value.emplace(run, form, VALUE, form.kv_heads);
+      require(query.matches(*key) && query.matches(*value) && key->tokens == query.tokens &&
+                  value->tokens == query.tokens,
+              "the keys do not fit the queries");
+    }
     require(size % 16 == 0, "the head size is not a multiple of 16");
     const Size shape[] = {query.batch, query.tokens, heads * size};
     output = run.output<float>(0, shape, 3);
@@ -60,6 +70,9 @@ class CausalPass {
   void add(const Sequence& each) {
     if (each.fresh) (each.fresh <= FEW_TOKENS ? decoding : prefilling).push_back(each);
   }
+
+  // The first key that the token at `place` sees.
+  Size window_start(Size place) const { return window ? std::max<Size>(0, place + 1 - window) : 0; }
 
   void run(const ort::Run& run) const {
     if (!decoding.empty()) by_chunks(run);
@@ -73,7 +86,8 @@ class CausalPass {
   static constexpr Size BAND = 48;  // queries that share one pass over the cache
 
   float scale;
-  Size threads;
+  Size threads, window;
+  std::optional<Heads> key, value;  // absent if an earlier layer has already put them in the cache
   std::vector<Sequence> decoding, prefilling;
 
   struct Task {
@@ -87,7 +101,7 @@ class CausalPass {
     std::vector<Task> tasks;
     Size part_count = 0;
     for (const Sequence& each : decoding) {
-      for (Size start = 0; start < each.length(); start += CHUNK, part_count += each.fresh * group)
+      for (Size start = first_chunk(each, 0); start < each.length(); start += CHUNK, part_count += each.fresh * group)
         tasks.push_back({each, start, part_count});
     }
     Scratch<Softmax> parts(part_count);
@@ -101,7 +115,8 @@ class CausalPass {
       const auto& [each, start, first_part] = tasks[index / slices];
       const Size all = each.fresh * group, slice = index % slices;
       const Size first = all * slice / slices, count = all * (slice + 1) / slices - first, part = first_part + first;
-      for (Size at = 0; at < PAGE * size; at += CACHE_LINE / sizeof(Half)) prefetch(each.key_page(start) + at);
+      const Half* page = each.key_page(std::max(start, first_visible(each, 0)));
+      for (Size at = 0; at < PAGE * size; at += CACHE_LINE / sizeof(Half)) prefetch(page + at);
       if (slices == 1) append(each, std::max(start, each.past), std::min(start + CHUNK, each.length()));
       Scratch<float> queries(count * size);
       read_queries(each, first, count, queries);
@@ -109,11 +124,11 @@ class CausalPass {
     });
     for (const auto& [each, start, first_part] : tasks) {
       const Size count = each.fresh * group;
-      for (Size at = 0; at < count && start == 0; ++at) {
+      for (Size at = 0; at < count && start == first_chunk(each, 0); ++at) {
         Softmax softmax;
         std::fill_n(&sums[0], size, 0);
-        for (Size chunk = 0; chunk * CHUNK < visible(each, at); ++chunk) {
-          const Size place = first_part + chunk * count + at;
+        for (Size chunk = first_chunk(each, at); chunk < visible(each, at); chunk += CHUNK) {
+          const Size place = first_part + (chunk - start) / CHUNK * count + at;
           softmax.join(sums, parts[place], part_sums + place * size, size);
         }
         softmax.finish(sums, result(each, at), size);
@@ -143,10 +158,10 @@ class CausalPass {
       Softmax softmax[BAND], parts[BAND];
       read_queries(each, first, count, queries);
       std::fill_n(&sums[0], count * size, 0);
-      for (Size start = 0; start < visible(each, first + count - 1); start += CHUNK) {
+      for (Size start = first_chunk(each, first); start < visible(each, first + count - 1); start += CHUNK) {
         attend(each, first, count, queries, start, parts, part_sums);
         for (Size at = 0; at < count; ++at) {
-          if (start < visible(each, first + at))
+          if (sees(each, first + at, start))
             softmax[at].join(sums + at * size, parts[at], part_sums + at * size, size);
         }
       }
@@ -154,19 +169,31 @@ class CausalPass {
     });
   }
 
-  // How many keys a query attends to.
-  Size visible(const Sequence& each, Size index) const { return each.past + index / group + 1; }
+  // A query attends to the keys from `first_visible` up to `visible`. Neither falls from one query to the next.
+  Size first_visible(const Sequence& each, Size index) const { return window_start(each.past + index / group); }
+
+  Size visible(const Sequence& each, Size index) const {
+    const Size token = index / group;
+    return each.past + token + 1 + (each.lookaheads ? each.lookaheads[token] : 0);
+  }
+
+  Size first_chunk(const Sequence& each, Size index) const { return first_visible(each, index) / CHUNK * CHUNK; }
+
+  bool sees(const Sequence& each, Size index, Size chunk) const {
+    return first_chunk(each, index) <= chunk && chunk < visible(each, index);
+  }
 
   float* result(const Sequence& each, Size index) const {
     return output + ((each.first_token + index / group) * heads + each.head * group + index % group) * size;
   }
 
   void append(const Sequence& each, Size start, Size end) const {
+    if (!key) return;
     Scratch<float> rotated(size);
     for (Size place = start; place < end; ++place) {
       const Size token = each.first_token + place - each.past;
-      key.read(0, token, each.head, rotated);
-      const float* values = value.unturned(0, token, each.head);
+      key->read(0, token, each.head, rotated);
+      const float* values = value->unturned(0, token, each.head);
       Half *column = each.key_page(place) + place % PAGE, *row = each.value_page(place) + place % PAGE * size;
       for (Size at = 0; at < size; ++at) {
         column[at * PAGE] = to_half(rotated[at]);
@@ -202,9 +229,11 @@ class CausalPass {
   }
 
   template <int ROWS>
-  ALONE void tile(const Sequence& each, Size first, const float* queries, Size start, Softmax* parts,
+  ALONE void tile(const Sequence& each, Size first, const float* queries, Size chunk, Softmax* parts,
                   float* sums) const {
-    const Size count = std::min(CHUNK, visible(each, first + ROWS - 1) - start), width = size;
+    // Pages before the window may be gone. Their keys would get a weight of exactly 0, so no sum changes.
+    const Size start = std::max(chunk, first_visible(each, first) / PAGE * PAGE);
+    const Size count = std::min(chunk + CHUNK, visible(each, first + ROWS - 1)) - start, width = size;
     if (count <= 0) return;
     // Fewer rows leave registers for more columns, whose independent sums keep the multipliers busy.
     constexpr int MOST_VECTORS = std::min<int>(PAGE / LANES, ROWS * 8 <= SUMS ? 8 : ROWS * 4 <= SUMS ? 4 : 2);
@@ -216,7 +245,7 @@ class CausalPass {
       order[page] = each.key_page(start + page * PAGE);
       order[pages + page] = each.value_page(start + page * PAGE);
     }
-    order[2 * pages] = each.key_page(std::min(start + CHUNK, each.length() - 1));
+    order[2 * pages] = each.key_page(std::min(chunk + CHUNK, each.length() - 1));
 
     alignas(CACHE_LINE) float scores[ROWS][CHUNK];
     for (Size at = 0; at < count; at += COLUMNS) {
@@ -231,8 +260,9 @@ class CausalPass {
     }
 
     for (int r = 0; r < ROWS; ++r) {
-      const Size seen = visible(each, first + r) - start;
-      if (seen > 0) parts[r] = weigh(scores[r], seen, round_up(count, LANES));
+      if (!sees(each, first + r, chunk)) continue;
+      std::fill_n(scores[r], std::max<Size>(0, first_visible(each, first + r) - start), -INFINITY);
+      parts[r] = weigh(scores[r], visible(each, first + r) - start, round_up(count, LANES));
     }
     for (Size channel = 0; channel < width; channel += COLUMNS) {
       with_constant<MOST_VECTORS>((width - channel) / LANES, [&](auto vectors) {

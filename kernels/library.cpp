@@ -9,6 +9,7 @@
 #include "gated_delta_net.h"
 #include "paged_attention.h"
 #include "row_product.h"
+#include "soft_cap.h"
 #include "table_product.h"
 #include "trial.h"
 
@@ -52,8 +53,8 @@ EXPORT void* RegisterCustomOps(void* options, const OrtApiBase* base) {
   [[maybe_unused]] static void* const* table = ort::api = base->table_for(ort::VERSION);
   return ort::status_of([&] {
     // It outlives every session.
-    static void* domain =
-        domain_of<RowProduct, BlockProduct, TableProduct, Attention, PagedAttention, CachedAttention, GatedDeltaNet>();
+    static void* domain = domain_of<RowProduct, BlockProduct, TableProduct, Attention, PagedAttention, CachedAttention,
+                                    GatedDeltaNet, SoftCap>();
     ort::check(ort::call(ort::AddCustomOpDomain, options, domain));
   });
 }
