@@ -55,6 +55,7 @@ class Experts:
     width: int  # the hidden width of one expert
     layers: frozenset[int]  # the other layers have one plain MLP
     shared_width: int = 0  # the hidden width of an extra expert that every token runs, or 0
+    beside_mlp: bool = False  # the layers keep their plain MLP too, and each of the two has norms of its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,11 +93,51 @@ class DeltaNet:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AttentionForm:
+    """What can differ between the attention of one layer and that of another."""
+
+    kv_heads: int
+    head_size: int
+    rope: Rope
+    window: int | None = None  # a query sees only this many keys, its own included
+    value_is_key: bool = False  # there is no value projection, and the key's output serves for both
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windows:
+    """Sliding-window attention."""
+
+    layers: frozenset[int]  # the other layers see the whole context
+    form: AttentionForm
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedKV:
+    """The decoder's last layers have no keys and values of their own."""
+
+    sources: Mapping[int, int]  # for each of them, the earlier layer whose KV cache it reads
+    mlp_width: int  # in those layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerInputs:
+    """Per-layer embeddings: a second table gives each token a short vector for every layer."""
+
+    width: int  # of one layer's vector
+    vocabulary: int
+    visual_token: int  # the id whose vectors every visual token gets
+
+
+@dataclass(frozen=True, kw_only=True)
 class Multipliers:
     embedding: float = 1.0  # scales every input, including visual ones
+    text_embedding: float = 1.0  # scales the embeddings of text tokens alone
     attention: float | None = None  # scales the scores, in place of 1 / sqrt(head size)
     residual: float = 1.0  # scales what each sublayer adds
     logits: float = 1.0
+    # The residual stream is kept at this share of its true size, so that it fits in f16. It is a power of
+    # two and needs norms on the sublayers' outputs, and then it changes no result.
+    stream: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +175,53 @@ class DecoderConfig:
     multipliers: Multipliers = Multipliers()
     experts: Experts | None = None
     additions: int = 0  # DeepStack's extra visual features; number k is added after layer k
+    windows: Windows | None = None
+    shared_kv: SharedKV | None = None
+    two_way_layers: frozenset[int] = frozenset()  # there, a picture's tokens also see its later tokens
+    value_norm: bool = False  # an RMS norm with no gain on each head's value
+    value_is_key: bool = False  # in the layers that have no window
+    layer_inputs: LayerInputs | None = None
+    layer_scalars: bool = False  # each layer ends by multiplying the whole stream by a stored number
+    logit_cap: float | None = None  # the logits become cap * tanh(logits / cap)
+
+    def attention_form(self, layer: int) -> AttentionForm:
+        if self.windows and layer in self.windows.layers:
+            return self.windows.form
+        return AttentionForm(
+            kv_heads=self.kv_heads, head_size=self.head_size, rope=self.rope, value_is_key=self.value_is_key
+        )
+
+    def kv_source(self, layer: int) -> int:
+        """The layer whose keys and values this one attends to, which is usually itself."""
+        return self.shared_kv.sources.get(layer, layer) if self.shared_kv else layer
+
+    def mlp_width_of(self, layer: int) -> int:
+        shares = self.shared_kv and layer in self.shared_kv.sources
+        return self.shared_kv.mlp_width if self.shared_kv and shares else self.mlp_width
+
+    @property
+    def layer_input_width(self) -> int:
+        """Of a token's per-layer embeddings, side by side."""
+        return self.layers * self.layer_inputs.width if self.layer_inputs else 0
+
+    @property
+    def must_stay_whole(self) -> str | None:
+        """Why a layer needs more than the output of the one before it, or None if it does not."""
+        if self.shared_kv:
+            return "its last layers read the KV cache of earlier ones"
+        return "every layer reads the first one's input" if self.layer_inputs else None
+
+    @property
+    def special_part(self) -> str | None:
+        """A part that only Foveal's own runtime can run, and only with dynamic shapes, or None."""
+        parts = {
+            "sliding-window attention": self.windows,
+            "layers that share a KV cache": self.shared_kv,
+            "attention in both directions within a picture": self.two_way_layers,
+            "per-layer embeddings": self.layer_inputs,
+            "experts beside its MLPs": self.experts and self.experts.beside_mlp,
+        }
+        return next((name for name, part in parts.items() if part), None)
 
     @property
     def attention_scale(self) -> float:
@@ -143,7 +231,8 @@ class DecoderConfig:
     def head_sizes(self) -> tuple[int, ...]:
         """The size of each kind of head, in attention and in any recurrent layers."""
         recurrent = (self.delta_net.key_size, self.delta_net.value_size) if self.delta_net else ()
-        return self.head_size, *recurrent
+        windowed = (self.windows.form.head_size,) if self.windows else ()
+        return self.head_size, *windowed, *recurrent
 
     @property
     def has_experts(self) -> bool:

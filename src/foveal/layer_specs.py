@@ -16,6 +16,22 @@ class FullCache(_Frozen):
     kind: Literal["full"] = "full"
 
 
+class WindowCache(_Frozen):
+    """A key and a value for the latest tokens alone. It can be cut only by a little."""
+
+    kind: Literal["window"] = "window"
+    window: PositiveInt  # a query sees this many keys, its own included
+    kv_heads: PositiveInt
+    head_size: PositiveInt
+
+
+class SharedCache(_Frozen):
+    """The layer keeps nothing, and reads the cache of an earlier one."""
+
+    kind: Literal["shared"] = "shared"
+    source: NonNegativeInt
+
+
 class StateTensor(_Frozen):
     name: str
     shape: tuple[PositiveInt, ...]  # for one sequence
@@ -40,4 +56,5 @@ class RecurrentState(_Frozen):
 class LayerSpec(_Frozen):
     mixer: Literal["attention", "gated_delta_net"]
     rotary_channels: NonNegativeInt  # of each head; 0 for a layer that uses no positions
-    state: Annotated[FullCache | RecurrentState, Field(discriminator="kind")]
+    state: Annotated[FullCache | WindowCache | SharedCache | RecurrentState, Field(discriminator="kind")]
+    two_way: bool = False  # each unbroken run of visual tokens attends to all of itself

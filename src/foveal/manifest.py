@@ -21,14 +21,15 @@ from foveal.architecture import Drop
 from foveal.buckets import Buckets, GraphSettings
 from foveal.checksums import changed_files
 from foveal.errors import FovealError, ModelError, explain
-from foveal.layer_specs import FullCache, LayerSpec, RecurrentState
+from foveal.layer_specs import FullCache, LayerSpec, RecurrentState, SharedCache, WindowCache
 from foveal.options import Precision, Target
 from foveal.paths import is_file
 from foveal.placement import Placement, usual
 
 # Format 2 adds static shapes and stages, 3 retrievers, and 4 layers with a recurrent state.
+# Format 5 adds windows, shared caches, two-way pictures and per-layer embeddings.
 # Export writes the oldest format that supports the model and the options used.
-FORMAT = 4
+FORMAT = 5
 EDITION = 10  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
@@ -74,6 +75,11 @@ def cache_names(layer: int | str) -> list[tuple[str, str]]:
     return [(f"past_key_values.{layer}.{part}", f"present.{layer}.{part}") for part in ("key", "value")]
 
 
+def cache_input(name: str, *, windowed: bool) -> str:
+    """The name of a decoder's input that the layers with a window have apart from the others."""
+    return f"window_{name}" if windowed else name
+
+
 def state_names(layer: int | str, tensor: str) -> tuple[str, str]:
     """The decoder's input and output names for one tensor of a layer's recurrent state."""
     return f"past_key_values.{layer}.{tensor}", f"present.{layer}.{tensor}"
@@ -107,17 +113,49 @@ class DecoderShape(BaseModel):
     splits: tuple[PositiveInt, ...] = ()  # the first layer on each device after the first
     vector_width: NonNegativeInt = 0  # of a retriever, which gives a vector for each token and no logits
     layer_specs: tuple[LayerSpec, ...] = ()  # a folder without them has full attention in every layer
+    layer_input_width: NonNegativeInt = 0  # of the per-layer embeddings, which follow each token's own
 
     @model_validator(mode="after")
     def _has_a_spec_for_each_layer(self) -> Self:
         if self.layer_specs and len(self.layer_specs) != self.layers:
             raise ValueError("it does not describe each of its layers")
+        states = [spec.state for spec in self.layer_specs]
+        if len({each for each in states if isinstance(each, WindowCache)}) > 1:
+            raise ValueError("its layers have windows of several kinds")
+        cached = {*self.cached_layers(range(self.layers)), *self.windowed_layers(range(self.layers))}
+        if any(source >= layer or source not in cached for layer, source in self.shared_layers.items()):
+            raise ValueError("a layer shares a KV cache that no earlier layer has")
         return self
 
     def cached_layers(self, layers: range) -> list[int]:
-        """Those of `layers` that have a KV cache."""
+        """Those of `layers` that have a KV cache of the whole context."""
         specs = self.layer_specs
         return [layer for layer in layers if not specs or isinstance(specs[layer].state, FullCache)]
+
+    def windowed_layers(self, layers: range) -> list[int]:
+        """Those of `layers` that have a KV cache of their window alone."""
+        specs = enumerate(self.layer_specs)
+        return [layer for layer, spec in specs if layer in layers and isinstance(spec.state, WindowCache)]
+
+    @property
+    def window_cache(self) -> WindowCache | None:
+        """What each of those layers keeps."""
+        return next((spec.state for spec in self.layer_specs if isinstance(spec.state, WindowCache)), None)
+
+    @property
+    def shared_layers(self) -> dict[int, int]:
+        """The layers that read another's KV cache, and whose that is."""
+        states = enumerate(spec.state for spec in self.layer_specs)
+        return {layer: state.source for layer, state in states if isinstance(state, SharedCache)}
+
+    @property
+    def has_two_way_pictures(self) -> bool:
+        return any(spec.two_way for spec in self.layer_specs)
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether a sequence's state cannot be cut to any length, so that prefixes must be saved in time."""
+        return self.is_recurrent or self.window_cache is not None
 
     def recurrent_layers(self, layers: range) -> dict[int, RecurrentState]:
         """Those of `layers` that keep a recurrent state, and what each keeps."""
@@ -145,8 +183,14 @@ class DecoderShape(BaseModel):
 
     @property
     def token_values(self) -> int:
-        """The number of values that one token adds to the KV cache."""
+        """The number of values that one token adds to the KV caches of the whole context."""
         return len(self.cached_layers(range(self.layers))) * 2 * self.kv_heads * self.head_size
+
+    @property
+    def window_values(self) -> int:
+        """The same for the layers with a window, which keep only the latest tokens."""
+        cache, count = self.window_cache, len(self.windowed_layers(range(self.layers)))
+        return count * 2 * cache.kv_heads * cache.head_size if cache else 0
 
     @property
     def feature_width(self) -> int:

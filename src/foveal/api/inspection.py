@@ -62,8 +62,9 @@ def describe(loading: LoadSettings, media: Sequence[str], framing: Viewing, *, m
     layouts = largest_request(inputs, framing, context, facts.get("most_patches", math.inf))
     backend = BACKENDS[facts["devices"][0]]
     unfused = np.dtype(block_type(facts["precision"])) if facts.get("buckets") else backend.dtype
-    token_bytes = decoder.token_values * (kernels.CACHE_TYPE if facts["kernels"] else unfused).itemsize
-    request = footprint.request_footprint(decoder, tower, backend, token_bytes, context, layouts)
+    size = (kernels.CACHE_TYPE if facts["kernels"] else unfused).itemsize
+    whole, windowed = decoder.token_values * size, decoder.window_values * size
+    request = footprint.request_footprint(decoder, tower, backend, whole, context, layouts, windowed)
     if facts["kernels"] and (trial := kernels.trial()):
         facts["kernel_trial_gops"] = dict(trial.rates)
     weights = footprint.weight_bytes(files, facts["precision"], backend.name, decoder)

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.architecture import DecoderConfig
 from foveal.calibration.compensation import Moments, Rounder
 from foveal.calibration.samples import Sample
 from foveal.checkpoint.tensors import Tensors
 from foveal.checkpoint.weight import Floats
+from foveal.engine.two_way import unbroken_runs
 from foveal.errors import ModelError
 from foveal.families.family import Blueprint
 from foveal.graph.builder import Graph, data_file
@@ -18,9 +20,12 @@ from foveal.graph.data import Pending, Place, writing_all
 from foveal.graph.rounded import Probe, Rounded
 from foveal.layers.decoder import decoder, no_head
 from foveal.layers.linear import BLOCK
+from foveal.manifest import cache_input
 from foveal.options import Precision
 from foveal.progress import bar
 from foveal.runtime.devices.sessions import open_on_host
+from foveal.runtime.runners import two_way
+from foveal.runtime.runners.runner import Segment
 
 # Errors at visual tokens cause a few percent of the change in an answer, so only some of those are counted.
 _VISUAL_STRIDE = 7
@@ -70,7 +75,7 @@ def _measure(
     moments = [Moments(probe.weight.shape[1], BLOCK[probe.bits]) for probe in probes]
     waiting: list[list[Floats]] = []
     for sample in samples:
-        hidden, *inputs = session.run(outputs, _feed(session, sample, layer, width))
+        hidden, *inputs = session.run(outputs, _feed(session, sample, layer, blueprint.decoder))
         if not np.isfinite(hidden).all():
             raise ModelError(
                 f"Layer {layer} gives values that are not finite, even in f32. Check the weights."
@@ -97,19 +102,26 @@ def _counted(inputs: Floats, is_visual: NDArray[np.bool_]) -> Floats:
     return np.asarray(rows * np.minimum(1, limits / np.maximum(lengths, 1e-30)).astype(np.float32)[:, None])
 
 
-def _feed(session: Any, sample: Sample, layer: int, width: int) -> dict[str, NDArray[Any]]:
+def _feed(session: Any, sample: Sample, layer: int, config: DecoderConfig) -> dict[str, NDArray[Any]]:
     """The inputs that run a whole sample as one prompt. All others are a state, which starts as zeros."""
-    tokens = len(sample.embeddings)
+    tokens, width = len(sample.embeddings), config.width
     known: dict[str, NDArray[Any]] = {
         "inputs_embeds": sample.embeddings[None, :, :width],
         f"addition.{layer}": sample.embeddings[None, :, (layer + 1) * width : (layer + 2) * width],
         "position_ids": sample.positions[:, None],
         "rope_choices": np.zeros((1, 1), np.int64),
         "new_lengths": np.array([tokens], np.int32),
-        "last_indices": np.array([tokens - 1], np.int32),
-        "longest": np.array(tokens, np.int32),
     }
-    sizes = {"batch": 1, "capacity": tokens}
+    segment = Segment(0, tokens, two_way=unbroken_runs(np.flatnonzero(sample.is_visual)))
+    own = {"last_indices": np.array([tokens - 1], np.int32), "longest": np.array(tokens, np.int32)}
+    window, rows = config.attention_form(layer).window, two_way.rows(segment, tokens)
+    own |= (
+        two_way.masked_keys(segment, 0, window, np.dtype(np.float32))
+        if layer in config.two_way_layers
+        else {}
+    )
+    known |= rows | {cache_input(name, windowed=bool(window)): values for name, values in own.items()}
+    sizes = {"batch": 1, cache_input("capacity", windowed=bool(window)): tokens}
     return {
         each.name: known[each.name].copy()
         if each.name in known

@@ -117,6 +117,12 @@ def _blueprint(family: Family, checkpoint: Checkpoint, recipe: Recipe) -> Bluepr
             f"{checkpoint.name} has recurrent layers, which Foveal cannot compile with fixed shapes. "
             "So it cannot use the static target, OpenVINO or QNN. Run it on the CPU or on CUDA."
         )
+    if (part := blueprint.decoder.special_part) and (recipe.buckets or recipe.target == "genai"):
+        target = "fixed shapes, which OpenVINO and QNN need" if recipe.buckets else "onnxruntime-genai"
+        raise ModelError(
+            f"{checkpoint.name} has {part}, and Foveal cannot compile that for {target}. "
+            "Run it on the CPU or on CUDA."
+        )
     if blueprint.retrieval and recipe.target == "genai":
         raise ModelError("onnxruntime-genai generates text, and this is a retriever. Choose another target.")
     if blueprint.retrieval and recipe.buckets and "batch_sizes" in recipe.buckets.model_fields_set:
@@ -126,6 +132,8 @@ def _blueprint(family: Family, checkpoint: Checkpoint, recipe: Recipe) -> Bluepr
 
 def _oldest_format(blueprint: Blueprint, recipe: Recipe) -> int:
     """The oldest folder format that supports the model and the options used."""
+    if blueprint.decoder.special_part:
+        return 5
     if blueprint.shape.is_recurrent:
         return 4
     if blueprint.retrieval:

@@ -56,6 +56,8 @@ class Recipe:
             reason = "A retriever writes no text to calibrate on"
         elif config.experts:
             reason = "Each expert of a mixture would get too few of the samples' tokens to calibrate on"
+        elif config.must_stay_whole:
+            reason = f"Calibration runs each layer alone, and in this decoder {config.must_stay_whole}"
         elif self.buckets and any(each % _STATIC_STEP for each in widths):
             reason = (
                 f"With fixed shapes, calibration needs layers whose widths are multiples of {_STATIC_STEP}"

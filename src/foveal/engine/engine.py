@@ -8,6 +8,7 @@ from foveal.engine import forks
 from foveal.engine.interrupts import deferred_interrupt
 from foveal.engine.prompt_job import EncodeJob, PromptJob
 from foveal.engine.steps import Steps
+from foveal.engine.two_way import check_runs
 from foveal.errors import FovealError
 from foveal.prompt.inputs import Layout, Prompt
 from foveal.runtime.devices.backend import Array
@@ -68,7 +69,9 @@ class Engine:
             )
 
     def check_prompt(self, prompt: Prompt) -> None:
-        """Raises if the folder's prefill strategy cannot read it."""
+        """Raises if it cannot be read in the way that the folder's decoder needs."""
+        if self.graphs.shape.has_two_way_pictures:
+            check_runs(prompt)
         self._steps.strategy.check(prompt)
 
     def submit(self, job: PromptJob) -> None:

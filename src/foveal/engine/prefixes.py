@@ -12,8 +12,10 @@ class State(Protocol):
     """The memory of all sequences. See `foveal.runtime.state.decoder`."""
 
     is_recurrent: bool
+    has_window: bool
 
     def start(self, sequence: int) -> None: ...
+    def shortest_prefix(self, sequence: int, *, after_step: bool = False) -> int: ...
     def fork(self, source: int, target: int, tokens: int, growth: Growth) -> bool: ...
     def truncate(self, sequence: int, tokens: int) -> None: ...
     def free(self, sequence: int) -> None: ...
@@ -34,7 +36,7 @@ class Held(NamedTuple):
 class Match(NamedTuple):
     source: Held | None = None
     reusable: int = 0  # how many tokens it can give
-    shared: int = 0  # the longest prefix in common with any sequence, which a recurrent state may not give
+    shared: int = 0  # the longest prefix in common with any sequence, which its state may not be able to give
 
 
 class PrefixCache:
@@ -55,14 +57,11 @@ class PrefixCache:
         return self._state.bytes_only_of(self._entries)
 
     def best_match(self, keys: Sequence[Hashable], running: Iterable[Held] = ()) -> Match:
-        """The state that can give the longest prefix of `keys`. Among equals, it is the shortest.
-
-        A KV cache can be cut at any length. A recurrent state serves only if all of it is in the prefix.
-        """
+        """The state that can give the longest prefix of `keys`. Among equals, it is the shortest."""
         best, rank, longest = None, (0, 0), 0
         for held in (*self._entries.values(), *running):
             shared = min(common_prefix(held.keys, keys), held.length)
-            reusable = 0 if self._state.is_recurrent and shared < held.length else shared
+            reusable = shared if self._can_give(held, shared) else 0
             longest = max(longest, shared)
             if (reusable, -held.length) > rank:
                 best, rank = held, (reusable, -held.length)
@@ -70,11 +69,12 @@ class PrefixCache:
 
     def add(self, sequence: int, keys: Sequence[Hashable]) -> None:
         """Takes over a state, and drops the entries that it makes needless."""
+        new = Held(sequence, keys, len(keys))
         for held in list(self._entries.values()):
             is_prefix = common_prefix(held.keys, keys) == held.length
-            if is_prefix and (held.length == len(keys) or not self._state.is_recurrent):
+            if is_prefix and self._can_give(new, held.length):
                 self._state.free(self.take(held.sequence))
-        self._entries[sequence] = Held(sequence, keys, len(keys))
+        self._entries[sequence] = new
 
     def take(self, sequence: int) -> int:
         """Hands an entry's state to the caller."""
@@ -98,6 +98,12 @@ class PrefixCache:
             not self.is_on or len(self._entries) > self._max_entries or self.size_bytes > self._max_bytes
         ):
             self.evict()
+
+    def _can_give(self, held: Held, tokens: int) -> bool:
+        """A KV cache can be cut at any length whose window it still has. A recurrent state cannot be cut."""
+        return tokens >= (
+            held.length if self._state.is_recurrent else self._state.shortest_prefix(held.sequence)
+        )
 
 
 def common_prefix(left: Sequence[Hashable], right: Sequence[Hashable]) -> int:

@@ -158,6 +158,7 @@ class Scheduler(Generic[W]):
         keys = work.keys[:-SHORTEST_CHUNK]
         for other in self._prompts if work.shares_prefix else ():
             shared = min(common_prefix(other.keys, keys), other.prompt_length - SHORTEST_CHUNK)
+            shared = other.run_around(shared).start
             if other.shares_prefix and shared > other.computed and shared >= work.computed + _WORTH_WAITING:
                 tokens, urgency = self._awaited.get(other, (0, work.remaining))
                 self._awaited[other] = max(tokens, shared), min(urgency, work.remaining)
@@ -208,7 +209,8 @@ class Scheduler(Generic[W]):
             if end < min(awaited, work.computed + SHORTEST_CHUNK) or end <= work.computed:
                 return None
         end = min(end, self.sequences.next_snapshot(work) or end)
-        stop = work.computed + self._chunk
+        run = work.run_around(work.computed + self._chunk)
+        stop = run.start if run.start >= work.computed + SHORTEST_CHUNK else run.stop
         return range(work.computed, stop if stop + SHORTEST_CHUNK <= end else end)
 
     def _is_long(self, work: W) -> bool:

@@ -1,6 +1,7 @@
 """Gives running requests their state, within the memory that there is. It holds no tensors."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import count
 from typing import Generic
 
@@ -15,13 +16,14 @@ _GROWTH_STEP = 16  # a state needs more memory only when its length passes a mul
 _MOST_LOST = 128  # tokens at the end of a cached prefix that a request may overwrite, to save a copy
 _SHORTEST_BRANCH = 64  # a snapshot where two prompts part must save the next one this many tokens
 _ENTRIES_PER_REQUEST = 2  # the prefix cache keeps this many prompts for each request of a full batch
-_STATES_PER_PROMPT = 3  # a recurrent model keeps those after the media, after the history and at the end
+_STATES_PER_PROMPT = 3  # with snapshots, those after the media, after the history and at the end
 
 
 class Sequences(Generic[W]):
     def __init__(self, state: State, *, max_batch: int, cache_bytes: int) -> None:
         self.running: list[W] = []
-        entries = _ENTRIES_PER_REQUEST * max_batch * (_STATES_PER_PROMPT if state.is_recurrent else 1)
+        self._takes_snapshots = state.is_recurrent or state.has_window
+        entries = _ENTRIES_PER_REQUEST * max_batch * (_STATES_PER_PROMPT if self._takes_snapshots else 1)
         self.cache = PrefixCache(state, max_bytes=cache_bytes, max_entries=entries)
         self._state = state
         self._numbers = count()
@@ -35,7 +37,8 @@ class Sequences(Generic[W]):
         if not work.shares_prefix:
             return Match()
         # The end always runs, for its logits.
-        return self.cache.best_match(work.keys[:-SHORTEST_CHUNK], self._running_states())
+        end = work.run_around(max(0, len(work.keys) - SHORTEST_CHUNK)).start
+        return self.cache.best_match(work.keys[:end], self._running_states())
 
     def admit(self, work: W, match: Match) -> bool:
         """Starts it from the matched prefix, if there is memory for all prompts that are then in progress.
@@ -88,7 +91,7 @@ class Sequences(Generic[W]):
         """A recurrent state cannot be cut, so guessing needs a copy to go back to."""
         if not guesses or not self._state.is_recurrent:
             return Piece(piece.work, piece.tokens, guesses)
-        rollback = self._copy(piece.work)
+        rollback = self._copy(piece.work, piece.work.computed)
         return piece if rollback is None else Piece(piece.work, piece.tokens, guesses, rollback)
 
     def discard_rollback(self, piece: Piece[W]) -> None:
@@ -110,12 +113,10 @@ class Sequences(Generic[W]):
         self.discard_rollback(piece)
         work.computed = piece.tokens.stop + accepted
         self._state.truncate(work.sequence, work.computed)
-        wanted = (
-            self._state.is_recurrent and self.cache.is_on and work.computed in self._snapshot_lengths(work)
-        )
-        if wanted and (snapshot := self._copy(work)) is not None:
-            self.cache.add(snapshot, work.keys[: work.computed])
-            self.cache.trim()
+        for length in self._snapshots_due(work) if self._takes_snapshots and self.cache.is_on else ():
+            if (snapshot := self._copy(work, length)) is not None:
+                self.cache.add(snapshot, work.keys[:length])
+                self.cache.trim()
 
     def stop(self, work: W, *, keep: bool) -> None:
         """With `keep`, its state goes to the prefix cache."""
@@ -124,7 +125,7 @@ class Sequences(Generic[W]):
         if keep and work.shares_prefix and work.computed:
             self.cache.add(work.sequence, work.keys[: work.computed])
             # The next prompt is likelier to go on from one of its snapshots than from the end of the answer.
-            for length in sorted(self._snapshot_lengths(work)) if self._state.is_recurrent else ():
+            for length in sorted(self._snapshot_lengths(work)) if self._takes_snapshots else ():
                 self.cache.touch(self.cache.best_match(work.keys[:length]).source)
         else:
             self._state.free(work.sequence)
@@ -157,10 +158,19 @@ class Sequences(Generic[W]):
                 return False
         return True
 
-    def _copy(self, work: W) -> int | None:
+    def _snapshots_due(self, work: W) -> list[int]:
+        """The lengths at which its state can be saved now, but not after its next step."""
+        assert work.sequence is not None
+        due = range(work.computed, work.computed + 1)
+        if not self._state.is_recurrent:
+            shortest = partial(self._state.shortest_prefix, work.sequence)
+            due = range(shortest(), shortest(after_step=True))
+        return sorted(each for each in self._snapshot_lengths(work) if each in due) if due else []
+
+    def _copy(self, work: W, tokens: int) -> int | None:
         assert work.sequence is not None
         copy = next(self._numbers)
-        while not self._state.fork(work.sequence, copy, work.computed, self._growth({})):
+        while not self._state.fork(work.sequence, copy, tokens, self._growth({})):
             if not self.cache.evict():
                 return None
         return copy
@@ -176,5 +186,8 @@ class Sequences(Generic[W]):
     @staticmethod
     def _snapshot_lengths(work: W) -> set[int]:
         """The same prompt must be able to use them too, so none is at its very end."""
-        lengths = {min(each, work.prompt_length - SHORTEST_CHUNK) for each in work.branch_points}
+        lengths = {
+            work.run_around(min(each, work.prompt_length - SHORTEST_CHUNK)).start
+            for each in work.branch_points
+        }
         return {each for each in lengths if each >= SHORTEST_CHUNK and work.shares_prefix}

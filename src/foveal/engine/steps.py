@@ -13,6 +13,7 @@ from foveal.engine.hico import Hico
 from foveal.engine.job import Job
 from foveal.engine.prompt_job import EncodeJob, FinishReason, PromptJob
 from foveal.engine.scheduler import Scheduler
+from foveal.engine.two_way import visual_runs
 from foveal.engine.vectors import VectorJob
 from foveal.engine.work import Piece
 from foveal.errors import FovealError, RequestError
@@ -48,6 +49,7 @@ class Steps:
 
     def add(self, job: PromptJob) -> None:
         self.jobs.append(job)
+        job.two_way = visual_runs(job.prompt) if self.graphs.shape.has_two_way_pictures else ()
         self.strategy.prepare(job)
         self.scheduler.add(job)
         self._budgeted = None
@@ -190,7 +192,9 @@ def _segment(piece: Piece[PromptJob]) -> Segment:
     job, guesses = piece.work, len(piece.guesses)
     assert job.sequence is not None
     logits = 1 + guesses if piece.reaches_end and isinstance(job, Job) else 0
-    return Segment(job.sequence, len(piece.tokens) + guesses, logits, job.prompt.rope_choice)
+    start = piece.tokens.start
+    runs = [range(run.start - start, run.stop - start) for run in job.two_way if run.start in piece.tokens]
+    return Segment(job.sequence, len(piece.tokens) + guesses, logits, job.prompt.rope_choice, runs)
 
 
 def _as_outcome(error: Exception) -> FovealError:

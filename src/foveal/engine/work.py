@@ -11,11 +11,13 @@ ENCODING_COST = 10  # encoding a visual token takes about as long as reading thi
 class Work:
     keys: list[Hashable]  # one for each token of the prompt, and then for each generated token
     media: Sequence[range] = ()  # from each medium's first visual token to its last
-    # Lengths at which a later prompt is likely to part from this one. A recurrent state is saved there.
+    # Lengths at which a later prompt is likely to part from this one. A state that cannot be cut back
+    # is saved there.
     branch_points: set[int] = field(default_factory=set)
     shares_prefix: bool = True  # otherwise it neither takes a prefix from another nor leaves one
     # The prompt needs further prefill steps after its last token. Whoever runs them sets this to False.
     needs_more_prefill: bool = False
+    two_way: Sequence[range] = ()  # runs of tokens that see each other, and so must be read in one step
 
     prompt_length: int = field(init=False)
     sequence: int | None = field(default=None, init=False)  # the number of its state, while it is running
@@ -48,6 +50,10 @@ class Work:
     def has_draft(self) -> bool:
         """Whether its guesses come from a draft. Most of those are right, so they pay in a full batch too."""
         return False
+
+    def run_around(self, length: int) -> range:
+        """The run of `two_way` that a cut at that length would split, or else an empty one there."""
+        return next((run for run in self.two_way if run.start < length < run.stop), range(length, length))
 
     def skip_to(self, length: int) -> None:
         """Takes its first `length` tokens, and the media within them, as done."""

@@ -14,7 +14,7 @@ from foveal.architecture import (
 )
 from foveal.errors import ModelError
 from foveal.families.prefill import PrefillStrategy
-from foveal.layer_specs import FullCache, LayerSpec, RecurrentState, StateTensor
+from foveal.layer_specs import FullCache, LayerSpec, RecurrentState, SharedCache, StateTensor, WindowCache
 from foveal.manifest import DecoderShape, RetrievalPrompts, TowerShape
 from foveal.options import Target
 from foveal.prompt.inputs import Inputs
@@ -104,13 +104,16 @@ class Blueprint:
         layers = self.decoder.layers
         if count > layers:
             raise ModelError(f"This decoder has {layers} layers, too few for {count} stages. Lower --stages.")
+        if count > 1 and (reason := self.decoder.must_stay_whole):
+            raise ModelError(f"This decoder cannot be cut into stages, as {reason}. Run it on one device.")
         return replace(self, splits=tuple(-(-layers * index // count) for index in range(1, count)))
 
     def decoder_alone(self) -> "Blueprint":
         """The text-only form, which takes token ids."""
         if self.retrieval:
             raise ModelError("A retriever is for pages, so it has no text-only form. Leave --text-only out.")
-        return replace(self, decoder=replace(self.decoder, additions=0), prefill=None, text_only=True)
+        decoder = replace(self.decoder, additions=0, two_way_layers=frozenset())
+        return replace(self, decoder=decoder, prefill=None, text_only=True)
 
     @property
     def shape(self) -> DecoderShape:
@@ -133,12 +136,23 @@ class Blueprint:
 
 def _layer_spec(config: DecoderConfig, layer: int) -> LayerSpec:
     if (sizes := config.delta_net) is None or layer not in sizes.layers:
-        return LayerSpec(mixer="attention", rotary_channels=config.rope.channels, state=FullCache())
+        return _attention_spec(config, layer)
     tensors = (
         StateTensor(name=CONV_STATE, shape=sizes.conv_state_shape),
         StateTensor(name=MATRIX_STATE, shape=sizes.matrix_state_shape, always_f32=True),
     )
     return LayerSpec(mixer="gated_delta_net", rotary_channels=0, state=RecurrentState(tensors=tensors))
+
+
+def _attention_spec(config: DecoderConfig, layer: int) -> LayerSpec:
+    form, source = config.attention_form(layer), config.kv_source(layer)
+    state: FullCache | WindowCache | SharedCache = FullCache()
+    if source != layer:
+        state = SharedCache(source=source)
+    elif form.window:
+        state = WindowCache(window=form.window, kv_heads=form.kv_heads, head_size=form.head_size)
+    two_way = layer in config.two_way_layers
+    return LayerSpec(mixer="attention", rotary_channels=form.rope.channels, state=state, two_way=two_way)
 
 
 @dataclass(frozen=True)

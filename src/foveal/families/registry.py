@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # Each family's name, and where it is defined. Loading a folder imports only its own family.
 _DEFINITIONS = {
+    "gemma3_text": ("gemma_text", "GEMMA3_TEXT"),
+    "gemma4_text": ("gemma_text", "GEMMA4_TEXT"),
     "hyperclovax_vision_v2": ("hyperclovax", "FAMILY"),
     "idefics3": ("idefics3", "FAMILY"),
     "llama": ("llama", "FAMILY"),

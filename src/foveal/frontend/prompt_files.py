@@ -39,5 +39,5 @@ def read_prompt_builder(folder: Path, manifest: Manifest, context: int) -> Promp
         template = ChatTemplate(source, manifest.special_tokens | {"token_break": tokenizer.token_break})
     bucketed = context == manifest.context < decoder.context
     return PromptBuilder(
-        tokenizer, template, vision, context, decoder.rope_steps, bucketed, decoder.is_recurrent
+        tokenizer, template, vision, context, decoder.rope_steps, bucketed, decoder.needs_snapshots
     )

@@ -6,7 +6,7 @@ attribute, input or output stays a stock operator.
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -14,17 +14,17 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from foveal.graph.attention_fusion import can_page, page_attention
+from foveal.graph.head_fusion import SPLIT, head_inputs
 from foveal.graph.packing import finish_packing, index_input, is_state_output, shared_input
 from foveal.graph.patterns import CONTRIB, Op, anything, attributes_of, constant_of, made_by
-from foveal.graph.recurrent_fusion import RecurrentLayer, recurrent_layers
+from foveal.graph.recurrent_fusion import recurrent_layers
+from foveal.graph.rewriting import DOMAIN, replace, swap
 from foveal.graph.shortcuts import Shortcut
-from foveal.manifest import TUNED_HEAD_STEP, mask_value
-
-DOMAIN = "foveal"
+from foveal.manifest import mask_value
 
 _PRODUCTS = ("RowProduct", "BlockProduct")
 _SCALES, _GAIN, _SHIFT, _ADDEND = 2, 4, 5, 6  # among a product's inputs
-_ANGLES = 3  # among an attention's: the query's cosines and sines, then the key's
 _GELU = 2 * math.sqrt(2 / math.pi)  # in its tanh form
 
 _ANY = anything
@@ -39,7 +39,6 @@ _ACTIVATIONS = (
     Op("FastGelu", _ANY, domain=CONTRIB),
     Op("Gelu", _ANY, approximate="tanh"),
 )
-_SPLIT = Op("Split", _ANY, lambda widths: constant_of(widths) is not None, outputs=(0, 1, 2), axis=-1)
 _TOWER_ATTENTIONS = (
     Op("Attention", _ANY, _ANY, _ANY, q_num_heads=_ANY, kv_num_heads=_ANY, is_causal=_ZERO, softcap=_ZERO),
     Op("MultiHeadAttention", _ANY, _ANY, _ANY, domain=CONTRIB, num_heads=_ANY, unidirectional=_ZERO),
@@ -52,27 +51,6 @@ _TOWER_ATTENTIONS = (
         unidirectional=_ZERO,
         mask_filter_value=lambda value: value <= mask_value(in_f16=True),  # the kernel leaves masked keys out
     ),
-)
-
-
-def _is_cache(value: ir.Value) -> bool:
-    """Whether it is a part of the KV cache that the kernel can lay out in its own way."""
-    size = value.shape[-1] if value.shape else None
-    alone = value.is_graph_input() and len(value.uses()) == 1
-    return alone and isinstance(size, int) and size % TUNED_HEAD_STEP == 0
-
-
-_DECODER_ATTENTION = Op(
-    "GroupQueryAttention",
-    *(_ANY, _ANY, _ANY, _is_cache, _is_cache, _ANY, _ANY, *[None] * 9, _ANY),
-    domain=CONTRIB,
-    outputs=(0, 1, 2),
-    num_heads=_ANY,
-    kv_num_heads=_ANY,
-    scale=lambda scale: scale != 0,  # the stock operator reads 0 as its default scale
-    local_window_size=(None, -1),
-    softcap=_ZERO,
-    do_rotary=_ZERO,
 )
 
 
@@ -90,7 +68,7 @@ def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
     """Rewrite `model` in place. False if the kernels cannot run it, and then it is unchanged."""
     graph = model.graph
     recurrent = recurrent_layers(graph)
-    if recurrent is None or not _can_hold_whole_cache(graph, recurrent):
+    if recurrent is None or not can_page(graph, {each for layer in recurrent for each in layer.presents}):
         return False
     has_state = any(map(is_state_output, graph.outputs))
     graph.opset_imports[DOMAIN] = 1
@@ -99,33 +77,18 @@ def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
         inputs, attributes = each.inputs, each.attributes
         if each.kind in _PRODUCTS:
             inputs, attributes = [*inputs, None, None, None], {**attributes, "before": _Before.NOTHING.value}
-        _replace(_maker(each.result), each.kind, inputs, attributes)
+        replace(_maker(each.result), each.kind, inputs, attributes)
     _replace_recurrent_layers(graph)
     for rewrite in _REWRITES:
         RemoveUnusedNodesPass()(model)
         for node in list(graph):
             if node.graph is not None:
                 rewrite(node)
+    page_attention(graph)
     RemoveUnusedNodesPass()(model)
     if has_state:
         finish_packing(graph)
     return True
-
-
-def _can_hold_whole_cache(graph: ir.Graph, recurrent: Sequence[RecurrentLayer]) -> bool:
-    """The runtime gives every layer of a fused graph the kernels' KV cache, which no stock operator can read.
-
-    So if one layer's attention must stay stock, the whole graph does.
-    """
-    states = {value for layer in recurrent for value in layer.presents}
-    written = [each.producer() for each in graph.outputs if is_state_output(each) and each not in states]
-    return all(
-        node is not None
-        and _DECODER_ATTENTION.matches(node)
-        and len(node.outputs) == 3
-        and not any(cache.uses() for cache in node.outputs[1:])
-        for node in (*written, *(node for node in graph if node.op_type == "GroupQueryAttention"))
-    )
 
 
 def _replace_recurrent_layers(graph: ir.Graph) -> None:
@@ -138,7 +101,7 @@ def _replace_recurrent_layers(graph: ir.Graph) -> None:
         for present in layer.presents:
             graph.outputs.remove(present)
         attributes = layer.attributes | {"state_offset": offset}
-        _replace(layer.last, "GatedDeltaNet", [*layer.inputs, states, *indices], attributes)
+        replace(layer.last, "GatedDeltaNet", [*layer.inputs, states, *indices], attributes)
         offset += layer.state_values
 
 
@@ -149,7 +112,7 @@ def _part_skip_norm(node: ir.Node) -> None:
         total = ir.node("Add", [stream, delta])
         norm = ir.node("RMSNormalization", [total.outputs[0], gain], attributes_of(node))
         old = [node.outputs[0], *node.outputs[3:]]
-        _swap(node, [total, norm], old, [norm.outputs[0], total.outputs[0]][: len(old)])
+        swap(node, [total, norm], old, [norm.outputs[0], total.outputs[0]][: len(old)])
 
 
 def _take_norm(node: ir.Node) -> None:
@@ -206,7 +169,7 @@ def _take_residual(node: ir.Node) -> None:
         return
     inputs = [*product.inputs, *[None] * _ADDEND]
     if inputs[_ADDEND] is None and not stream.is_initializer() and _is_computed_from(result, stream):
-        _replace(node, product.op_type, [*inputs[:_ADDEND], stream], attributes_of(product))
+        replace(node, product.op_type, [*inputs[:_ADDEND], stream], attributes_of(product))
 
 
 def _replace_tower_attention(node: ir.Node) -> None:
@@ -216,51 +179,17 @@ def _replace_tower_attention(node: ir.Node) -> None:
     heads = stock.get("num_heads") or stock["q_num_heads"]
     widths = set(map(_width, node.inputs[:3]))  # the kernel has one head size for all three
     if stock.get("kv_num_heads", heads) == heads and len(widths) == 1 and None not in widths:
-        inputs, attributes = _heads(node, heads, heads)
-        _replace(node, "Attention", [*inputs, *node.inputs[4:5]], attributes)
+        inputs, attributes = head_inputs(node, heads, heads)
+        replace(node, "Attention", [*inputs, *node.inputs[4:5]], attributes)
 
 
-def _replace_decoder_attention(node: ir.Node) -> None:
-    """Every layer's keys and values go into one pool of pages, which the kernel writes in place."""
-    if not _DECODER_ATTENTION.matches(node):
+def _replace_soft_cap(node: ir.Node) -> None:
+    limit = constant_of(node.inputs[1]) if _MUL.matches(node) else None
+    if limit is None or limit.shape or limit.dtype != np.float32 or limit <= 0:
         return
-    stock, graph = attributes_of(node), node.graph
-    assert graph is not None
-    inputs, attributes = _heads(node, stock["num_heads"], stock["kv_num_heads"])
-    attributes |= {"kv_heads": stock["kv_num_heads"], "scale": stock["scale"]}
-    attributes["layer"] = sum(each.op_type == "PagedAttention" for each in graph)
-    inputs.append(shared_input(graph, "kv_pages", ir.DataType.FLOAT16, ["pages", "layers", "heads", "page"]))
-    inputs += [index_input(graph, name) for name in ("page_table", "token_offsets", "past_lengths")]
-    for present in filter(ir.Value.is_graph_output, node.outputs[1:]):
-        graph.outputs.remove(present)
-    _replace(node, "PagedAttention", inputs, attributes)
-
-
-def _heads(attention: ir.Node, heads: int, kv_heads: int) -> tuple[list[ir.Value | None], dict[str, Any]]:
-    """The inputs and attributes that both attention kernels have.
-
-    They apply the rotary angles, and read the heads from where the product left them.
-    """
-    inputs: list[ir.Value | None] = [*attention.inputs[:3], None, None, None, None]
-    attributes: dict[str, Any] = {"heads": heads, "head_size": 0}
-    for index, (name, count) in enumerate([("query", heads), ("key", kv_heads), ("value", kv_heads)]):
-        whole_heads = Op(
-            "RotaryEmbedding",
-            _ANY,
-            _ANY,
-            _ANY,
-            num_heads=count,
-            interleaved=_ZERO,
-            rotary_embedding_dim=_ZERO,
-        )
-        if name != "value" and (rotary := made_by(inputs[index], whole_heads)):
-            inputs[index], inputs[_ANGLES + 2 * index], inputs[_ANGLES + 2 * index + 1] = rotary.inputs[:3]
-        attributes[f"{name}_start"] = 0
-        if split := made_by(inputs[index], _SPLIT):
-            widths, part = constant_of(split.inputs[1]).tolist(), [*split.outputs, None].index(inputs[index])
-            inputs[index], attributes[f"{name}_start"] = split.inputs[0], sum(widths[:part])
-            attributes["head_size"] = widths[part] // count
-    return inputs, attributes
+    if tanh := made_by(node.inputs[0], Op("Tanh", Op("Div", _ANY, limit))):
+        assert tanh.inputs[0] is not None
+        replace(node, "SoftCap", _maker(tanh.inputs[0]).inputs[:1], {"limit": float(limit)})
 
 
 _REWRITES: tuple[Callable[[ir.Node], None], ...] = (
@@ -269,7 +198,7 @@ _REWRITES: tuple[Callable[[ir.Node], None], ...] = (
     _take_activation,
     _take_residual,
     _replace_tower_attention,
-    _replace_decoder_attention,
+    _replace_soft_cap,
 )
 
 
@@ -304,7 +233,7 @@ def _width(value: ir.Value | None) -> int | None:
         scales = node.inputs[_SCALES]
         assert scales is not None and scales.shape is not None
         return int(scales.shape.numpy()[0])
-    if _SPLIT.matches(node):
+    if SPLIT.matches(node):
         return int(constant_of(node.inputs[1])[node.outputs.index(value)])
     if node.op_type == "Reshape" and (shape := constant_of(node.inputs[1])) is not None and shape[-1] > 0:
         return int(shape[-1])
@@ -321,15 +250,3 @@ def _maker(value: ir.Value) -> ir.Node:
 def _set(node: ir.Node, **values: float) -> None:
     for attribute in ir.convenience.convert_attributes(values):
         node.attributes[attribute.name] = attribute
-
-
-def _replace(
-    old: ir.Node, kind: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any]
-) -> None:
-    new = ir.node(kind, inputs, attributes, domain=DOMAIN)
-    _swap(old, [new], old.outputs[:1], new.outputs)
-
-
-def _swap(old: ir.Node, new: Sequence[ir.Node], results: Sequence[ir.Value], by: Sequence[ir.Value]) -> None:
-    assert old.graph is not None
-    ir.convenience.replace_nodes_and_values(old.graph, old, [old], new, results, by)

@@ -12,8 +12,14 @@ _INDEX_INPUTS = {
     "past_lengths": ["sequences"],
     "state_slots": ["sequences"],
     "page_table": ["sequences", "longest_in_pages"],
+    "window_page_table": ["sequences", "longest_in_pages"],
+    "lookaheads": ["tokens"],
+    # The same two as if each sequence's wanted tokens were its only new ones.
+    "wanted_token_offsets": ["sequences_and_one"],
+    "wanted_past_lengths": ["sequences"],
 }
-_OF_PADDED_BATCH = ("new_lengths", "last_indices", "longest")
+_OF_PADDED_BATCH = ("new_lengths", "*last_indices", "*longest", "*two_way_*", state_names("*", "*")[0])
+ONLY_WANTED = "foveal.only_wanted"  # a key in the metadata of the nodes that `layers.wanted` makes
 
 
 def shared_input(graph: ir.Graph, name: str, dtype: ir.DataType, shape: Sequence[int | str]) -> ir.Value:
@@ -37,7 +43,7 @@ def finish_packing(graph: ir.Graph) -> None:
     """Removes the inputs that only a padded batch needs, once the kernels have taken every layer's state."""
     for value in list(graph.inputs):
         name = value.name or ""
-        if not value.uses() and (name in _OF_PADDED_BATCH or fnmatchcase(name, state_names("*", "*")[0])):
+        if not value.uses() and any(fnmatchcase(name, each) for each in _OF_PADDED_BATCH):
             graph.inputs.remove(value)
         elif name == "rope_choices":  # one for each token, as a row now holds several sequences
             value.shape = ir.Shape(["batch", "tokens"])

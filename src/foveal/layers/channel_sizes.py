@@ -25,9 +25,10 @@ def mixer_input_sizes(
         return None
     layer = names.layer(index)
     own_gain, mlp_gain = (stream.gain(f"{layer}.{each}") for each in (names.attention_norm, names.mlp_norm))
-    rows = 2 * config.mlp_width // (len(names.mlp) - 1)  # the gate's rows come first, if it is in this tensor
+    inner = config.mlp_width_of(index)
+    rows = 2 * inner // (len(names.mlp) - 1)  # the gate's rows come first, if it is in this tensor
     up = g.tensors.take(f"{layer}.mlp.{names.mlp[-2]}.weight", rows, config.width)
-    up = up.rows(rows - config.mlp_width, rows)
+    up = up.rows(rows - inner, rows)
 
     def sizes() -> Floats:
         strength = np.abs(mlp_gain.whole()) * np.linalg.norm(

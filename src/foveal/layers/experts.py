@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from foveal.architecture import DecoderConfig, DecoderNames, Experts
+from foveal.architecture import Activation, DecoderConfig, DecoderNames, Experts
 from foveal.checkpoint.weight import Floats, Weight, stack
 from foveal.errors import ModelError
 from foveal.graph.builder import FUSED, Graph, Value
@@ -19,40 +19,79 @@ from foveal.layers.linear import (
     store_blocks,
     store_floats,
 )
-from foveal.layers.mlp import shared_expert
-from foveal.layers.residual import Residual
+from foveal.layers.mlp import gated_mlp, shared_expert
+from foveal.layers.residual import Residual, rms_norm
 from foveal.layers.rotation import hadamard_rotate
+from foveal.layers.sorted_experts import sorted_experts
 
 _SIZE_STEPS = {"cpu": 16, "cuda": 64}  # the quantised kernels take only multiples of these
 _ROWS_AT_ONCE = 64
+_GATES = {"silu": "swiglu", "gelu_pytorch_tanh": "geglu"}  # as the fused operators name them
 
 
 def mixture(
     g: Graph, stream: Residual, index: int, config: DecoderConfig, names: DecoderNames, sizes: Experts
 ) -> Value:
+    if sizes.beside_mlp:
+        return _beside_mlp(g, stream, index, config, names, sizes)
     layer = names.layer(index)
     x = stream.rms_norm(f"{layer}.{names.mlp_norm}")
-    routed = _routed(g, x, f"{layer}.mlp", config.width, sizes)
+    scores = linear(g, x, f"{layer}.mlp.gate", config.width, sizes.count, bias=False, role=Role.EXACT)
+    routed = _routed(g, x, scores, f"{layer}.mlp.experts", config, sizes)
     if not sizes.shared_width:
         return routed
     shared = shared_expert(g, x, f"{layer}.mlp.shared_expert", sizes.shared_width, config, names)
     return g.op("Add", routed, shared)
 
 
-def _routed(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value:
-    """SiLU-gated MLPs, mixed by the softmax of the chosen experts' scores."""
-    scores = linear(g, x, f"{name}.gate", width, config.count, bias=False, role=Role.EXACT)
+def _beside_mlp(
+    g: Graph, stream: Residual, index: int, config: DecoderConfig, names: DecoderNames, sizes: Experts
+) -> Value:
+    """The plain MLP plus the experts. Each has a norm before and after it, and the router has one too."""
+    layer, width, eps = names.layer(index), config.width, config.norm_eps
+    plain = gated_mlp(g, stream, index, config, names)
+    gain = g.tensors.take(f"{layer}.router.scale", width).map(lambda gain: gain * np.float32(width**-0.5))
+    x = g.op("RMSNormalization", stream.total(), g.floats(gain), epsilon=eps)
+    scores = linear(g, x, f"{layer}.router.proj", width, sizes.count, bias=False, role=Role.EXACT)
+    factors = g.tensors.take(f"{layer}.router.per_expert_scale", sizes.count)
+    x = stream.rms_norm(f"{layer}.{names.mlp_norm}_2")
+    routed = _routed(g, x, scores, f"{layer}.experts", config, sizes, factors)
+    after = f"{layer}.{names.post_norms[1]}"
+    return g.op(
+        "Add", *(rms_norm(g, each, f"{after}_{at}", width, eps) for at, each in [(1, plain), (2, routed)])
+    )
+
+
+def _routed(
+    g: Graph,
+    x: Value,
+    scores: Value,
+    name: str,
+    decoder: DecoderConfig,
+    config: Experts,
+    factors: Weight | None = None,
+) -> Value:
+    """Gated MLPs, mixed by the softmax of the chosen experts' scores, and times any `factors` of theirs."""
+    width, activation = decoder.width, decoder.activation
     scores = g.reshape(scores, -1, config.count)
-    gate_up, down = _weights(g, f"{name}.experts", width, config)
+    gate_up, down = _weights(g, name, width, config)
+    if activation != "silu" and g.form == "cpu":  # ONNX Runtime has the other gates only on CUDA
+        return sorted_experts(g, x, scores, gate_up, down, config.chosen, activation, factors)
+    if activation not in _GATES:
+        raise ModelError(
+            f"Experts with the activation {activation} run only on the CPU, with dynamic shapes."
+        )
+    if factors:
+        down = down.map_rows(lambda some, where: some * factors.whole()[where, None, None])
     if g.static:
-        return _masked(g, x, scores, gate_up, down, config)
+        return _masked(g, x, scores, gate_up, down, config, activation)
     # The CPU kernel wants each gate row followed by its up row.
     order = np.arange(2 * config.width).reshape(2, -1).T.ravel()
     gate_up = gate_up.map(lambda some: some[:, order])
     form = {
         "k": config.chosen,
         "normalize_routing_weights": 1,
-        "activation_type": "swiglu",
+        "activation_type": _GATES[activation],
         "activation_alpha": 1.0,
         "activation_beta": 0.0,
         "swiglu_fusion": 1,
@@ -74,7 +113,9 @@ def _routed(g: Graph, x: Value, name: str, width: int, config: Experts) -> Value
     return g.op("QMoE", x, scores, *packed[0], None, *packed[1], domain=FUSED, **form)
 
 
-def _masked(g: Graph, x: Value, scores: Value, gate_up: Weight, down: Weight, config: Experts) -> Value:
+def _masked(
+    g: Graph, x: Value, scores: Value, gate_up: Weight, down: Weight, config: Experts, activation: Activation
+) -> Value:
     """All the experts as one wide MLP, in which those that are not chosen are multiplied by zero."""
     count, width, inner = down.shape
     best, chosen = g.ops("TopK", scores, g.constant([config.chosen], np.int64), count=2)
@@ -83,7 +124,7 @@ def _masked(g: Graph, x: Value, scores: Value, gate_up: Weight, down: Weight, co
 
     rows = gate_up.map(lambda some: some.reshape(-1, width), (count * 2 * inner, width))
     both = g.reshape(product(g, x, rows, None, Role.DECODER), -1, count, 2 * inner)
-    x = g.op("Mul", gate(g, both, inner, "silu"), g.reshape(shares, -1, count, 1))
+    x = g.op("Mul", gate(g, both, inner, activation), g.reshape(shares, -1, count, 1))
 
     def side_by_side() -> Iterator[Floats]:
         whole = down.whole()

@@ -19,9 +19,10 @@ _Affine = tuple[Weight, Weight | None]  # a weight and its bias
 
 def gated_mlp(g: Graph, stream: Residual, index: int, config: DecoderConfig, names: DecoderNames) -> Value:
     layer, (first_role, last_role) = names.layer(index), _roles(index, config.layers)
-    first, last = _weights(g, f"{layer}.mlp", config.mlp_width, config, names)
+    inner = config.mlp_width_of(index)
+    first, last = _weights(g, f"{layer}.mlp", inner, config, names)
     x = normed_product(g, stream, f"{layer}.{names.mlp_norm}", *first, first_role)
-    return product(g, gate(g, x, config.mlp_width, config.activation), *last, last_role)
+    return product(g, gate(g, x, inner, config.activation), *last, last_role)
 
 
 def shared_expert(

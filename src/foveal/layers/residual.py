@@ -27,6 +27,9 @@ class Residual:
             self._x, self._pending = self._g.op("Add", self._x, self._pending), None
         return self._x
 
+    def change(self, how: Callable[[Value], Value]) -> None:
+        self._x = how(self.total())
+
     def gain(self, norm: str) -> Weight:
         return _gain(self._g, norm, self.width, self._gain_offset)
 
@@ -54,10 +57,14 @@ def layer_norm(g: Graph, x: Value, name: str, width: int, eps: float) -> Value:
     return g.op("LayerNormalization", x, *weights, epsilon=eps)
 
 
-def rms_norm(g: Graph, x: Value, name: str | None, width: int, eps: float, gain_offset: float = 0.0) -> Value:
-    """A norm with no `name` has no gain."""
-    gain = g.floats(_gain(g, name, width, gain_offset)) if name else g.constant(np.ones(width), g.dtype)
-    return g.op("RMSNormalization", x, gain, epsilon=eps)
+def rms_norm(
+    g: Graph, x: Value, name: str | None, width: int, eps: float, gain_offset: float = 0.0, times: float = 1.0
+) -> Value:
+    """A norm with no `name` has a gain of 1. The gain is multiplied by `times`."""
+    if name is None:
+        return g.op("RMSNormalization", x, g.constant(np.full(width, times), g.dtype), epsilon=eps)
+    gain = _gain(g, name, width, gain_offset).map(lambda gain: gain * np.float32(times))
+    return g.op("RMSNormalization", x, g.floats(gain), epsilon=eps)
 
 
 def head_norm(

@@ -23,7 +23,10 @@ def angles(g: Graph, name: str, rows: Shape, rope: Rope) -> Angles:
     """Declare an input of positions, [axes, *rows], and compute the rotary angles from it."""
     if g.static:
         return _from_host(g, rows, rope)
-    positions = g.input(name, np.int64, [rope.axis_count, *rows])
+    return angles_at(g, g.input(name, np.int64, [rope.axis_count, *rows]), rope)
+
+
+def angles_at(g: Graph, positions: Value, rope: Rope) -> Angles:
     by_token = g.op("Transpose", g.cast(positions, np.float32), perm=[1, 2, 0])
     by_pair = g.op("Gather", by_token, g.constant(rope.axes, np.int64), axis=2)
     radians = g.op("Mul", by_pair, _frequencies(g, rope))
@@ -75,24 +78,23 @@ def _frequencies(g: Graph, rope: Rope) -> Value:
     return g.op("Gather", table, g.input("rope_choices", np.int64, ["batch", 1]))  # [batch, 1, pairs]
 
 
-def rotate(
-    g: Graph, query: Value, key: Value, by: Angles, heads: int, kv_heads: int, channels: int | None = None
-) -> tuple[Value, Value]:
-    """Both are [batch, tokens, heads * head size]. Channel i pairs with channel i + head size / 2.
+def rotate(g: Graph, query: Value, key: Value, by: Angles, heads: int, kv_heads: int) -> tuple[Value, Value]:
+    return rotated(g, query, by.queries, heads), rotated(g, key, by.keys, kv_heads)
+
+
+def rotated(g: Graph, x: Value, by: tuple[Value, ...], heads: int, channels: int | None = None) -> Value:
+    """`x` is [batch, tokens, heads * head size]. Channel i pairs with channel i + head size / 2.
 
     With `channels`, only that many of each head rotate, and channel i pairs with channel i + channels / 2.
     """
     if g.static:
         assert channels is None, "fixed shapes rotate whole heads"
-        return _rotated(g, query, *by.queries, heads=heads), _rotated(g, key, *by.keys, heads=kv_heads)
+        return _rotated_plainly(g, x, *by, heads=heads)
     part: dict[str, Any] = {"rotary_embedding_dim": channels} if channels else {}
-    return (
-        g.op("RotaryEmbedding", query, *by.queries, num_heads=heads, **part),
-        g.op("RotaryEmbedding", key, *by.keys, num_heads=kv_heads, **part),
-    )
+    return g.op("RotaryEmbedding", x, *by, num_heads=heads, **part)
 
 
-def _rotated(g: Graph, x: Value, cos: Value, sin: Value, *, heads: int) -> Value:
+def _rotated_plainly(g: Graph, x: Value, cos: Value, sin: Value, *, heads: int) -> Value:
     """From plain operators, because OpenVINO gets RotaryEmbedding wrong once it has saved and loaded it."""
     x = g.reshape(x, 0, 0, heads, -1)
     first, second = g.ops("Split", x, count=2, axis=3, num_outputs=2)

@@ -1,5 +1,6 @@
 """Whether a request fits in the vision encoder's buckets, and in the memory of each device."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from foveal.errors import RequestError
@@ -78,19 +79,19 @@ class MemoryBudget:
     def _holds_features(self, backend: Backend) -> bool:
         return backend.memory_id == self._graphs.backend.memory_id
 
-    def _token_bytes(self, backend: Backend) -> int:
-        parts = self._graphs.state.parts
-        return sum(each.token_bytes for each in parts if each.backend.memory_id == backend.memory_id)
+    def _token_bytes(self, backend: Backend) -> tuple[int, int]:
+        """What a token takes there in the KV caches of the whole context, and in those of a window."""
+        parts = [each for each in self._graphs.state.parts if each.backend.memory_id == backend.memory_id]
+        return sum(each.token_bytes for each in parts), sum(each.window_bytes for each in parts)
 
     def _footprint(self, backend: Backend, tokens: int, layouts: Sequence[Layout]) -> Footprint:
         tower = self._manifest.tower if self._graphs.tower_backend.memory_id == backend.memory_id else None
-        return request_footprint(
-            self._graphs.shape, tower, type(backend), self._token_bytes(backend), tokens, layouts
-        )
+        whole, windowed = self._token_bytes(backend)
+        return request_footprint(self._graphs.shape, tower, type(backend), whole, tokens, layouts, windowed)
 
     def _fit_on(self, backend: Backend, prompt: int, answer: int, layouts: Sequence[Layout]) -> int:
-        token_bytes = self._token_bytes(backend)
-        tokens = prompt + min(answer, _SHORT_ANSWER) if token_bytes else 0
+        token_bytes, window_bytes = self._token_bytes(backend)
+        tokens = prompt + min(answer, _SHORT_ANSWER) if token_bytes or window_bytes else 0
         need = self._footprint(backend, tokens, layouts)
         room = self.bytes_on(backend) - self._cached * self._holds_features(backend)
         room = max(0, room - (0 if backend.allocates_lazily else UNUSED_TOKENS * token_bytes))
@@ -100,4 +101,8 @@ class MemoryBudget:
                 f"Its {tokens:,} tokens take {need.kv_cache >> 20:,} MB. "
                 f"{LESS_MEDIA if layouts else 'Shorten it'}."
             )
-        return min(answer, tokens - prompt + (room - need.total) // token_bytes) if token_bytes else answer
+        longer = range(tokens - prompt, answer + 1) if tokens else range(answer, answer + 1)
+        fitting = bisect_right(
+            longer, room, key=lambda each: self._footprint(backend, tokens and prompt + each, layouts).total
+        )
+        return longer[fitting - 1]

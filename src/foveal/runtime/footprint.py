@@ -8,6 +8,7 @@ from foveal.manifest import EMBEDDING, VISION, DecoderShape, Manifest, TowerShap
 from foveal.options import Device, Precision
 from foveal.prompt.inputs import Layout
 from foveal.runtime.devices.backend import Backend
+from foveal.runtime.state.memory import window_of
 
 PROCESS_BYTES = 200 << 20  # Python, the libraries and a large tokenizer
 # A CPU widens f16 weights, and keeps a sum beside each block of quantised ones.
@@ -36,19 +37,24 @@ def request_footprint(
     token_bytes: int,
     tokens: int,
     layouts: Sequence[Layout],
+    window_bytes: int = 0,
 ) -> Footprint:
-    """`tokens` counts the prompt and the longest answer. Each takes `token_bytes` of the KV cache."""
+    """`tokens` counts the prompt and the longest answer.
+
+    Each takes `token_bytes` of the KV cache, and the latest take `window_bytes` more.
+    """
+    window = window_of(decoder, backend.prefill_chunk)
     size = backend.dtype.itemsize
     patches = max((layout.patches for layout in layouts), default=0)
     # The values that are alive at once for each row, at the widest point of a block.
     tower_row = 0 if tower is None else 10 * tower.width + (5 if tower.gated else 2) * tower.mlp_width
-    prefill_row = 12 * decoder.feature_width + 8 * decoder.mlp_width
+    prefill_row = 12 * decoder.feature_width + 8 * decoder.mlp_width + 4 * decoder.layer_input_width
     return Footprint(
-        kv_cache=tokens * token_bytes,
+        kv_cache=tokens * token_bytes + (min(tokens, window.most_tokens) * window_bytes if window else 0),
         recurrent_state=4 * decoder.recurrent_values if tokens else 0,
         features=sum(layout.tokens for layout in layouts) * decoder.feature_width * size,
         tower=patches * tower_row * size,
-        prefill=min(tokens, backend.prefill_chunk) * prefill_row * size,
+        prefill=min(tokens, window.longest_step if window else backend.prefill_chunk) * prefill_row * size,
     )
 
 
@@ -61,7 +67,11 @@ def weight_bytes(
         return sum(data.values())
     stored = sum(size for name, size in data.items() if not name.startswith(EMBEDDING))
     if not any(name.startswith(EMBEDDING) for name in files):  # the decoder's file holds the table
-        stored -= decoder.vocabulary * decoder.width * {"f32": 4, "f16": 2}.get(precision, 1)
+        stored -= (
+            decoder.vocabulary
+            * (decoder.width + decoder.layer_input_width)
+            * {"f32": 4, "f16": 2}.get(precision, 1)
+        )
     return int(stored * _REPACKED[precision])
 
 

@@ -71,9 +71,10 @@ class Graphs:
         return self.tower(feed)
 
     def embed(self, ids: Sequence[int], visual: Sequence[tuple[Array, Array]] = ()) -> Array:
-        """[tokens, feature width]. Each of `visual` is indices into `ids`, and the features for them.
+        """[tokens, feature width], and then any per-layer embeddings.
 
-        A decoder that holds the table itself is given the ids, [tokens].
+        Each of `visual` is indices into `ids`, and the features for them. A decoder that holds the table
+        itself is given the ids, [tokens].
         """
         if self._embedding is None:
             return np.array(ids, np.int64)
@@ -97,6 +98,8 @@ class Graphs:
             inputs = {name: x}
             for layer in range(stage.layers.start, min(stage.layers.stop, self.shape.additions)):
                 inputs[f"addition.{layer}"] = embeddings[:, (layer + 1) * width : (layer + 2) * width]
+            if self.shape.layer_input_width and self._embedding:
+                inputs["layer_embeds"] = embeddings[:, self.shape.feature_width :]
             own = positions
             if (held := [stage.memory.lengths[each.sequence] for each in segments]) != lengths:
                 # A stage that holds only some of a sequence's tokens counts positions among those.

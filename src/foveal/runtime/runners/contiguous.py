@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from foveal.manifest import DecoderShape
+from foveal.manifest import DecoderShape, cache_input
 from foveal.runtime.devices.backend import Array, Backend, on_host
 from foveal.runtime.kernels import CACHE_TYPE
+from foveal.runtime.runners import two_way
 from foveal.runtime.runners.recordings import Recordings, Step
 from foveal.runtime.runners.runner import Runner, StepBatch, joined
 from foveal.runtime.state.contiguous import ContiguousMemory
@@ -33,6 +34,7 @@ class ContiguousRunner(Runner):
         self._dtype = np.dtype(np.float32) if self._gives_logits else backend.dtype
         self._bound: tuple[range, int, bool] | None = None
         self._binding: Any = None
+        self._has_two_way = shape.has_two_way_pictures
 
     def run(self, batch: StepBatch) -> list[Array]:
         with self.backend.active():
@@ -50,7 +52,6 @@ class ContiguousRunner(Runner):
 
         new_lengths, rope_choices = np.zeros(len(window), np.int32), np.zeros((len(window), 1), np.int64)
         new_lengths[rows], rope_choices[rows, 0] = counts, [each.rope_choice for each in batch.segments]
-        lengths = np.array(memory.lengths_of(window), np.int32) + new_lengths
         size = (len(window), tokens)
         positions = _padded(batch.positions.T.astype(np.int64), places, size)
         feed = {name: _padded(self.backend.put(each), places, size) for name, each in batch.inputs.items()}
@@ -58,11 +59,20 @@ class ContiguousRunner(Runner):
             "position_ids": np.ascontiguousarray(positions.transpose(2, 0, 1)),
             "rope_choices": rope_choices,
             "new_lengths": new_lengths,
-            "last_indices": np.maximum(lengths - 1, 0),
-            "longest": np.array(lengths.max(), np.int32),
             "wanted": np.array(window if recordings else wanted, np.int64),
             "state_rows": np.arange(tokens if batch.keeps_states else 0, dtype=np.int64),
         }
+        for windowed in (False, True) if memory.window else (False,):
+            past = np.array(memory.lengths_of(window, windowed=windowed), np.int32)
+            own = {"last_indices": np.maximum(past + new_lengths - 1, 0)}
+            own["longest"] = np.array((past + new_lengths).max(), np.int32)
+            if self._has_two_way:  # only a prompt has pictures, and it runs alone
+                size_of_window = memory.window.size if memory.window and windowed else None
+                own |= two_way.masked_keys(
+                    batch.segments[0], past[rows[0]], size_of_window, self.backend.dtype
+                )
+            feed |= {cache_input(name, windowed=windowed): values for name, values in own.items()}
+        feed |= two_way.rows(batch.segments[0], tokens) if self._has_two_way else {}
         shape = (1, len(feed["wanted"]), self._width) if self._gives_logits else (*size, self._width)
         self._input_names = self._input_names or {each.name for each in self._session.get_inputs()}
         feed = {name: values for name, values in feed.items() if name in self._input_names}

@@ -31,7 +31,13 @@ class PagedRunner(Runner):
             feed["rope_choices"] = np.repeat([[each.rope_choice for each in batch.segments]], counts, axis=1)
         if self._states_width:
             feed["state_rows"] = np.arange(tokens if batch.keeps_states else 0, dtype=np.int64)
+        if "lookaheads" in self._input_names:
+            feed["lookaheads"] = np.concatenate([each.lookaheads for each in batch.segments])
         feed |= self.memory.extend(batch.sequences, counts)
+        if "wanted_token_offsets" in self._input_names:
+            logits = np.array([each.logits for each in batch.segments], np.int32)
+            feed["wanted_token_offsets"] = np.cumsum([0, *logits], dtype=np.int32)
+            feed["wanted_past_lengths"] = feed["past_lengths"] + np.array(counts, np.int32) - logits
         for name in self._input_names & feed.keys():
             self._binding.bind_cpu_input(name, feed[name])
         for name, pool in self.memory.pools.items():

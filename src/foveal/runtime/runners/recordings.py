@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from foveal.manifest import cache_input
 from foveal.progress import log
 from foveal.runtime.devices.backend import Array, Backend, on_host
 from foveal.runtime.devices.trial import FAR
@@ -120,10 +121,14 @@ class Recordings:
         No row has a new token. The lengths are one ahead, so even such a replay overwrites no earlier token.
         """
         idle = {name: np.zeros(values.shape, values.dtype) for name, values in feed.items()}
-        if "last_indices" in feed:
-            ahead = feed["last_indices"] + feed["new_lengths"]
-            idle["last_indices"] = ahead.clip(max=self._memory.capacity - 1)
+        for name, capacity in self._capacities("last_indices", feed).items():
+            idle[name] = (feed[name] + feed["new_lengths"]).clip(max=capacity - 1)
         return idle
+
+    def _capacities(self, name: str, feed: Mapping[str, Array]) -> dict[str, int]:
+        """The input `name` of each kind of KV cache that the graph has, and the capacity of that cache."""
+        names = {cache_input(name, windowed=windowed): windowed for windowed in (False, True)}
+        return {each: self._memory.capacity_of(windowed=names[each]) for each in names.keys() & feed.keys()}
 
     def _effects(self, step: Step, output: Array) -> list[Array]:
         """Copies of what a step gave and of what it stored, with a row for each sequence."""
@@ -147,11 +152,12 @@ class Recordings:
 
     def _bound(self, step: Step) -> _Recording:
         backend, binding = self._backend, self._session.io_binding()
-        feed = {name: values for name, values in step.feed.items() if name != "longest"}
+        # The host reads these while it records, and they are only upper bounds.
+        bounds = self._capacities("longest", step.feed)
+        feed = {name: values for name, values in step.feed.items() if name not in bounds}
         inputs = {name: backend.empty(values.shape, values.dtype) for name, values in feed.items()}
         backend.bind_inputs(binding, inputs)
-        if "longest" in step.feed:  # the host reads it while it records, and it is only an upper bound
-            backend.bind_inputs(binding, {"longest": np.array(self._memory.capacity, np.int32)})
+        backend.bind_inputs(binding, {name: np.array(bound, np.int32) for name, bound in bounds.items()})
         output = backend.empty(step.shape, step.dtype)
         binding.bind_output(step.output, *backend.where(output))
         self._memory.bind(binding, step.batch)

@@ -20,6 +20,15 @@ class Segment:
     tokens: int
     logits: int = 0  # after how many of its last tokens the logits are wanted
     rope_choice: int = 0
+    two_way: Sequence[range] = ()  # runs among its tokens, each of which attends to all of itself
+
+    @property
+    def lookaheads(self) -> Array:
+        """For each token, how many later ones it sees."""
+        counts = np.zeros(self.tokens, np.int32)
+        for run in self.two_way:
+            counts[run.start : run.stop] = np.arange(len(run))[::-1]
+        return counts
 
     @property
     def decodes(self) -> bool:

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from foveal.manifest import DecoderShape, cache_names, state_names
+from foveal.manifest import DecoderShape
 from foveal.runtime.devices.backend import Array, Backend, on_host
-from foveal.runtime.state.memory import Growth, Memory
-from foveal.runtime.state.pages import PAGE, pages_for
+from foveal.runtime.state.bound_tensors import Extent, cache_tensors, in_whole_pages, recurrent_tensors
+from foveal.runtime.state.memory import Growth, Memory, window_of
 
 _CAPACITY_STEP = 1024  # tokens
 _PADDING = 16  # tokens of room past the end of every row, for the padding of a batch
@@ -18,33 +17,12 @@ UNUSED_TOKENS = _CAPACITY_STEP + _PADDING  # the most by which a row is longer t
 _SHRINK_FACTOR = 4  # the rows are made shorter once they are this many times as long as needed
 
 
-@dataclass(frozen=True)
-class _Tensor:
-    """One tensor that the graph reads and writes in place."""
-
-    past: str
-    present: str
-    shape: tuple[int, ...]  # of a recurrent tensor; for keys or values, the heads and their size
-    dtype: np.dtype[Any]
-    per_token: bool
-
-    def shape_for(self, tokens: int) -> tuple[int, ...]:
-        return (self.shape[0], tokens, self.shape[1]) if self.per_token else self.shape
-
-    def part(self, array: Array, tokens: int) -> Array:
-        """The part of one sequence's array that holds its first `tokens`."""
-        return array[:, : _in_whole_pages(tokens)] if self.per_token else array
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
 class ContiguousMemory(Memory):
     """Keys and values are [rows, kv heads, capacity, head size], and a recurrent tensor is [rows, ...].
 
     A sequence moves to another row when a batch needs that. An idle one, such as a cached prefix, is
-    parked in arrays of its own when its row is needed.
+    parked in arrays of its own when its row is needed. The cache of a window has a smaller capacity, and
+    its tokens move down as the oldest are dropped.
     """
 
     def __init__(
@@ -54,17 +32,14 @@ class ContiguousMemory(Memory):
         self.lengths = {}
         self.rows = self.capacity = 0
         self.moves = 0  # how often the arrays were replaced, which voids all bindings
+        self.starts: dict[int, int] = {}
+        self.window = window_of(shape, backend.prefill_chunk) if shape.windowed_layers(layers) else None
         self._tensors = [
-            _Tensor(*names, (shape.kv_heads, shape.head_size), dtype, per_token=True)
-            for layer in shape.cached_layers(layers)
-            for names in cache_names(layer)
-        ] + [
-            _Tensor(*state_names(layer, each.name), each.shape, kind, per_token=False)
-            for layer, state in shape.recurrent_layers(layers).items()
-            for each in state.tensors
-            for kind in [np.dtype(np.float32) if each.always_f32 else backend.dtype]
+            *cache_tensors(shape, layers, dtype),
+            *recurrent_tensors(shape, layers, backend.dtype),
         ]
-        self.token_bytes = sum(each.size for each in self._tensors if each.per_token)
+        self.token_bytes = sum(each.size for each in self._tensors if each.per_token and not each.windowed)
+        self.window_bytes = sum(each.size for each in self._tensors if each.windowed)
         self.recurrent_bytes = sum(each.size for each in self._tensors if not each.per_token)
         self._max_rows, self._context = max_rows, shape.context
         self._arrays: list[Any] = [None] * len(self._tensors)
@@ -75,21 +50,21 @@ class ContiguousMemory(Memory):
         backend.free_with(self)
 
     def start(self, sequence: int) -> None:
-        self.lengths[sequence] = 0
+        self.lengths[sequence] = self.starts[sequence] = 0
 
     def fork(self, source: int, target: int, tokens: int) -> None:
         if (free := self._free_rows()) and self._holds(tokens):
-            self._copy(self._held(source), self._row(free[0]), tokens)
+            self._copy(self._held(source), self._row(free[0]), self._extent(source, tokens))
             self._row_of[target] = free[0]
         else:
             self._parked[target] = self._duplicate(source, tokens)
-        self.lengths[target] = tokens
+        self.lengths[target], self.starts[target] = tokens, self.starts[source]
 
     def truncate(self, sequence: int, tokens: int) -> None:
         self.lengths[sequence] = tokens
 
     def free(self, sequence: int) -> None:
-        del self.lengths[sequence]
+        del self.lengths[sequence], self.starts[sequence]
         self._running.discard(sequence)
         self._parked.pop(sequence, None)
         if sequence in self._row_of:
@@ -103,7 +78,7 @@ class ContiguousMemory(Memory):
         return idle + self._bytes_of(len(lengths), _capacity_for(max(lengths, default=0)))
 
     def bytes_to_fork(self, tokens: int) -> int:
-        return self._bytes_of(1, _in_whole_pages(tokens))
+        return self._bytes_of(1, in_whole_pages(tokens))
 
     def bytes_only_of(self, sequences: Collection[int]) -> int:
         return sum(self.bytes_to_fork(self.lengths[each]) for each in sequences)
@@ -143,6 +118,7 @@ class ContiguousMemory(Memory):
             if sequence not in self._row_of:
                 self._move(sequence, self._row_for_one_of(sequences))
             self._row_of[sequence] = self._row_of.pop(sequence)
+            self._drop_unseen(sequence)
         rows = [self._row_of[each] for each in sequences]
         window = range(len(rows))
         if not from_start:  # the window that needs the fewest moves
@@ -154,17 +130,21 @@ class ContiguousMemory(Memory):
             self._swap(sequence, row)
         return [self._row_of[each] for each in sequences]
 
-    def lengths_of(self, rows: range) -> list[int]:
-        """The length of the sequence in each row, or 0 for a free row."""
-        by_row = {row: self.lengths[sequence] for sequence, row in self._row_of.items()}
+    def lengths_of(self, rows: range, *, windowed: bool = False) -> list[int]:
+        """How many tokens each row has in that kind of cache. A free row has none."""
+        by_row = {row: self._extent(sequence)[windowed] for sequence, row in self._row_of.items()}
         return [by_row.get(row, 0) for row in rows]
+
+    def capacity_of(self, *, windowed: bool) -> int:
+        return self._capacities(self.capacity)[windowed]
 
     def bind(self, binding: Any, rows: range) -> None:
         """Gives the same memory to the graph as both its past and its present."""
         for tensor, array in zip(self._tensors, self._arrays, strict=True):
             place = self.backend.where(array[rows.start : rows.stop])
             binding.bind_input(tensor.past, *place)
-            binding.bind_output(tensor.present, *place)
+            for present in tensor.presents:
+                binding.bind_output(present, *place)
 
     def recurrent_states(self, rows: range) -> list[Array]:
         """Views of the recurrent tensors of those rows."""
@@ -176,8 +156,9 @@ class ContiguousMemory(Memory):
 
         They are the first layer's key just past each row's length, and the last recurrent tensor.
         """
-        lengths, first, last = self.lengths_of(range(self.rows)), self._arrays[0], self._arrays[-1]
-        samples = [[first[row, :, lengths[row]] for row in rows]] if self.token_bytes else []
+        first, last, kind = self._arrays[0], self._arrays[-1], self._tensors[0]
+        lengths = self.lengths_of(range(self.rows), windowed=kind.windowed)
+        samples = [[first[row, :, lengths[row]] for row in rows]] if kind.per_token else []
         samples += [[last[row] for row in rows]] if self.recurrent_bytes else []
         return [np.stack([on_host(each).ravel() for each in sample]) for sample in samples]
 
@@ -185,7 +166,31 @@ class ContiguousMemory(Memory):
         return [self.lengths.get(sequence, 0) + tokens for sequence, tokens in growth.items()]
 
     def _bytes_of(self, rows: int, capacity: int) -> int:
-        return rows * (capacity * self.token_bytes + self.recurrent_bytes)
+        whole, windowed = self._capacities(capacity)
+        return rows * (whole * self.token_bytes + windowed * self.window_bytes + self.recurrent_bytes)
+
+    def _capacities(self, capacity: int) -> Extent:
+        most = in_whole_pages(self.window.most_tokens + _PADDING) if self.window else 0
+        return Extent(capacity, min(capacity, most))
+
+    def _extent(self, sequence: int, tokens: int | None = None) -> Extent:
+        """What the sequence holds, or would if it were cut to `tokens`."""
+        tokens = self.lengths[sequence] if tokens is None else tokens
+        return Extent(tokens, tokens - self.starts[sequence])
+
+    def _drop_unseen(self, sequence: int) -> None:
+        """Moves the tokens that its next one will see to the start of each window's cache."""
+        start = self.window.start(self.lengths[sequence]) if self.window else 0
+        if not (dropped := start - self.starts[sequence]):
+            return
+        assert dropped > 0, "it was cut to a length whose window is gone"
+        kept = self.lengths[sequence] - start
+        with self.backend.active():
+            for tensor, array in zip(self._tensors, self._held(sequence), strict=True):
+                if tensor.windowed:
+                    array[:, :kept] = array[:, dropped : dropped + kept].copy()
+            self.backend.wait()
+        self.starts[sequence] = start
 
     def _free_rows(self) -> list[int]:
         return sorted(set(range(self.rows)).difference(self._row_of.values()))
@@ -206,10 +211,10 @@ class ContiguousMemory(Memory):
         if other is None:
             self._move(sequence, row)
             return
-        own, tokens = self._row_of[sequence], max(self.lengths[sequence], self.lengths[other])
+        own, extent = self._row_of[sequence], Extent(*map(max, self._extent(sequence), self._extent(other)))
         with self.backend.active():
             for tensor, array in zip(self._tensors, self._arrays, strict=True):
-                first, second = tensor.part(array[own], tokens), tensor.part(array[row], tokens)
+                first, second = tensor.part(array[own], extent), tensor.part(array[row], extent)
                 aside = first.copy()
                 first[...] = second
                 second[...] = aside
@@ -223,16 +228,17 @@ class ContiguousMemory(Memory):
         return self._parked[sequence] if sequence in self._parked else self._row(self._row_of[sequence])
 
     def _duplicate(self, sequence: int, tokens: int) -> list[Array]:
+        extent = self._extent(sequence, tokens)
         with self.backend.active():
-            size = _in_whole_pages(tokens)
+            size = Extent(*map(in_whole_pages, extent))
             arrays = [self.backend.zeros(each.shape_for(size), each.dtype) for each in self._tensors]
-        self._copy(self._held(sequence), arrays, tokens)
+        self._copy(self._held(sequence), arrays, extent)
         return arrays
 
-    def _copy(self, source: Sequence[Array], target: Sequence[Array], tokens: int) -> None:
+    def _copy(self, source: Sequence[Array], target: Sequence[Array], extent: Extent) -> None:
         with self.backend.active():
             for tensor, old, new in zip(self._tensors, source, target, strict=True):
-                tensor.part(new, tokens)[...] = tensor.part(old, tokens)
+                tensor.part(new, extent)[...] = tensor.part(old, extent)
             self.backend.wait()
 
     def _move(self, sequence: int, row: int | None) -> None:
@@ -241,7 +247,7 @@ class ContiguousMemory(Memory):
         if row is None:
             parked = self._duplicate(sequence, length) if length else None
         elif length:
-            self._copy(self._held(sequence), self._row(row), length)
+            self._copy(self._held(sequence), self._row(row), self._extent(sequence))
         else:
             for state in self.recurrent_states(range(row, row + 1)):
                 state.fill(0)
@@ -272,12 +278,12 @@ class ContiguousMemory(Memory):
         self.moves += 1
         with self.backend.active():
             for index, tensor in enumerate(self._tensors):
-                old, shape = self._arrays[index], (rows, *tensor.shape_for(capacity))
+                old, shape = self._arrays[index], (rows, *tensor.shape_for(self._capacities(capacity)))
                 if old is None or old.shape != shape:
                     new = self.backend.zeros(shape, tensor.dtype)
                     for sequence, row in self._row_of.items():
-                        length = self.lengths[sequence]
-                        tensor.part(new[row], length)[...] = tensor.part(old[row], length)
+                        extent = self._extent(sequence)
+                        tensor.part(new[row], extent)[...] = tensor.part(old[row], extent)
                     self.backend.wait()
                     self._arrays[index] = new
         self.rows, self.capacity, self._resized = rows, capacity, True
@@ -285,8 +291,3 @@ class ContiguousMemory(Memory):
 
 def _capacity_for(tokens: int) -> int:
     return math.ceil((tokens + _PADDING) / _CAPACITY_STEP) * _CAPACITY_STEP
-
-
-def _in_whole_pages(tokens: int) -> int:
-    """The kernels of older folders store each page of keys transposed, so a copy takes whole pages."""
-    return pages_for(tokens) * PAGE

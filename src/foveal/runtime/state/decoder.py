@@ -17,11 +17,20 @@ class DecoderState:
         self.lengths = parts[0].lengths
         self.token_bytes = sum(part.token_bytes for part in parts)
         self.is_recurrent = any(part.recurrent_bytes for part in parts)
+        self._windowed = next((part for part in parts if part.window), None)
+        self.has_window = self._windowed is not None
         self.limits: dict[MemoryId, float] = {part.backend.memory_id: math.inf for part in parts}
 
     def start(self, sequence: int) -> None:
         for part in self.parts:
             part.start(sequence)
+
+    def shortest_prefix(self, sequence: int, *, after_step: bool = False) -> int:
+        """The fewest tokens to which its KV caches can be cut, now or once it has run another step."""
+        if (part := self._windowed) is None or part.window is None:
+            return 0
+        start = part.window.start(self.lengths[sequence]) if after_step else part.starts[sequence]
+        return part.window.shortest_length(start)
 
     def fork(self, source: int, target: int, tokens: int, growth: Growth) -> bool:
         """Adds `target` with the first `tokens` of `source`, if that leaves room for `growth`."""

@@ -4,9 +4,21 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 
+from foveal.manifest import DecoderShape
 from foveal.runtime.devices.backend import Backend
+from foveal.runtime.state.pages import Window
 
 Growth = Mapping[int, int]  # every running sequence, and how many tokens it is about to gain
+
+LONGEST_TWO_WAY_RUN = 1280  # visual tokens that see each other, and so must run in one step
+_STEP_SLACK = (
+    4  # a step takes a few tokens more than its size, sooner than leave them for a step of their own
+)
+
+
+def window_of(shape: DecoderShape, prefill_chunk: int) -> Window | None:
+    longest = max(prefill_chunk, LONGEST_TWO_WAY_RUN * shape.has_two_way_pictures) + _STEP_SLACK
+    return Window(cache.window, longest) if (cache := shape.window_cache) else None
 
 
 class Memory(ABC):
@@ -17,7 +29,10 @@ class Memory(ABC):
 
     backend: Backend
     lengths: dict[int, int]  # of each sequence, in tokens
-    token_bytes: int  # that a token adds to the KV cache
+    token_bytes: int  # that a token adds to the KV caches of the whole context
+    window_bytes = 0  # that it adds to those of a window, until it leaves that
+    window: Window | None = None
+    starts: Mapping[int, int]  # if there is a window, the first token that each sequence still has in it
     recurrent_bytes = 0  # of a sequence's recurrent state
     capacity_bytes = math.inf  # finite if all of it was allocated at the start
 

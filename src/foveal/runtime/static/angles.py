@@ -23,6 +23,6 @@ def angles(rope: Rope, positions: Array, choices: Array | None = None) -> dict[s
 
 def _query_scales(rope: Rope, positions: Array) -> Array:
     if rope.growth:
-        return np.log(positions // rope.growth.period + 1) * np.float32(rope.growth.rate) + 1
+        return np.asarray(np.log(positions // rope.growth.period + 1) * np.float32(rope.growth.rate) + 1)
     assert rope.logn is not None
-    return np.maximum(np.log(positions + 1) / np.float32(math.log(rope.logn)), 1)
+    return np.asarray(np.maximum(np.log(positions + 1) / np.float32(math.log(rope.logn)), 1))
