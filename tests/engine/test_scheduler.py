@@ -41,6 +41,8 @@ SIMULATIONS = st.builds(
     recurrent=st.booleans(),
     guesses=st.booleans(),
     pass_steps=st.integers(1, 3),
+    window=st.none() | st.integers(1, 7),
+    two_way=st.booleans(),
 )
 
 
@@ -132,9 +134,10 @@ def test_a_short_match_does_not_destroy_a_long_cached_prompt():
     assert last.reused == 9
 
 
+@pytest.mark.parametrize("state", [{"recurrent": True}, {"window": 4}])
 @pytest.mark.parametrize("cache", [1, 1000])
-def test_a_recurrent_chat_goes_on_from_the_snapshot_at_the_end_of_its_history(cache):
-    simulation, history = Simulation(recurrent=True, cache=cache), ""
+def test_a_chat_goes_on_from_the_snapshot_at_the_end_of_its_history(cache, state):
+    simulation, history = Simulation(cache=cache, **state), ""
     for _ in range(5):
         before, history = len(history), history + "question:"
         turn = simulation.add(history + "<think>", "abba", len(history))
@@ -143,9 +146,10 @@ def test_a_recurrent_chat_goes_on_from_the_snapshot_at_the_end_of_its_history(ca
         history += "abba"
 
 
-def test_a_second_question_goes_on_from_the_snapshot_after_the_picture():
-    simulation = Simulation(recurrent=True)
-    for question in ("what?", "why?"):
+@pytest.mark.parametrize("state", [{"recurrent": True}, {"window": 2, "two_way": True}])
+def test_a_second_question_goes_on_from_the_snapshot_after_the_picture(state):
+    simulation = Simulation(**state)
+    for question in ("what is this?", "so?"):
         last = simulation.add("aAAAAA" + question)
         simulation.finish()
     assert (last.reused, last.encoded) == (6, set())

@@ -267,7 +267,7 @@ def test_a_prefix_is_reused_only_where_its_window_is_kept(precision, saved):
 
 
 @pytest.mark.parametrize("precision", BOTH_RUNNERS)
-@pytest.mark.parametrize("name", ["third", "everything"])
+@pytest.mark.parametrize("name", ["third", "sharing"])
 def test_runs_of_tokens_that_see_each_other(name, precision, saved, tmp_path, monkeypatch):
     """The first run is longer than the window, and the second lies after pages that were dropped."""
     layers = frozenset(range(DECODERS[name][1]["num_hidden_layers"]))

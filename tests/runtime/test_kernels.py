@@ -288,6 +288,68 @@ def test_a_decoders_attention_is_the_same_in_any_steps(build, random, steps, siz
     np.testing.assert_allclose(ours, exact, rtol=0, atol=4e-3)  # f16 rounds a value of 4 by 2e-3
 
 
+def windowed_attention(build, query, key, value, angles, steps, window, lookaheads, cores=2):
+    """Returns the result, and that of a node which only reads the cache, for each step's last token.
+
+    The table stops naming a page as soon as the window has left it.
+    """
+    heads, size = key.shape[2:]
+    pool, opened, results, start = np.zeros((12, 1, 2 * heads, 64 * size), np.float16), {}, [], 0
+    for count in steps:
+        stop, table = start + count, np.arange(12, dtype=np.int32)[None, ::-1].copy()
+        table[0, : max(0, start + 1 - window) // 64 if window else 0] = -1
+        inputs, form = attention_inputs(*(each[:, start:stop] for each in (query, key, value, angles)))
+        form |= {"kv_heads": heads, "scale": size**-0.5, "layer": 0, "window": window}
+        writing = inputs | {"pool": pool, "table": table, "offsets": np.int32([0, count])}
+        writing |= {"past": np.int32([start]), "lookaheads": lookaheads[start:stop]}
+        reading = writing | {name: each[:, -1:] if "query" in name else None for name, each in inputs.items()}
+        reading |= {"offsets": np.int32([0, 1]), "past": np.int32([stop - 1]), "lookaheads": None}
+        for kind, feed in enumerate((writing, reading)):
+            opened[kind] = opened.get(kind) or session(build, "PagedAttention", feed, form, cores=cores)
+            results += opened[kind].run(None, {name: each for name, each in feed.items() if each is not None})
+        start = stop
+    return np.concatenate(results[::2], axis=1), np.concatenate(results[1::2], axis=1)
+
+
+@settings(max_examples=25)
+@given(
+    random=seeds,
+    steps=st.lists(st.sampled_from([1, 5, 16, 17, 90, 140]), min_size=1, max_size=3),
+    window=st.sampled_from([0, 1, 24, 64, 257, 300]),
+    size=st.sampled_from([16, 80]),
+    group=st.sampled_from([1, 4]),
+)
+def test_windows_and_runs_that_see_each_other(build, random, steps, window, size, group):
+    steps = [250, 3, *steps]
+    tokens, ends = sum(steps), np.cumsum(steps)
+    query, (key, value) = normal(random, 1, tokens, 2 * group, size), normal(random, 2, 1, tokens, 2, size)
+    parts, lookaheads = (query, key, value, normal(random, 1, tokens, size // 2)), np.zeros(tokens, np.int32)
+    for start, stop in zip(ends - steps, ends, strict=True):  # each step has one run, which may be empty
+        first, last = np.sort(random.integers(start, stop + 1, 2))
+        lookaheads[first:last] = np.arange(last - first)[::-1]
+    ours, read = windowed_attention(build, *parts, steps, window, lookaheads)
+    assert np.array_equal(read, ours[:, ends - 1])
+    for others, cores in [([tokens], 2), (steps, 32)]:
+        assert np.array_equal(ours, windowed_attention(build, *parts, others, window, lookaheads, cores)[0])
+    places = np.arange(tokens)
+    visible = (places <= (places + lookaheads)[:, None]) & (places > places[:, None] - (window or tokens))
+    key, value = (np.repeat(each, group, axis=2) for each in (turned(key, parts[3]), value))
+    exact = mix(attention_weights(turned(query, parts[3]), key, visible), value)
+    np.testing.assert_allclose(ours, exact, rtol=0, atol=4e-3)  # f16 rounds a value of 4 by 2e-3
+
+
+def test_a_token_cannot_see_past_its_step(build):
+    ones = np.ones((1, 4, 1, 16), np.float32)
+    with pytest.raises(Exception, match="a token sees further"):
+        windowed_attention(build, ones, ones, ones, ones[:, :, 0, :8], [4], 0, np.int32([0, 3, 2, 1]))
+
+
+def test_the_soft_cap(build):
+    x = np.float32([*normal(np.random.default_rng(0), 40_003) * 40, 0, 1e30, -1e30, np.nan])[None, None]
+    ours = run(build, "SoftCap", {"x": x}, {"limit": 30.0})
+    np.testing.assert_allclose(ours, 30 * np.tanh(x.astype(float) / 30), rtol=0, atol=1e-4)  # 2^x has 4e-6
+
+
 def test_a_key_too_large_for_the_cache_is_not_dropped(build):
     query, key, value = np.ones((3, 1, 2, 1, 16), np.float32)
     key[0, 0, 0, 3] = -1e5

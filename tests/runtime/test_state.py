@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.layer_specs import FullCache, LayerSpec, RecurrentState, StateTensor
+from foveal.layer_specs import FullCache, LayerSpec, RecurrentState, StateTensor, WindowCache
 from foveal.manifest import DecoderShape
 from foveal.runtime.devices import Cpu
 from foveal.runtime.state.contiguous import ContiguousMemory
@@ -108,6 +108,60 @@ def test_every_sequence_keeps_its_own_tokens(kind, random, recurrent):
                 assert held == expected[sequence]
                 assert not recurrent or total == sum(held)
         assert memory.lengths == {sequence: len(values) for sequence, values in expected.items()}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=20)
+@given(random=st.randoms(use_true_random=True), window=st.sampled_from([1, 64, 100]))
+def test_every_sequence_keeps_its_own_window(kind, random, window):
+    spec = LayerSpec(
+        mixer="attention", rotary_channels=2, state=WindowCache(window=window, kv_heads=1, head_size=8)
+    )
+    memory, expected = KINDS[kind][0](DecoderShape(**SIZES, head_size=16, layer_specs=(spec, SPECS[0]))), {}
+    state = DecoderState([memory])
+    for new in range(60):
+        action, filled = random.random(), [each for each in expected if expected[each]]
+        if action < 0.1 or not expected:
+            memory.start(new)
+            expected[new] = []
+        elif action < 0.35 and filled:
+            source = random.choice(filled)
+            kept = random.randint(max(1, state.shortest_prefix(source)), len(expected[source]))
+            target = new if action < 0.25 else source
+            memory.fork(source, new, kept) if target == new else memory.truncate(source, kept)
+            expected[target] = expected[source][:kept]
+        elif action < 0.42:
+            del expected[gone := random.choice(list(expected))]
+            memory.free(gone)
+            memory.release()
+        else:
+            batch = random.sample(list(expected), random.randint(1, min(ROWS, len(expected))))
+            values = [random.randint(1, 99) for _ in range(random.choice([1, 63, 64, 257]))]
+            memory.reserve(dict.fromkeys(batch, len(values)), random.choice([0, 1 << 30]))
+            for sequence, held in zip(batch, append_in_window(memory, batch, values), strict=True):
+                expected[sequence] = expected[sequence] + values
+                assert held == expected[sequence][-len(held) :]
+                needed = min(len(expected[sequence]), window - 1 + len(values))
+                assert needed <= len(held) < needed + PAGE
+
+
+def append_in_window(memory, sequences, values):
+    """Appends the same values to each, and yields all that its window's cache then holds."""
+    if isinstance(memory, PagedMemory):
+        feed = memory.extend(sequences, [len(values)] * len(sequences)) | memory.pools
+        for sequence, table in zip(sequences, feed["window_page_table"], strict=True):
+            places = np.arange(memory.starts[sequence], memory.lengths[sequence])
+            new = places[-len(values) :]
+            feed["window_kv_pages"][table[new // PAGE], 0, 0, new % PAGE] = values
+            yield feed["window_kv_pages"][table[places // PAGE], 0, 0, places % PAGE].tolist()
+        return
+    for sequence, row in zip(
+        sequences, memory.arrange(sequences, len(values), from_start=False), strict=True
+    ):
+        memory.lengths[sequence] += len(values)
+        held = memory._arrays[0][row, 0, : memory.lengths[sequence] - memory.starts[sequence], 0]
+        held[-len(values) :] = values
+        yield held.tolist()
 
 
 def resident_bytes(array):

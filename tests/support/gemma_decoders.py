@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 import transformers as hf
 
 from tests.support.checkpoints import CONTROLS, DECODER, TEXT_TEMPLATE, make_tokenizer, randomise

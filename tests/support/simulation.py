@@ -11,16 +11,17 @@ from foveal.runtime.state.decoder import DecoderState
 from foveal.runtime.state.memory import Memory
 
 DEVICE = ("cpu", 0)
+_LONGEST_STEP = 16
 
 
 class KeyMemory(Memory):
     """A page counts as one byte, and so does a recurrent state."""
 
-    def __init__(self, recurrent):
+    def __init__(self, recurrent, window=None):
         self.backend = SimpleNamespace(memory_id=DEVICE)
         self.token_bytes, self.recurrent_bytes = 1, int(recurrent)
-        self.tables, self.pages, self.states = pages.PageTables(), {}, {}
-        self.lengths = self.tables.lengths
+        self.tables, self.pages, self.states = pages.PageTables(window), {}, {}
+        self.window, self.lengths, self.starts = window, self.tables.lengths, self.tables.starts
 
     def start(self, sequence):
         assert sequence not in self.lengths
@@ -50,8 +51,10 @@ class KeyMemory(Memory):
         return self.tables.pages_only_of(sequences) + self.recurrent_bytes * len(sequences)
 
     def read(self, sequence):
-        table = self.tables.tables[sequence]
-        return [self.pages[table[at // pages.PAGE], at % pages.PAGE] for at in range(self.lengths[sequence])]
+        """The keys that its next token sees."""
+        table, length = self.tables.tables[sequence], self.lengths[sequence]
+        first = max(0, length + 1 - self.window.size) if self.window else 0
+        return [self.pages[table[at // pages.PAGE], at % pages.PAGE] for at in range(first, length)]
 
     def write(self, sequence, keys):
         start = self.lengths[sequence]
@@ -62,6 +65,7 @@ class KeyMemory(Memory):
             assert page not in others, "a page that another sequence has was written"
             self.pages[page, at % pages.PAGE] = key
         self.states[sequence] += keys
+        assert not self.window or self.lengths[sequence] - self.starts[sequence] <= self.window.most_tokens
 
     def _copy(self, copy):
         for at in range(copy.tokens if copy else 0):
@@ -74,9 +78,12 @@ class Request(Work):
     It guesses that the answer goes on with "a", which is right as often as the answer has one there.
     """
 
-    def __init__(self, prompt, answer, history=None):
+    def __init__(self, prompt, answer, history=None, two_way=False):
         media = [range(*each.span()) for each in re.finditer("[A-Z]+", prompt)]
         super().__init__(list(prompt), media, {*(each.stop for each in media[-1:]), history or len(prompt)})
+        for medium in media if two_way else ():  # a key then stands for the whole medium, as a real one does
+            self.keys[medium.start : medium.stop] = [prompt[medium.start : medium.stop]] * len(medium)
+            self.two_way = media
         self.answer, self.written, self.encoded, self.prefilled = answer, "", set(), 0
 
     def guess(self, most):
@@ -87,9 +94,19 @@ class Simulation:
     """A pass of the vision encoder takes one visual token, and lasts for `pass_steps` steps."""
 
     def __init__(
-        self, max_batch=4, chunk=4, cache=1000, limit=math.inf, recurrent=False, guesses=False, pass_steps=1
+        self,
+        max_batch=4,
+        chunk=4,
+        cache=1000,
+        limit=math.inf,
+        recurrent=False,
+        guesses=False,
+        pass_steps=1,
+        window=None,
+        two_way=False,
     ):
-        self.memory = KeyMemory(recurrent)
+        self.memory = KeyMemory(recurrent and not window, window and pages.Window(window, _LONGEST_STEP))
+        self.two_way = two_way
         state = DecoderState([self.memory])
         state.limits[DEVICE] = self.limit = limit
         self.scheduler = Scheduler(
@@ -101,7 +118,7 @@ class Simulation:
         self.steps = self.pauses = 0
 
     def add(self, prompt, answer="a", history=None):
-        self.live.append(request := Request(prompt, answer, history))
+        self.live.append(request := Request(prompt, answer, history, self.two_way))
         self.scheduler.add(request)
         return request
 
@@ -127,7 +144,7 @@ class Simulation:
             assert self.encoding is None
             self.encoding, self.pass_left, plan.encode.has_pixels = plan.encode, self.pass_steps, False
         prefill = [len(each.tokens) for each in plan.pieces if each.tokens.start < each.work.prompt_length]
-        assert sum(prefill) <= self.chunk + 1
+        assert sum(prefill) <= self.chunk + 1 or (self.two_way and len(prefill) == 1)
         for piece in plan.pieces:
             self._write(piece)
         assert len(running) <= 1 or self.memory.bytes_with({}) <= self.limit
@@ -145,7 +162,10 @@ class Simulation:
     def _write(self, piece):
         request, tokens = piece.work, piece.tokens
         past = request.keys[: tokens.start]
-        assert self.memory.read(request.sequence) == past, "the KV cache holds another sequence's past"
+        seen = past[max(0, len(past) + 1 - self.memory.window.size) :] if self.memory.window else past
+        assert self.memory.read(request.sequence) == seen, "the KV cache holds another sequence's past"
+        cuts = {tokens.start, tokens.stop}
+        assert not any(cuts & set(run[1:]) for run in request.two_way), "a picture was split"
         if self.memory.recurrent_bytes:
             assert self.memory.states[request.sequence] == past, "the recurrent state is for other tokens"
         needed = {index for index, medium in enumerate(request.media) if set(medium) & set(tokens)}

@@ -230,7 +230,7 @@ class ContiguousMemory(Memory):
     def _duplicate(self, sequence: int, tokens: int) -> list[Array]:
         extent = self._extent(sequence, tokens)
         with self.backend.active():
-            size = Extent(*map(in_whole_pages, extent))
+            size = Extent(*(in_whole_pages(max(1, each)) for each in extent))  # no array can be empty
             arrays = [self.backend.zeros(each.shape_for(size), each.dtype) for each in self._tensors]
         self._copy(self._held(sequence), arrays, extent)
         return arrays
