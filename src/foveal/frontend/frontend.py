@@ -77,7 +77,7 @@ class Frontend:
         )
         stop_token_ids = [
             *settings.stop_token_ids,
-            *(() if settings.ignore_eos else self.manifest.stop_token_ids),
+            *(() if settings.ignore_eos else (*self.manifest.stop_token_ids, *request.end_token_ids)),
         ]
         jobs = [
             Generation(

@@ -2,8 +2,10 @@
 
 import json
 import secrets
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from itertools import pairwise
 
 from foveal.engine.constraints import Constrained, Vocabulary
 from foveal.engine.job import Job
@@ -16,7 +18,7 @@ from foveal.frontend.request import Request
 from foveal.frontend.tool_calls import Call
 from foveal.prompt.boxes import Box
 from foveal.prompt.builder import PromptBuilder
-from foveal.prompt.marks import MARKS
+from foveal.prompt.marks import AS_TOKEN, MARKS
 
 Choose = Callable[[Logits], int]
 
@@ -42,9 +44,7 @@ class Generation(Job):
         settings, answer_format = request.settings, request.answer_format
         choose, self._constrained = choose or _sampler(request, index, prompts), None
         if request.grammar and vocabulary:
-            choose = self._constrained = Constrained(
-                choose, request.grammar, vocabulary, answer_format.starts_in_reasoning
-            )
+            choose = self._constrained = Constrained(choose, request.grammar, vocabulary, request.reasoning)
         # The parser needs its tags even if the caller wants no special token in the text.
         tags = MARKS if answer_format.has_tags else ()
         special = prompts.tokenizer.special_tokens.values() if settings.skip_special_tokens else ()
@@ -74,10 +74,11 @@ class Generation(Job):
         self.index = index
         self._request, self._prompts, self._vocabulary = request, prompts, vocabulary
         self._call_id = f"call_{secrets.token_hex(10)}"
+        self._token_ends = detokenizer.token_ends
         self._boxes: tuple[Box, ...] | None = None
         # How far the deltas have got:
         self._parser = AnswerParser(answer_format)
-        self._pieces_read = self._logprobs_read = self._calls_read = 0
+        self._pieces_read = self._characters_read = self._logprobs_read = self._calls_read = 0
         self._end_was_read = False
 
     def text_of(self, piece: str) -> str:
@@ -98,9 +99,14 @@ class Generation(Job):
         if self._end_was_read:
             return None
         pieces, logprobs = self.pieces[self._pieces_read :], self.logprobs[self._logprobs_read :]
-        parsed = [*self._parser.push("".join(pieces)), *(self._parser.finish() if outcome else ())]
+        text = "".join(pieces)
+        parsed = [
+            *self._parser.push(self._for_parser(text, self._characters_read)),
+            *(self._parser.finish() if outcome else ()),
+        ]
         delta = self._delta(parsed, logprobs, outcome, self._calls_read)
         self._pieces_read += len(pieces)
+        self._characters_read += len(text)
         self._logprobs_read += len(logprobs)
         self._calls_read += len(delta.tool_calls)
         self._end_was_read = outcome is not None
@@ -112,7 +118,7 @@ class Generation(Job):
         if isinstance(self.outcome, FovealError):
             raise self.outcome
         parser = AnswerParser(self._request.answer_format)
-        parsed = [*parser.push("".join(self.pieces)), *parser.finish()]
+        parsed = [*parser.push(self._for_parser("".join(self.pieces), 0)), *parser.finish()]
         whole = self._delta(parsed, self.logprobs, self.outcome, earlier_calls=0)
         fits_schema = self._request.settings.grammar and whole.finish_reason == "stop"
         return Answer(
@@ -132,6 +138,12 @@ class Generation(Job):
             accepted_draft_tokens=self.accepted_from_draft,
             rejected_draft_tokens=self.rejected_from_draft,
         )
+
+    def _for_parser(self, text: str, start: int) -> str:
+        """The answer's text from character `start` on, with AS_TOKEN after each tag that was one token."""
+        first, last = (bisect_right(self._token_ends, at) for at in (start, start + len(text)))
+        cuts = [0, *(at - start for at in self._token_ends[first:last]), len(text)]
+        return AS_TOKEN.join(text[begin:end] for begin, end in pairwise(cuts))
 
     def _boxes_of_content(self, *, has_reasoning: bool) -> tuple[Box, ...]:
         if self._boxes is None:  # they are read once, since that can log a warning

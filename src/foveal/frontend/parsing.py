@@ -5,11 +5,22 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from foveal.frontend.tool_calls import Call, CallFormat, Functions, read_call
-from foveal.prompt.marks import CALL_END, CALL_START, THOUGHT_END, THOUGHT_START
+from foveal.prompt.marks import (
+    AS_TOKEN,
+    CALL_END,
+    CALL_START,
+    CHANNEL_END,
+    CHANNEL_NAME,
+    CHANNEL_START,
+    DELIMITED_END,
+    DELIMITED_START,
+    THOUGHT_END,
+    THOUGHT_START,
+)
 
 Kind = Literal["reasoning", "content"]
 Piece = tuple[Kind, str] | Call
-_State = Literal["start", "reasoning", "content", "call"]
+_State = Literal["start", "channel name", "reasoning", "content", "call"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +29,7 @@ class AnswerFormat:
 
     starts_in_reasoning: bool = False  # the prompt has opened the reasoning
     may_reason: bool = False  # the answer may open it
+    has_channel: bool = False  # the reasoning is in a channel, which can open anywhere in the answer
     continues_text: bool = False  # the answer goes on from a prefill, so white space at its start counts
     call_format: CallFormat | None = None
     functions: Functions = field(default_factory=dict)
@@ -28,13 +40,20 @@ class AnswerFormat:
 
 
 class AnswerParser:
-    """However the text is cut, the pieces add up to the same. A call that cannot be read stays content."""
+    """However the text is cut, the pieces add up to the same. A call that cannot be read stays content.
+
+    In the text, AS_TOKEN follows each tag that counts only as a token of its own.
+    """
 
     def __init__(self, answer_format: AnswerFormat) -> None:
         self._call_format, self._functions = answer_format.call_format, answer_format.functions
-        self._state: _State = "start" if answer_format.may_reason else "content"
+        self._state: _State = (
+            "start" if answer_format.may_reason and not answer_format.has_channel else "content"
+        )
         if answer_format.starts_in_reasoning:
             self._state = "reasoning"
+        self._call_start, self._call_end = _call_tags(answer_format.call_format)
+        self._next_states = _next_states(answer_format)
         self._held = ""
         # White space that follows a tag is dropped.
         self._trims = answer_format.starts_in_reasoning and not answer_format.continues_text
@@ -46,23 +65,26 @@ class AnswerParser:
             if self._trims:
                 self._held = self._held.lstrip()
                 self._trims = not self._held
-            state, begun = self._state, self._held.lstrip()
+            state, length, begun = self._state, len(self._held), self._held.lstrip()
             if state == "start":
                 if begun.startswith(THOUGHT_START):
                     self._enter("reasoning", begun.removeprefix(THOUGHT_START))
                 elif not THOUGHT_START.startswith(begun):
                     self._state = "content"
+            elif state == "channel name":
+                if begun.startswith(CHANNEL_NAME) or not CHANNEL_NAME.startswith(begun):
+                    self._enter("reasoning", begun.removeprefix(CHANNEL_NAME))
             elif state == "reasoning":
-                yield from self._up_to(THOUGHT_END, "reasoning", "content")
+                yield from self._up_to_tag("reasoning")
             elif state == "call":
                 yield from self._call()
             elif self._may_be_bare_call():
                 return  # only its end tells whether it is a call
-            elif self._call_format not in (None, "bare"):
-                yield from self._up_to(CALL_START, "content", "call")
+            elif self._next_states["content"]:
+                yield from self._up_to_tag("content")
             else:
                 yield from self._release("content", len(self._held))
-            if self._state == state:
+            if (self._state, len(self._held)) == (state, length):
                 return
 
     def finish(self) -> Iterator[Piece]:
@@ -71,7 +93,9 @@ class AnswerParser:
                 self._held = ""
                 yield call
             elif self._state == "call":
-                self._held = CALL_START + self._held
+                self._held = self._call_start + self._held
+        if self._state == "channel name":
+            return  # the answer was cut there
         yield from self._release("reasoning" if self._state == "reasoning" else "content", len(self._held))
 
     def _may_be_bare_call(self) -> bool:
@@ -83,29 +107,47 @@ class AnswerParser:
     def _enter(self, state: _State, rest: str) -> None:
         self._state, self._held, self._trims = state, rest, state != "call"
 
-    def _up_to(self, mark: str, kind: Kind, then: _State) -> Iterator[Piece]:
-        """Holds back what may be the start of the mark, and the white space before it."""
-        before, found, rest = self._held.partition(mark)
-        if not found:
-            begun = next(
-                at
-                for at in range(max(0, len(before) - len(mark)), len(before) + 1)
-                if mark.startswith(before[at:])
-            )
-            before = before[:begun]
-        yield from self._release(kind, len(before.rstrip()))
-        if found:
-            self._enter(then, rest)
+    def _up_to_tag(self, kind: Kind) -> Iterator[Piece]:
+        """Holds back what may be the start of a tag, and the white space before it."""
+        text, states = self._held, self._next_states[kind]
+        at, tag = min((_place_of(tag, text), tag) for tag in states)
+        yield from self._release(kind, len(text[:at].rstrip()))
+        if text.startswith(tag, at):
+            self._enter(states[tag], text[at + len(tag) :])
 
     def _call(self) -> Iterator[Piece]:
-        text, found, rest = self._held.partition(CALL_END)
+        text, found, rest = self._held.partition(self._call_end)
         if found and self._call_format:
             call = read_call(text, self._call_format, self._functions)
-            yield call or ("content", CALL_START + text + CALL_END)
+            yield call or ("content", (self._call_start + text + found).replace(AS_TOKEN, ""))
             self._enter("content", rest)
 
     def _release(self, kind: Kind, end: int) -> Iterator[Piece]:
-        text, self._held = self._held[:end], self._held[end:]
+        text, self._held = self._held[:end].replace(AS_TOKEN, ""), self._held[end:]
         if text:
             self._has_content |= kind == "content"
             yield kind, text
+
+
+def _call_tags(call_format: CallFormat | None) -> tuple[str, str]:
+    if call_format == "delimited":
+        return DELIMITED_START + AS_TOKEN, DELIMITED_END + AS_TOKEN
+    return CALL_START, CALL_END
+
+
+def _next_states(answer_format: AnswerFormat) -> dict[Kind, dict[str, _State]]:
+    """The tags that end a stretch of reasoning or of content, and what follows each of them."""
+    call_format = answer_format.call_format
+    call: dict[str, _State] = {} if call_format in (None, "bare") else {_call_tags(call_format)[0]: "call"}
+    if not answer_format.has_channel:
+        return {"reasoning": {THOUGHT_END: "content"}, "content": call}
+    # These models may open a channel that the prompt has opened, close a closed one, or call from inside one.
+    tags: dict[str, _State] = {CHANNEL_START + AS_TOKEN: "channel name", CHANNEL_END + AS_TOKEN: "content"}
+    return {"reasoning": tags | (call if call_format == "delimited" else {}), "content": tags | call}
+
+
+def _place_of(tag: str, text: str) -> int:
+    """Where the tag is in the text. If it is not there, where more text could complete it."""
+    if tag in text:
+        return text.index(tag)
+    return next(at for at in range(max(0, len(text) - len(tag)), len(text) + 1) if tag.startswith(text[at:]))

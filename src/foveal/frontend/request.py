@@ -1,8 +1,9 @@
 """Turns a conversation or a plain prompt, with its settings, into a request that is ready to run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from foveal.engine.constraints import Reasoning
 from foveal.frontend.parsing import AnswerFormat
 from foveal.frontend.settings import RequestSettings, Tool
 from foveal.frontend.tool_calls import CallFormat, Functions, call_format_of
@@ -11,9 +12,17 @@ from foveal.frontend.validation import OptionError
 from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.grammars import Grammar
 from foveal.prompt.inputs import Prompt
-from foveal.prompt.marks import THOUGHT_END, THOUGHT_START
+from foveal.prompt.marks import (
+    CHANNEL_END,
+    CHANNEL_START,
+    DELIMITED_RESULT_START,
+    DELIMITED_START,
+    THOUGHT_END,
+    THOUGHT_START,
+)
 from foveal.prompt.messages import Turn
 from foveal.prompt.template import ChatTemplate, TemplateOptions
+from foveal.prompt.tokenizer import Tokenizer
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
@@ -24,6 +33,8 @@ class Request:
     settings: RequestSettings
     grammar: Grammar | None  # from the schema, or from the tools if the answer must be a call
     answer_format: AnswerFormat
+    reasoning: Reasoning = field(default_factory=Reasoning)  # what may come before the grammar
+    end_token_ids: Sequence[int] = ()  # they end this answer, even if the checkpoint does not list them
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -41,10 +52,13 @@ def text_request(prompts: PromptBuilder, text: str | list[int], settings: Reques
 
 def chat_request(prompts: PromptBuilder, turns: Sequence[Turn], settings: RequestSettings) -> Request:
     template, tools = prompts.template, () if settings.tool_choice == "none" else settings.tools
-    call_format = _call_format(template, turns, tools)
+    tokenizer = prompts.tokenizer
+    call_format = _call_format(prompts, turns, tools)
     functions, grammar = _callable_functions(tools, settings), settings.grammar
     if call_format and functions and (grammar or settings.tool_choice != "auto"):
-        grammar, call_format = call_grammar(functions, call_format, prompts.tokenizer, grammar), "bare"
+        grammar = call_grammar(functions, call_format, tokenizer, grammar)
+        # Tags that are found by their text could also be quoted in the answer's JSON.
+        call_format = call_format if call_format == "delimited" else "bare"
     if grammar and settings.continue_final_message:
         raise OptionError(
             "A schema or a forced tool call shapes a whole answer, so it cannot continue a message. "
@@ -53,7 +67,7 @@ def chat_request(prompts: PromptBuilder, turns: Sequence[Turn], settings: Reques
         )
 
     prompt = prompts.build(turns, settings, _template_options(template, tools, settings))
-    prefill = turns[-1].text if settings.continue_final_message else ""
+    prefill = turns[-1].text if settings.continue_final_message and not prompts.has_channel else ""
     in_reasoning = prompts.opens_reasoning(prompt) or prefill.rfind(THOUGHT_START) > prefill.rfind(
         THOUGHT_END
     )
@@ -64,18 +78,33 @@ def chat_request(prompts: PromptBuilder, turns: Sequence[Turn], settings: Reques
         )
     answer_format = AnswerFormat(
         starts_in_reasoning=in_reasoning,
-        may_reason=template is not None and THOUGHT_END in template.source and not grammar,
+        may_reason=prompts.has_channel
+        or (template is not None and THOUGHT_END in template.source and not grammar),
+        has_channel=prompts.has_channel,
         continues_text=settings.continue_final_message,
         call_format=call_format if tools else None,
         functions=functions,
     )
-    return Request(prompt, settings, grammar, answer_format)
+    waits = call_format == "delimited" and tokenizer.has_token(DELIMITED_RESULT_START)
+    ends = [tokenizer.token_id(DELIMITED_RESULT_START)] if waits else []
+    return Request(
+        prompt, settings, grammar, answer_format, _reasoning(answer_format, settings, tokenizer), ends
+    )
 
 
-def _call_format(
-    template: ChatTemplate | None, turns: Sequence[Turn], tools: Sequence[Tool]
-) -> CallFormat | None:
-    call_format = call_format_of(template)
+def _reasoning(answer_format: AnswerFormat, settings: RequestSettings, tokenizer: Tokenizer) -> Reasoning:
+    if not answer_format.has_channel:
+        return Reasoning(is_open=answer_format.starts_in_reasoning)
+    return Reasoning(
+        is_open=answer_format.starts_in_reasoning,
+        start=tokenizer.token_id(CHANNEL_START) if settings.wants_thinking else None,
+        end=tokenizer.token_id(CHANNEL_END),
+        call=tokenizer.token_id(DELIMITED_START) if answer_format.call_format == "delimited" else None,
+    )
+
+
+def _call_format(prompts: PromptBuilder, turns: Sequence[Turn], tools: Sequence[Tool]) -> CallFormat | None:
+    call_format = call_format_of(prompts.template, prompts.tokenizer)
     if call_format is None and (
         tools or any(each.role == "tool" or "tool_calls" in each.fields for each in turns)
     ):

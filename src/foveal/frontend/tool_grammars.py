@@ -4,15 +4,23 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from foveal.frontend.tool_calls import CallFormat, Functions, Schema, branches_of, types_of
-from foveal.prompt.grammars import Grammar, json_rule, of_rules, of_schema
-from foveal.prompt.marks import CALL_END, CALL_START
+from foveal.frontend.delimited_grammars import DelimitedValues
+from foveal.frontend.tool_calls import (
+    DEFINITIONS,
+    NOTES,
+    CallFormat,
+    Functions,
+    Schema,
+    branches_of,
+    refers_only_to_definitions,
+    types_of,
+)
+from foveal.prompt.grammars import Grammar, json_rule, literal, of_rules, of_schema
+from foveal.prompt.marks import CALL_END, CALL_START, DELIMITED_END, DELIMITED_START, DELIMITER
 from foveal.prompt.tokenizer import Tokenizer
 
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-_DEFINITIONS = ("$defs", "definitions")
-_OBJECT_KEYWORDS = {*_NOTES, *_DEFINITIONS, "type", "properties", "required", "additionalProperties"}
-_STRING_KEYWORDS = {*_NOTES, "type", "enum", "const", "minLength", "maxLength"}
+_OBJECT_KEYWORDS = {*NOTES, *DEFINITIONS, "type", "properties", "required", "additionalProperties"}
+_STRING_KEYWORDS = {*NOTES, "type", "enum", "const", "minLength", "maxLength"}
 _END_OF_VALUE = json.dumps("\n</parameter>\n")
 _HAS_NO_TAG = r"~/(?s:.*)<\/(parameter|tool_call)>(?s:.*)/"
 
@@ -26,6 +34,13 @@ def call_grammar(
         calls = [_xml_call(name, schema, rules) for name, schema in functions.items()]
         start, end = (_tag(each, tokenizer) for each in (CALL_START, CALL_END))
         choices = [f'"\\n\\n"? {start} "\\n" ({" | ".join(calls)}) "\\n" {end}']
+    elif call_format == "delimited":
+        start, end, quote = (_tag(each, tokenizer) for each in (DELIMITED_START, DELIMITED_END, DELIMITER))
+        calls = [
+            f"{literal(name)} {DelimitedValues(schema, quote, rules).arguments()}"
+            for name, schema in functions.items()
+        ]
+        choices = [f'{start} "call:" ({" | ".join(calls)}) {end}']
     else:
         choices = [_json_call(name, schema) for name, schema in functions.items()]
     if otherwise is None:
@@ -35,11 +50,7 @@ def call_grammar(
 
 def _tag(tag: str, tokenizer: Tokenizer) -> str:
     """llguidance matches an added token only by its id, and never by its text."""
-    return f"<[{tokenizer.token_id(tag)}]>" if tokenizer.has_token(tag) else _literal(tag)
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return f"<[{tokenizer.token_id(tag)}]>" if tokenizer.has_token(tag) else literal(tag)
 
 
 def _json_call(name: str, schema: Schema) -> str:
@@ -55,17 +66,17 @@ def _xml_call(name: str, schema: Schema, rules: list[str]) -> str:
     """The call in the model's own format, or in JSON if that format cannot enforce the schema."""
     if not _fits_xml(schema):
         return _json_call(name, schema)
-    parts = [_literal(f"<function={name}>\n")]
+    parts = [literal(f"<function={name}>\n")]
     for key, value in schema.get("properties", {}).items():
-        argument = _literal(f"<parameter={key}>\n") + " " + _xml_value(value, schema, rules)
+        argument = literal(f"<parameter={key}>\n") + " " + _xml_value(value, schema, rules)
         parts.append(argument if key in schema.get("required", ()) else f"({argument})?")
-    return " ".join([*parts, _literal("</function>")])
+    return " ".join([*parts, literal("</function>")])
 
 
 def _xml_value(value: Schema, root: Schema, rules: list[str]) -> str:
     """A string is written bare, and any other value as JSON."""
     if "string" not in types_of(value, root):
-        definitions = {key: root[key] for key in _DEFINITIONS if key in root}
+        definitions = {key: root[key] for key in DEFINITIONS if key in root}
         return f"{json_rule({**definitions, **value})} {_END_OF_VALUE}"
     # One terminal holds the string and its end, as the lexer could not tell where a string alone stops.
     texts = " | ".join(each for branch in branches_of(value, root) for each in _bare_strings(branch))
@@ -76,7 +87,7 @@ def _xml_value(value: Schema, root: Schema, rules: list[str]) -> str:
 def _bare_strings(schema: Schema) -> Iterator[str]:
     if "const" in schema or "enum" in schema:
         values = [schema["const"]] if "const" in schema else schema["enum"]
-        yield from (_literal("null" if each is None else each) for each in values)
+        yield from (literal("null" if each is None else each) for each in values)
         return
     types = types_of(schema, {})
     if "string" in types:
@@ -88,12 +99,11 @@ def _bare_strings(schema: Schema) -> Iterator[str]:
 def _fits_xml(schema: Schema) -> bool:
     of_schema(schema)  # refuses a malformed schema, so the code below can rely on its keywords' types
     properties = schema.get("properties", {})
-    references = json.dumps(schema).split('"$ref": ')[1:]
     return (
         schema.keys() <= _OBJECT_KEYWORDS
         and ("properties" in schema or schema.get("additionalProperties") is False)
         and set(schema.get("required", ())) <= properties.keys()
-        and all(each.startswith(('"#/$defs/', '"#/definitions/')) for each in references)
+        and refers_only_to_definitions(schema)
         and all(key and not set(key) & set(">\n") for key in properties)
         and all(isinstance(each, Mapping) and _fits_bare(each, schema) for each in properties.values())
     )
@@ -105,7 +115,7 @@ def _fits_bare(value: Schema, root: Schema) -> bool:
     if "string" not in types:
         return True
     branches = list(branches_of(value, root))
-    is_plain_union = len(value.keys() - _NOTES) == 1 and value.keys() & {"anyOf", "$ref"}
+    is_plain_union = len(value.keys() - NOTES) == 1 and value.keys() & {"anyOf", "$ref"}
     return (
         types <= {"string", "null"}
         and bool(is_plain_union or branches == [value])

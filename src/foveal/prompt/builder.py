@@ -10,11 +10,19 @@ import numpy as np
 from foveal.errors import ContextError, RequestError
 from foveal.progress import log
 from foveal.prompt.boxes import Box, Canvas
-from foveal.prompt.detokenizer import Detokenizer
+from foveal.prompt.detokenizer import Detokenizer, last_character
 from foveal.prompt.inputs import Framing, Inputs, Layout, Positions, Prompt, Span, running_positions
-from foveal.prompt.marks import MARKS, THOUGHT_END, THOUGHT_START
+from foveal.prompt.marks import (
+    CHANNEL_END,
+    CHANNEL_NAME,
+    CHANNEL_START,
+    MARKS,
+    THOUGHT_END,
+    THOUGHT_START,
+    TOKEN_MARKS,
+)
 from foveal.prompt.messages import Attachment, Turn, checked_text
-from foveal.prompt.rendering import Renderer, media_slots
+from foveal.prompt.rendering import Renderer, has_channel, media_slots
 from foveal.prompt.template import DEFAULT_OPTIONS, ChatTemplate, TemplateOptions
 from foveal.prompt.tokenizer import Tokenizer
 from foveal.prompt.vision_inputs import VisionInputs, required
@@ -32,12 +40,16 @@ class PromptBuilder:
     context: int
     rope_steps: Sequence[int] = ()
     bucketed: bool = False  # the largest bucket limits the context, and the model's own is longer
-    marks_history: bool = False  # it finds where later turns will part from a prompt, for a recurrent model
+    marks_history: bool = False  # it finds where later turns will part from a prompt, for snapshots of state
 
     @property
     def seen_inputs(self) -> Inputs | None:
         """The family's preprocessing, or None if the model has no vision encoder."""
         return self.vision.inputs if self.vision and self.vision.sees else None
+
+    @property
+    def has_channel(self) -> bool:
+        return has_channel(self.template, self.tokenizer)
 
     def build(
         self, turns: Sequence[Turn], framing: Framing, options: TemplateOptions = DEFAULT_OPTIONS
@@ -50,18 +62,24 @@ class PromptBuilder:
         self.check_characters(len(self.tokenizer.unmarked(text)))  # tools, and very many turns, count too
         layouts = [self.lay_out(each, framing) for turn in turns for each in turn.attachments]
         prompt = self.of_text(text, layouts)
-        ending = renderer.ending_left_out_later(turns) if self.marks_history else None
-        if not ending or prompt.token_ids[-len(ending) :] != ending:
+        return self._with_history(prompt, renderer, turns) if self.marks_history else prompt
+
+    def _with_history(self, prompt: Prompt, renderer: Renderer, turns: Sequence[Turn]) -> Prompt:
+        """Add the places where the prompts of later turns will part from this one."""
+        ids, ending = prompt.token_ids, renderer.ending_left_out_later(turns)
+        length = _length_before(ending, ids)
+        if turns[-1].role != "tool":
+            return replace(prompt, history_length=length)
+        length = length or _length_before(renderer.ending_left_out_after_result(turns), ids)
+        prompt = replace(prompt, history_length=length)
+
+        asked = turns[: max((at + 1 for at, turn in enumerate(turns) if turn.role == "user"), default=0)]
+        has_reasoned = any("reasoning_content" in turn.fields for turn in turns[len(asked) :])
+        if not asked or not (has_reasoned or _length_before(ending, ids)):
             return prompt
-        prompt = replace(prompt, history_length=len(prompt.token_ids) - len(ending))
-        questions = [at for at, turn in enumerate(turns) if turn.role == "user"]
-        if turns[-1].role == "tool" and questions:
-            asked = turns[: questions[-1] + 1]
-            media = layouts[: sum(len(turn.attachments) for turn in asked)]
-            shared = self.of_text(renderer.render(asked)[0], media).token_ids[: -len(ending)]
-            if prompt.token_ids[: len(shared)] == shared:
-                return replace(prompt, question_length=len(shared))
-        return prompt
+        media = [span.layout for span in prompt.spans[: sum(len(turn.attachments) for turn in asked)]]
+        shared = self.of_text(renderer.render(asked)[0], media).token_ids[: -len(ending) or None]
+        return replace(prompt, question_length=len(shared)) if ids[: len(shared)] == shared else prompt
 
     def of_text(self, text: str, layouts: Sequence[Layout]) -> Prompt:
         """`text` has a slot for each medium, and what a user typed in it is protected."""
@@ -127,7 +145,7 @@ class PromptBuilder:
         special = {} if skip_special_tokens is False else self.tokenizer.special_tokens
         hidden = {id_: token for id_, token in special.items() if token not in kept}
         decode = partial(self.tokenizer.decode_without, hidden)
-        ending = prompt.token_ids[-4:]  # four hold any character
+        ending = last_character(prompt.token_ids, decode)
         continues = (
             continues_text or self.template is None or (self.vision and not self.vision.inputs.trims_answer)
         )
@@ -140,12 +158,18 @@ class PromptBuilder:
             after=ending if continues else (),
             # A template that ends in "Assistant:" leaves the separating space to the model.
             trim=not continues and not decode(ending)[-1:].isspace(),
+            located={self.tokenizer.token_id(tag) for tag in TOKEN_MARKS if self.tokenizer.has_token(tag)},
         )
 
     def opens_reasoning(self, prompt: Prompt) -> bool:
         """Whether the prompt ends with the tag that starts the model's reasoning."""
-        ending = self.tokenizer.decode(prompt.token_ids[-12:], controls=True)
-        return self.template is not None and ending.rstrip().endswith(THOUGHT_START)
+        ids = prompt.token_ids[-12:]
+        ending = self.tokenizer.decode(ids, controls=True).rstrip()
+        if self.has_channel:
+            return self.tokenizer.token_id(CHANNEL_START) in ids and ending.endswith(
+                CHANNEL_START + CHANNEL_NAME
+            )
+        return self.template is not None and ending.endswith(THOUGHT_START)
 
     def penalised(self, prompt: Prompt) -> Sequence[int]:
         return prompt.token_ids if self.vision is None or self.vision.inputs.penalises_prompt else ()
@@ -164,7 +188,9 @@ class PromptBuilder:
         if (space := self.vision.inputs.box_space(layout.outline)) is None:
             return ()
         text = self.tokenizer.decode(answer, controls=True)
-        content = text.partition(THOUGHT_END)[2] if has_reasoning else text
+        content = (
+            text.partition(CHANNEL_END if self.has_channel else THOUGHT_END)[2] if has_reasoning else text
+        )
         boxes = Canvas(medium, layout.size or space, space).boxes(content)
         if boxes and layout.size is None:
             log.warning(
@@ -217,3 +243,8 @@ class PromptBuilder:
             if self.bucketed
             else f"{less}."
         )
+
+
+def _length_before(ending: list[int], ids: list[int]) -> int | None:
+    """None if `ending` is empty, or `ids` do not end with it."""
+    return len(ids) - len(ending) if ending and ids[-len(ending) :] == ending else None

@@ -7,6 +7,15 @@ from foveal.prompt.stopping import StopStrings
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
+def last_character(ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> Sequence[int]:
+    """A few tokens at the end of `ids` that hold its last character, and do not start inside another.
+
+    With byte fallback, one stray byte makes every byte token in a row with it decode as unfinished.
+    """
+    endings = (ids[-count:] for count in range(4, 8))  # a character has at most four bytes
+    return next((each for each in endings if not decode(each).startswith(_UNFINISHED)), ids[-4:])
+
+
 class Detokenizer:
     def __init__(
         self,
@@ -18,13 +27,18 @@ class Detokenizer:
         hidden: Mapping[int, str] | None = None,
         after: Sequence[int] = (),
         trim: bool = False,
+        located: Collection[int] = (),
     ) -> None:
         """The text continues the tokens `after`. `trim` drops one space from its start.
 
         `include_stop` keeps the stop string or stop token in the text, as vLLM does.
         `hidden` spells the special tokens that `decode` leaves out, for the stop strings that contain one.
+        `token_ends` lists where in the text each token of `located` ends.
         """
         self.stopped = False
+        self.token_ends: list[int] = []
+        self._located = located
+        self._length = 0  # of the text so far, with what is held back
         self._decode = decode
         self._stop_strings = StopStrings(stop, include=include_stop)
         self._stop_token_ids = stop_token_ids
@@ -42,7 +56,10 @@ class Detokenizer:
         elif is_last and not strings.include:
             text = ""
         else:
-            text = strings.push(self._new_text(token))
+            text = strings.push(new := self._new_text(token))
+            self._length += len(new)
+            if token in self._located:
+                self.token_ends.append(self._length)
         self.stopped = is_last or strings.found
         return text
 

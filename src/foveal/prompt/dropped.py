@@ -16,7 +16,7 @@ from foveal.prompt.marks import THOUGHT_END, THOUGHT_START
 from foveal.prompt.messages import Turn
 
 # Templates drop the reasoning of earlier answers on purpose. It lacks its start if the template wrote that,
-# and its end if the answer was cut. The last form is Gemma 4's.
+# and its end if the answer was cut. The last form is a channel.
 _REASONING = re.compile(
     rf"(\A(?:(?!{THOUGHT_START}).)*?{THOUGHT_END}|{THOUGHT_START}.*?(?:{THOUGHT_END}|\Z)"
     r"|<\|channel>.*?(?:<channel\|>|\Z))",

@@ -52,7 +52,7 @@ def of_schema(schema: object) -> Grammar:
 
 
 def of_choices(choices: Sequence[str]) -> Grammar:
-    return of_rules(" | ".join(json.dumps(each, ensure_ascii=False) for each in choices))
+    return of_rules(" | ".join(map(literal, choices)))
 
 
 def of_pattern(pattern: str) -> Grammar:
@@ -68,6 +68,11 @@ def check_depth(value: object, name: str, most: int = MAX_DEPTH) -> None:
         level = [inner for each in nested for inner in (each.values() if isinstance(each, Mapping) else each)]
     if nested:
         raise RequestError(f"{name} is nested more than {most} deep. Flatten it, as with $ref.")
+
+
+def literal(text: str) -> str:
+    """A part of a grammar that matches this text."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark takes no bare DEL
 
 
 def json_rule(schema: object) -> str:

@@ -6,12 +6,22 @@ from collections.abc import Iterable
 # The tags that models put around their reasoning and their tool calls.
 THOUGHT_START, THOUGHT_END = "<think>", "</think>"
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+# Other models reason in a channel, which starts with its name, and put a delimiter around a call's strings.
+# These tags count only where the model writes their own token. Spelt out in other tokens, they are text.
+CHANNEL_START, CHANNEL_NAME, CHANNEL_END = "<|channel>", "thought", "<channel|>"
+DELIMITED_START, DELIMITED_END, DELIMITER = "<|tool_call>", "<tool_call|>", '<|"|>'
+TOKEN_MARKS = (CHANNEL_START, CHANNEL_END, DELIMITED_START, DELIMITED_END, DELIMITER)
+DELIMITED_RESULT_START = "<|tool_response>"  # the model writes it after its calls, and then waits
 MARKS = (
     *(THOUGHT_START, THOUGHT_END, CALL_START, CALL_END),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *TOKEN_MARKS,
 )
 # Templates put these around what a tool returned.
-RESULT_MARKS = ("<tool_response>", "</tool_response>")
+RESULT_MARKS = ("<tool_response>", "</tool_response>", DELIMITED_RESULT_START, "<tool_response|>")
+# In the text that the answer's parser reads, this follows each of TOKEN_MARKS that was one token.
+# It is half of a surrogate pair, so no model can write it.
+AS_TOKEN = "\udc00"
 
 # Spelt as in XML, unlike <|im_end|> or [INST]. A tag may lack its end, as <loc_ does before a number.
 _TAG = re.compile(r"</?[A-Za-z][^|<>]*>?")

@@ -154,7 +154,9 @@ def _tool_call(call: Any) -> dict[str, Any]:
         raise RequestError(f"The arguments of the call to {name:.40} are not JSON: {error}.") from error
     check_depth(arguments, "A call's arguments")
     function = {"name": name, "arguments": arguments}
-    return {"id": str(call.get("id") or ""), "type": "function", "function": function}
+    # A template may pair a result that has no tool_call_id with a call that has no id.
+    id_ = {"id": str(call["id"])} if call.get("id") else {}
+    return {**id_, "type": "function", "function": function}
 
 
 def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:

@@ -1,5 +1,6 @@
 """Renders a conversation with the chat template, and checks that the template loses nothing of it."""
 
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any
 
 from foveal.errors import RequestError
 from foveal.prompt.dropped import dropped_text
+from foveal.prompt.marks import CHANNEL_END, CHANNEL_NAME, CHANNEL_START
 from foveal.prompt.messages import Turn, checked_text, with_one_system_turn
 from foveal.prompt.template import ChatTemplate, TemplateOptions
 from foveal.prompt.tokenizer import Tokenizer
@@ -15,6 +17,11 @@ from foveal.prompt.vision_inputs import VisionInputs, required
 
 # Marks where a message that is to be continued ends. Its space shows whether the template trims messages.
 _END_OF_PREFILL = f"{10**30 + secrets.randbelow(10**30)} "
+# The reasoning at the start of an answer's text. It lacks its end if the answer was cut.
+_LEADING_CHANNEL = re.compile(
+    rf"\A\s*{re.escape(CHANNEL_START + CHANNEL_NAME)}.*?(?:{re.escape(CHANNEL_END)}|\Z)", re.DOTALL
+)
+_QUESTION, _ANSWER = Turn("user", ("Question",)), Turn("assistant", ("Answer",))
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,9 @@ class Renderer:
             required(self.vision)
         if self.options.continue_final_message:
             _check_can_continue(turns[-1])
+        if has_channel(self.template, self.tokenizer):
+            earlier = len(turns) - self.options.continue_final_message
+            turns = [*map(_without_channel, turns[:earlier]), *turns[earlier:]]
         try:
             return self._checked_text(turns), turns
         except RequestError:
@@ -47,12 +57,25 @@ class Renderer:
         They do not depend on the earlier turns, so a short conversation stands in for the real one.
         """
         prefill = [turns[-1].without_media()] if self.options.continue_final_message else []
-        question, answer = Turn("user", ("Question",)), prefill or [Turn("assistant", ("Answer",))]
+        return self._ending_left_out([_QUESTION, *prefill], [_QUESTION, *(prefill or [_ANSWER]), _QUESTION])
+
+    def ending_left_out_after_result(self, turns: Sequence[Turn]) -> list[int]:
+        """The same after a tool's result, where a template may end the prompt in another way."""
+        said = next((turn.text.strip() for turn in reversed(turns) if turn.role == "assistant"), "")
+        call = {"id": "call", "type": "function", "function": {"name": "look", "arguments": {}}}
+        start = [
+            _QUESTION,
+            Turn("assistant", ("Wait" if said else "",), {"tool_calls": [call]}),
+            Turn("tool", ("Result",), {"tool_call_id": "call"}),
+        ]
+        return self._ending_left_out(start, [*start, _ANSWER])
+
+    def _ending_left_out(self, turns: Sequence[Turn], later_turns: Sequence[Turn]) -> list[int]:
         now = replace(self, options=replace(self.options, tools=None))
         later = replace(now, options=replace(now.options, continue_final_message=False))
         try:
-            ids = self.tokenizer.encode(now._text([question, *prefill]))
-            later_ids = self.tokenizer.encode(later._text([question, *answer, question]))
+            ids = self.tokenizer.encode(now._text(turns))
+            later_ids = self.tokenizer.encode(later._text(later_turns))
         except RequestError:  # the model has no template, or one that takes a single turn
             return []
         return next((ids[at:] for at, id_ in enumerate(ids) if [id_] != later_ids[at : at + 1]), [])
@@ -119,9 +142,13 @@ class Renderer:
             return [self._protected(each, protect) for each in value]
         return protect(checked_text(value)) if isinstance(value, str) else value
 
+    def _protected_message(self, text: str) -> str:
+        """A template would take a quoted channel tag for the start or the end of reasoning, and cut there."""
+        return self.tokenizer.disguised(self.tokenizer.protect(text), (CHANNEL_START, CHANNEL_END))
+
     def _content(self, turn: Turn) -> str | list[dict[str, Any]]:
         """Templates of text models take a string, and those of vision models a list of parts."""
-        protect = self.tokenizer.protect_data if turn.role == "tool" else self.tokenizer.protect
+        protect = self.tokenizer.protect_data if turn.role == "tool" else self._protected_message
         # Templates take a tool's text as a string, and test whether any content comes before a call.
         only_calls = "tool_calls" in turn.fields and turn.parts == ("",)
         plain = only_calls or (turn.role == "tool" and not turn.attachments)
@@ -133,6 +160,20 @@ class Renderer:
             else self.vision.inputs.part(part.kind)
             for part in turn.parts
         ]
+
+
+def has_channel(template: ChatTemplate | None, tokenizer: Tokenizer) -> bool:
+    """Whether the model reasons in a channel, rather than between <think> and </think>."""
+    tags = (CHANNEL_START, CHANNEL_END)
+    return template is not None and all(tag in template.source and tokenizer.has_token(tag) for tag in tags)
+
+
+def _without_channel(turn: Turn) -> Turn:
+    """Drop the reasoning from an earlier answer's text. The template would, but cannot see protected tags."""
+    first, *others = turn.parts
+    if turn.role != "assistant" or not isinstance(first, str):
+        return turn
+    return replace(turn, parts=(_LEADING_CHANNEL.sub("", first), *others))
 
 
 def _check_can_continue(turn: Turn) -> None:

@@ -37,7 +37,7 @@ class Tokenizer:
         self.content_tags = content_tags(self.special_tokens.values(), " ".join([framing, *placeholders]))
 
         # The backend reads every control token as text. A secret alias of each stands for the real one.
-        secret = secrets.token_hex(8)
+        secret = f"{secrets.randbits(64):020}"  # digits, since a template may change the case of a text
         self._mark = f"\ufdd0{secret}\ufdd1"
         self._aliases = {token.content: f"\ufdd2{secret}{id_}\ufdd3" for id_, token in controls.items()}
         self._real_ids: dict[int, int | None] = {}
@@ -71,10 +71,18 @@ class Tokenizer:
         return int(self._backend.token_to_id(token))
 
     def plain(self) -> str:
-        """The tokenizer as JSON, without the aliases."""
+        """The tokenizer as JSON, for llguidance. It has no aliases.
+
+        llguidance never takes an added token that is spelt like <td> for text. So those that are ordinary
+        pieces of a SentencePiece vocabulary are listed only there.
+        """
         described = json.loads(self._backend.to_str())
+        pieces = described["model"]["vocab"] if described["model"].get("byte_fallback") else ()
         described["added_tokens"] = [
-            each for each in described["added_tokens"] if each["id"] not in self._real_ids
+            each
+            for each in described["added_tokens"]
+            if each["id"] not in self._real_ids
+            and (each["special"] or each["content"] in MARKS or each["content"] not in pieces)
         ]
         return json.dumps(described)
 
@@ -92,10 +100,17 @@ class Tokenizer:
         """
         return self._ordinary_tag.sub(f"<{self.token_break}", self.protect(text))
 
+    def disguised(self, text: str, tags: Iterable[str]) -> str:
+        """Keep a template from finding these tags in a protected text. They are still encoded as text."""
+        for tag in tags:
+            text = text.replace(self._mark + tag, tag[0] + self._mark + tag[1:])
+        return text
+
     def with_marks_restored(self, text: str) -> str:
         """A template that writes text as ASCII JSON, or as Python does, escapes the marks in it too."""
         for mark in (self._mark, self.token_break):
-            text = text.replace(json.dumps(mark)[1:-1], mark)
+            escaped = json.dumps(mark)[1:-1]
+            text = text.replace(escaped, mark).replace(escaped.upper(), mark)
         return text
 
     def unmarked(self, text: str) -> str:
