@@ -14,6 +14,7 @@ from transformers.cli.serving.utils import get_response_template
 import foveal
 from tests.support.checkpoints import copy, edit_json
 from tests.support.dictation import dictate
+from tests.support.gemma_decoders import gemma_decoder
 from tests.support.gemma_tokenizers import GEMMA_3, GEMMA_4, gemma_style_tokenizer, reference_ids
 from tests.support.helpers import cli, needs_published, prompt_ids
 from tests.support.serving import serving
@@ -53,6 +54,15 @@ def taught(llama, tmp_path_factory):
         return foveal.load(checkpoint, precision="f32"), tokenizer, checkpoint
 
     return load
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    """A small Gemma 4 with the template that ends a prompt with an empty channel, and its tokenizer."""
+    checkpoint = gemma_decoder(tmp_path_factory.mktemp("windowed"), "sharing", eos_token_id=1)
+    tokenizer = gemma_style_tokenizer(GEMMA_4[1])
+    tokenizer.save_pretrained(checkpoint)
+    return foveal.load(checkpoint, precision="f32"), tokenizer
 
 
 def arguments_of(answer):
@@ -224,3 +234,27 @@ def test_the_commands(taught, monkeypatch, tmp_path):
     printed = json.loads(cli("run", "Hi", *flags, "--tools", tools, "--json").stdout)
     assert (printed["reasoning"], printed["content"]) == ("I need it.", "")
     assert [json.loads(each["function"]["arguments"]) for each in printed["tool_calls"]] == [TRIP]
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_windowed_layers_resume_after_the_last_question(thinking, windowed, monkeypatch):
+    """The answers are longer than the window, so only a snapshot lets a request skip the earlier turns."""
+    model, tokenizer = windowed
+    messages, lengths = [], []
+    for turn in range(3):
+        messages.append({"role": "user", "content": f"Weather on day {turn}?"})
+        for text in (CALL, CALL, "It will be sunny from morning to night."):
+            is_open = thinking and messages[-1]["role"] == "tool"
+            thought = THOUGHT.removeprefix("<|channel>thought\n" * is_open) * thinking
+            prompts = dictate(monkeypatch, tokenizer, thought + text)
+            answer = model.generate(messages, tools=TOOLS, thinking=thinking, max_tokens=200)
+            prompt = tokenizer.decode(prompts[0])
+            if lengths:
+                assert answer.cached_tokens >= lengths[-1]
+            if messages[-1]["role"] == "user":
+                lengths.append(len(tokenizer.encode(prompt[: prompt.rindex("<|turn>model")])))
+            messages.append(answer.message)
+            messages += [
+                {"role": "tool", "tool_call_id": each["id"], "content": "Sun"} for each in answer.tool_calls
+            ]
+    assert len(messages) == 18
