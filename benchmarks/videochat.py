@@ -13,19 +13,21 @@ import numpy as np
 import foveal
 from benchmarks.machine import describe_machine
 from benchmarks.measured import measured
-from benchmarks.random_checkpoints import RECIPES, write_checkpoint
+from benchmarks.random_checkpoints import RECIPES, Recipe, write_checkpoint
 from benchmarks.video import write_video
+from foveal.families.videochat_flash.config import MODEL_TYPE, Settings
 from foveal.prompt.inputs import Framing
 from foveal.prompt.messages import Attachment, read_medium
 from foveal.runtime.host import peak_bytes
 
-RECIPE = RECIPES["VideoChat-Flash-7B"]
-WIDTH, TOKENS_A_FRAME, BLOCKS = RECIPE.text["hidden_size"], 16, 4
+MODELS = [name for name, recipe in RECIPES.items() if recipe.model_type == MODEL_TYPE]
+TOKENS_A_FRAME, BLOCKS = 16, 4
 
 
-def with_blocks(count: int, folder: Path, layers: int | None) -> Path:
+def with_blocks(recipe: Recipe, count: int, folder: Path, layers: int | None) -> Path:
+    last = count - 1 - Settings.model_validate(recipe.config(layers)).encoder.depth
     return write_checkpoint(
-        folder, replace(RECIPE, tower=RECIPE.tower | {"mm_vision_select_layer": count - 41}), layers
+        folder, replace(recipe, tower=recipe.tower | {"mm_vision_select_layer": last}), layers
     )
 
 
@@ -39,10 +41,11 @@ def time_tower(folder: str, video: str, frames: int) -> tuple[float, int]:
     return time.perf_counter() - started, peak_bytes() - loaded
 
 
-def tower(counts: Sequence[int], scratch: Path) -> None:
+def tower(recipe: Recipe, counts: Sequence[int], scratch: Path) -> None:
     folder = foveal.export(
-        with_blocks(BLOCKS, scratch / "checkpoint", 1), scratch / "folder", precision="int4"
+        with_blocks(recipe, BLOCKS, scratch / "checkpoint", 1), scratch / "folder", precision="int4"
     )
+    width = recipe.text["hidden_size"]
     write_video(video := scratch / "video.mp4", minutes=1)
     print(
         "| Frames | Seconds | Seconds a clip | Added memory, MB | Features, MB | The rest, MB |\n|"
@@ -50,21 +53,22 @@ def tower(counts: Sequence[int], scratch: Path) -> None:
     )
     for frames in counts:
         run = measured("benchmarks.videochat", "tower", "--one", folder, video, frames)
-        (seconds, added), features = map(float, run.output.split()), frames * TOKENS_A_FRAME * WIDTH * 4
+        (seconds, added), features = map(float, run.output.split()), frames * TOKENS_A_FRAME * width * 4
         memory = " | ".join(f"{each / 1e6:,.0f}" for each in (added, features, added - features))
         print(f"| {frames} | {seconds:.1f} | {4 * seconds / frames:.2f} | {memory} |", flush=True)
 
 
-def hico(counts: Sequence[int], scratch: Path) -> None:
+def hico(recipe: Recipe, counts: Sequence[int], scratch: Path) -> None:
     """The video comes already encoded, so the first token waits for the decoder alone."""
-    checkpoint = with_blocks(1, scratch / "checkpoint", None)
+    checkpoint = with_blocks(recipe, 1, scratch / "checkpoint", None)
+    width = recipe.text["hidden_size"]
     folders = [
         foveal.export(checkpoint, scratch / str(on), precision="int4", hico=on) for on in (False, True)
     ]
     print("| Frames | Prompt tokens | Prefill, s | With HiCo, s | Times sooner | Tokens/s | With HiCo |")
     print("|" + "---|" * 7)
     for frames in counts:
-        rows = np.random.default_rng(0).standard_normal((frames * TOKENS_A_FRAME, WIDTH), np.float32)
+        rows = np.random.default_rng(0).standard_normal((frames * TOKENS_A_FRAME, width), np.float32)
         foveal.EncodedMedium(rows, (frames // 4, 1, 1), times=range(frames)).save(video := scratch / "video")
         ask = ("run", "What happens?", video, "--max-tokens", 32, "--json")
         runs = [measured("foveal", *ask, "-m", folder) for folder in folders]
@@ -78,6 +82,7 @@ def hico(counts: Sequence[int], scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["tower", "hico"])
+    parser.add_argument("--model", choices=MODELS, default="VideoChat-Flash-7B")
     parser.add_argument("--frames", nargs="+", type=int)
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -88,7 +93,7 @@ def main() -> None:
     print(f"{describe_machine()}\n")
     run, counts = (tower, [64, 160, 320, 640]) if given.part == "tower" else (hico, [64, 256])
     with tempfile.TemporaryDirectory() as scratch:
-        run(given.frames or counts, Path(scratch))
+        run(RECIPES[given.model], given.frames or counts, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -246,7 +246,9 @@ def test_an_adapter_as_the_authors_trainer_saves_it(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"mm_vision_tower": "umt-hd-large"},
+        {"mm_vision_tower": "siglip-so400m"},
+        {"mm_vision_select_layer": -25, "mm_vision_tower": "umt-large"},
+        {"image_grid_pinpoints": [[448, 224]], "mm_vision_tower": "umt-hd-large"},
         {"mm_newline_position": "frame"},
         {"image_aspect_ratio": "pad"},
         {"image_grid_pinpoints": "all"},

@@ -36,6 +36,13 @@ VIDEOCHAT_CONFIG = DECODER | {
     "image_grid_pinpoints": "(1x1),...,(6x6)",
     "mm_llm_compress": False,
 }
+# As the checkpoints with UMT state it. The 2B, at 448 pixels, also has a tied head.
+UMT = {"mm_vision_tower": "umt-large", "mm_hidden_size": 128, "mm_vision_select_layer": -23}
+UMT_HD = UMT | {
+    "mm_vision_tower": "umt-hd-large",
+    "tie_word_embeddings": True,
+    "image_grid_pinpoints": [[448 * columns, 448 * rows] for columns in range(1, 7) for rows in range(1, 7)],
+}
 MERGED = [b"\n\n", b"Pi", b"ct", b"Pict", b"is", b" is", b" t", b"hi", b"us", b"er", b"user", b"ss", b"><"]
 RANKS = {token: rank for rank, token in enumerate([*(bytes([byte]) for byte in range(256)), *MERGED])}
 QWEN_VL_CONFIG = {
@@ -77,7 +84,29 @@ def videochat_shapes(config):
     width, text = config["mm_hidden_size"], config["hidden_size"]
     with torch.device("meta"):
         shapes = {name: tuple(each.shape) for name, each in qwen2_decoder(config).named_parameters()}
-    shapes |= affine(f"{TOWER}.patch_embed.proj", width, 3, 1, 14, 14)
+    shapes |= (umt_shapes if "umt" in config["mm_vision_tower"] else internvideo2_shapes)(config, width)
+    return (
+        shapes
+        | affine("model.mm_projector.mlp.0", text, width)
+        | affine("model.mm_projector.mlp.2", text, text)
+    )
+
+
+def umt_shapes(config, width):
+    tower = f"{TOWER}.encoder"
+    shapes = affine(f"{tower}.patch_embed.proj", width, 3, 1, 16, 16)
+    for index in range(25 + config["mm_vision_select_layer"]):
+        block = f"{tower}.blocks.{index}"
+        shapes |= affine(f"{block}.norm1", width) | affine(f"{block}.norm2", width)
+        shapes[f"{block}.attn.qkv.weight"] = (3 * width, width)
+        shapes |= {f"{block}.attn.{part}_bias": (width,) for part in "qv"}
+        shapes |= affine(f"{block}.attn.proj", width, width)
+        shapes |= affine(f"{block}.mlp.fc1", 4 * width, width) | affine(f"{block}.mlp.fc2", width, 4 * width)
+    return shapes | affine(f"{tower}.vision_layernorm", width)
+
+
+def internvideo2_shapes(config, width):
+    shapes = affine(f"{TOWER}.patch_embed.proj", width, 3, 1, 14, 14)
     for name, rows in (("cls_token", 1), ("pos_embed", 1025), ("img_pos_embed", 257)):
         shapes[f"{TOWER}.{name}"] = (1, rows, width)
     for index in range(41 + config["mm_vision_select_layer"]):
@@ -88,11 +117,7 @@ def videochat_shapes(config):
         shapes |= affine(f"{block}.attn.proj", width, width)
         shapes |= affine(f"{block}.mlp.fc1", width * 48 // 11, width)
         shapes |= affine(f"{block}.mlp.fc2", width, width * 48 // 11)
-    return (
-        shapes
-        | affine("model.mm_projector.mlp.0", text, width)
-        | affine("model.mm_projector.mlp.2", text, text)
-    )
+    return shapes
 
 
 def qwen2_decoder(config):

@@ -1,6 +1,7 @@
 """VideoChat-Flash in float32. Blocks and the decoder are transformers'; the rest is plain loops."""
 
 import json
+from itertools import pairwise
 
 import av
 import numpy as np
@@ -10,6 +11,7 @@ import transformers as hf
 from PIL import Image
 from safetensors.torch import load_file
 from transformers.models.internvl.modeling_internvl import InternVLVisionLayer
+from transformers.models.videomae.modeling_videomae import VideoMAELayer, get_sinusoid_encoding_table
 
 from tests.support.films import every_frame
 from tests.support.remote_checkpoints import TOWER, qwen2_decoder
@@ -23,6 +25,15 @@ INTERNVL_NAMES = {
     "lambda_1": "ls1.weight",
     "lambda_2": "ls2.weight",
 }
+VIDEOMAE_NAMES = {
+    "attention.attention.query.bias": "attn.q_bias",
+    "attention.attention.value.bias": "attn.v_bias",
+    "attention.output.dense": "attn.proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+}
 
 
 def sampled_frames(count, rate):
@@ -33,13 +44,13 @@ def sampled_frames(count, rate):
     return chosen + [chosen[-1]] * (wanted - len(chosen))
 
 
-def best_grid(width, height):
+def best_grid(width, height, side=224):
     best = (0, float("inf"), None)
     for columns in range(1, 7):
         for rows in range(1, 7):
-            scale = min(224 * columns / width, 224 * rows / height)
+            scale = min(side * columns / width, side * rows / height)
             used = min(int(width * scale) * int(height * scale), width * height)
-            spare = 224 * 224 * columns * rows - used
+            spare = side * side * columns * rows - used
             if used > best[0] or (used == best[0] and spare < best[1]):
                 best = (used, spare, (columns, rows))
     return best[2]
@@ -53,11 +64,29 @@ class VideoChat:
         }
         self.tokenizer = hf.Qwen2Tokenizer.from_pretrained(checkpoint)
         self.decoder = qwen2_decoder(self.config)
-        self.decoder.load_state_dict({name: self.weights[name] for name in self.decoder.state_dict()})
-        self.blocks = [self.block(index) for index in range(41 + self.config["mm_vision_select_layer"])]
+        self.decoder.load_state_dict(
+            {name: self.weights[name] for name, _ in self.decoder.named_parameters()},
+            strict=not self.config["tie_word_embeddings"],
+        )
+        tower, last = self.config["mm_vision_tower"], self.config["mm_vision_select_layer"]
+        self.is_umt, self.side = "umt" in tower, 448 if "umt-hd" in tower else 224
+        block, depth = (self.videomae_block, 24) if self.is_umt else (self.internvl_block, 40)
+        self.blocks = [block(index) for index in range(depth + last + 1)]
 
-    def block(self, index):
-        width, prefix = self.config["mm_hidden_size"], f"{TOWER}.blocks.{index}."
+    def videomae_block(self, index):
+        width = self.config["mm_hidden_size"]
+        config = hf.VideoMAEConfig(
+            hidden_size=width,
+            intermediate_size=4 * width,
+            num_attention_heads=16,
+            layer_norm_eps=1e-6,
+            attn_implementation="sdpa",
+        )
+        thirds = [f"attention.attention.{part}.weight" for part in ("query", "key", "value")]
+        return self.filled(VideoMAELayer(config), f"{TOWER}.encoder.blocks.{index}.", thirds, VIDEOMAE_NAMES)
+
+    def internvl_block(self, index):
+        width = self.config["mm_hidden_size"]
         config = hf.InternVLVisionConfig(
             hidden_size=width,
             intermediate_size=width * 48 // 11,
@@ -69,30 +98,47 @@ class VideoChat:
             layer_norm_eps=1e-6,
             attn_implementation="sdpa",
         )
-        layer, state = InternVLVisionLayer(config).eval(), {}
-        for part, third in zip("qkv", self.weights[f"{prefix}attn.qkv.weight"].chunk(3), strict=True):
-            state[f"attention.{part}_proj.weight"] = third
+        thirds = [f"attention.{part}_proj.weight" for part in "qkv"]
+        return self.filled(InternVLVisionLayer(config), f"{TOWER}.blocks.{index}.", thirds, INTERNVL_NAMES)
+
+    def filled(self, layer, prefix, thirds, names):
+        state = dict(zip(thirds, self.weights[f"{prefix}attn.qkv.weight"].chunk(3), strict=True))
         for name in layer.state_dict().keys() - state.keys():
             ours = name
-            for old, new in INTERNVL_NAMES.items():
+            for old, new in names.items():
                 ours = ours.replace(old, new)
             state[name] = self.weights[prefix + ours]
         layer.load_state_dict(state)
-        return layer
+        return layer.eval()
+
+    def patches(self, pixels, tower):
+        kernel, bias = (self.weights[f"{tower}.patch_embed.proj.{kind}"] for kind in ("weight", "bias"))
+        return functional.conv3d(pixels, kernel, bias, stride=kernel.shape[2:]).flatten(2).mT
+
+    def internvideo2(self, pixels, frames):
+        x = torch.cat([self.weights[f"{TOWER}.cls_token"], self.patches(pixels, TOWER)], dim=1)
+        x = x + self.weights[f"{TOWER}.pos_embed" if frames == 4 else f"{TOWER}.img_pos_embed"]
+        for block in self.blocks:
+            x = block(x)
+        return x[0, 1:]
+
+    def umt(self, pixels, frames):
+        width = self.config["mm_hidden_size"]
+        planes = get_sinusoid_encoding_table(frames * 196, width).view(frames, 14, 14, -1).permute(0, 3, 1, 2)
+        planes = functional.interpolate(planes, size=self.side // 16, mode="bicubic")
+        x = self.patches(pixels, f"{TOWER}.encoder") + planes.permute(0, 2, 3, 1).reshape(-1, width)
+        for block in self.blocks:
+            x = block(x)
+        norm = (self.weights[f"{TOWER}.encoder.vision_layernorm.{kind}"] for kind in ("weight", "bias"))
+        return functional.layer_norm(x[0], (width,), *norm, eps=1e-12)
 
     @torch.no_grad()
     def clip(self, frames):
         """Four frames, or one view, to 64 tokens."""
-        w = self.weights
-        squares = np.stack([frame.resize((224, 224), Image.Resampling.BICUBIC) for frame in frames])
+        w, size = self.weights, (self.side, self.side)
+        squares = np.stack([frame.resize(size, Image.Resampling.BICUBIC) for frame in frames])
         pixels = ((torch.tensor(squares) / 255 - MEAN) / STD).permute(3, 0, 1, 2)[None]
-        kernel, bias = (w[f"{TOWER}.patch_embed.proj.{kind}"] for kind in ("weight", "bias"))
-        x = functional.conv3d(pixels, kernel, bias, stride=(1, 14, 14)).flatten(2).mT
-        x = torch.cat([w[f"{TOWER}.cls_token"], x], dim=1)
-        x = x + w[f"{TOWER}.pos_embed" if len(frames) == 4 else f"{TOWER}.img_pos_embed"]
-        for block in self.blocks:
-            x = block(x)
-        x = merged(x[0, 1:])
+        x = merged((self.umt if self.is_umt else self.internvideo2)(pixels, len(frames)))
         for index in (0, 2):
             x = functional.linear(
                 x, *(w[f"model.mm_projector.mlp.{index}.{kind}"] for kind in ("weight", "bias"))
@@ -104,11 +150,12 @@ class VideoChat:
         whole = self.clip([image])
         if not tiled:
             return whole
-        columns, rows = best_grid(*image.size)
-        canvas, lines = image.resize((224 * columns, 224 * rows)), []
+        side = self.side
+        columns, rows = best_grid(*image.size, side)
+        canvas, lines = image.resize((side * columns, side * rows)), []
         for row in range(rows):
-            corners = [(224 * column, 224 * row) for column in range(columns)]
-            tiles = [self.clip([canvas.crop((x, y, x + 224, y + 224))]) for x, y in corners]
+            corners = [(side * column, side * row) for column in range(columns)]
+            tiles = [self.clip([canvas.crop((x, y, x + side, y + side))]) for x, y in corners]
             lines += [tile[8 * line : 8 * line + 8] for line in range(8) for tile in tiles]
         return torch.cat([whole, *lines])
 
@@ -186,10 +233,20 @@ def merged(x):
     sizes = [1] * len(x)
     while len(x) > 64:
         metric = functional.normalize(x.view(len(x), 16, -1).mean(1), dim=1, eps=0)
-        sums, weights = [x[j] * sizes[j] for j in range(1, len(x), 2)], sizes[1::2]
+        matches = []
         for i in range(0, len(x), 2):
             (first, second), (j, _) = (metric[1::2] @ metric[i]).topk(2)
             assert first - second > 2e-6, "rounding could decide this match, so choose other inputs"
+            matches.append((float(first), i, int(j)))
+        matches.sort(reverse=True)
+        count = min(len(x) - 64, len(matches))
+        for (first, *_), (second, *_) in pairwise(matches[count - 1 :]):
+            assert first - second > 2e-6, "rounding could decide this order, so choose other inputs"
+
+        sums, weights = [x[j] * sizes[j] for j in range(1, len(x), 2)], sizes[1::2]
+        for _, i, j in matches[:count]:
             sums[j], weights[j] = sums[j] + x[i] * sizes[i], weights[j] + sizes[i]
-        x, sizes = torch.stack(sums) / torch.tensor(weights)[:, None], weights
+        kept = [i for _, i, _ in matches[count:]]
+        x = torch.cat([x[kept], torch.stack(sums) / torch.tensor(weights)[:, None]])
+        sizes = [sizes[i] for i in kept] + weights
     return x

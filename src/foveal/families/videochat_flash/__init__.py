@@ -1,4 +1,4 @@
-"""VideoChat-Flash: InternVideo2 over clips of four frames, token merging, and a Qwen2 decoder."""
+"""VideoChat-Flash: UMT or InternVideo2 over clips of four frames, token merging, and a Qwen2 decoder."""
 
 from typing import TYPE_CHECKING
 

@@ -15,7 +15,7 @@ from foveal.media.resizing import resized
 from foveal.media.videos import Video, spread
 from foveal.prompt.inputs import Colours, Feed, Framing, Inputs, Layout
 
-SIDE, PATCH, CLIP = 224, 14, 4
+CLIP = 4  # frames
 TOKENS_A_SIDE = 8  # token merging leaves a square of this side for each clip or view
 # The model has no token for a visual row. Any control token can hold its place, as its embedding is replaced.
 PLACEHOLDER = "<|endoftext|>"
@@ -32,6 +32,8 @@ class ClipInputs(Inputs):
 
     grids: tuple[tuple[PositiveInt, PositiveInt], ...]  # columns and rows; with none, a picture is one view
     stitched: bool  # the tiles' tokens go row by row across the picture, and not tile by tile
+    side: PositiveInt = 224  # of a frame or a tile, in pixels
+    patch: PositiveInt = 14
     colours: Colours = Colours(
         resample=Image.Resampling.BICUBIC,
         rescale=1 / 255,
@@ -43,27 +45,28 @@ class ClipInputs(Inputs):
         return PLACEHOLDER
 
     def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
-        framing.check_room(SIDE**2, "one tile")
+        side = self.side
+        framing.check_room(side**2, "one tile")
         most = (framing.max_pixels or math.inf) if framing.detail != "low" else 0
-        if framing.detail == "auto" and max(picture.size) <= SIDE:  # the first view holds all of it
+        if framing.detail == "auto" and max(picture.size) <= side:  # the first view holds all of it
             most = 0
-        grids = [grid for grid in self.grids if math.prod(grid) * SIDE**2 <= most]
-        columns, rows = max(grids, key=lambda grid: _fit(picture.size, grid), default=(0, 0))
-        picture = framing.reduced(picture, (max(columns, 1) * SIDE, max(rows, 1) * SIDE))
+        grids = [grid for grid in self.grids if math.prod(grid) * side**2 <= most]
+        columns, rows = max(grids, key=lambda grid: _fit(picture.size, grid, side), default=(0, 0))
+        picture = framing.reduced(picture, (max(columns, 1) * side, max(rows, 1) * side))
 
         def views() -> Iterator[Image.Image]:
             yield (image := picture.decode())
             if grids:
-                canvas = resized(image, (columns * SIDE, rows * SIDE), self.colours.resample)
+                canvas = resized(image, (columns * side, rows * side), self.colours.resample)
                 for top, left in np.ndindex(rows, columns):
-                    yield canvas.crop((left * SIDE, top * SIDE, (left + 1) * SIDE, (top + 1) * SIDE))
+                    yield canvas.crop((left * side, top * side, (left + 1) * side, (top + 1) * side))
 
         outline = Outline((1, rows * TOKENS_A_SIDE, columns * TOKENS_A_SIDE) if grids else _ONE_VIEW)
         order = _across_tiles(rows, columns) if self.stitched else None
         return self._layout(outline, (picture.digest, outline), 1 + rows * columns, 1, views, order)
 
     def lay_out_video(self, video: Video, framing: Framing) -> Layout:
-        framing.check_room(SIDE**2, "one frame")
+        framing.check_room(self.side**2, "one frame")
         rate, most = video.rate or framing.fps or 1, framing.max_frames or _MOST_FRAMES
         most -= most % CLIP if most > CLIP else 0
         if video.rate is None:
@@ -104,12 +107,12 @@ class ClipInputs(Inputs):
         order: NDArray[np.int64] | None = None,
     ) -> Layout:
         def feeds() -> Iterator[Feed]:
-            colours = self.colours
-            squares = (colours.normalise(each.resize((SIDE, SIDE), colours.resample)) for each in decode())
+            colours, size = self.colours, (self.side, self.side)
+            squares = (colours.normalise(each.resize(size, colours.resample)) for each in decode())
             while group := list(islice(squares, frames)):
                 yield {"pixel_values": np.stack(group)}
 
-        patches = frames * (SIDE // PATCH) ** 2
+        patches = frames * (self.side // self.patch) ** 2
         return Layout(
             outline=outline,
             tokens=passes * _TOKENS,
@@ -121,9 +124,9 @@ class ClipInputs(Inputs):
         )
 
 
-def _fit(size: Size, grid: Size) -> tuple[int, int]:
+def _fit(size: Size, grid: Size, side: int) -> tuple[int, int]:
     """The best grid keeps the most of a picture's pixels, and then has the least room to spare."""
-    (width, height), (across, down) = size, (grid[0] * SIDE, grid[1] * SIDE)
+    (width, height), (across, down) = size, (grid[0] * side, grid[1] * side)
     scale = min(across / width, down / height)
     kept = min(int(width * scale) * int(height * scale), width * height)
     return kept, kept - across * down
