@@ -18,6 +18,7 @@ from tests.support.films import write_film
 from tests.support.helpers import PUBLISHED, assert_same_model, built, needs_published, prompt_ids
 from tests.support.oracle import Oracle, user_turn, video_inputs
 from tests.support.qwen_checkpoints import CHUNKED, FAMILIES, HYPERCLOVAX, published, qwen_checkpoint
+from tests.support.verification import verify
 
 WIDE, TALL = noise(200, 130), noise(70, 150, seed=1)  # neither fills a whole number of windows
 ANSWER = {"role": "assistant", "content": [{"type": "text", "text": "A cat."}]}
@@ -103,6 +104,41 @@ def test_variants_in_both_layouts(name, film, tmp_path):
     assert_same_model(exact(checkpoint), oracle, messages)
     if name != "yarn":  # the first layout cannot state it
         assert_same_model(exact(published(checkpoint, tmp_path / "published")), oracle, messages)
+
+
+@pytest.mark.parametrize("scale", [None, 0.6])
+def test_hyperclovax_with_a_llama_decoder(scale, film, tmp_path):
+    """The config still has the multipliers. vLLM's Llama ignores them all, and scales by `logit_scale`."""
+    saved = qwen_checkpoint(
+        tmp_path / "saved", HYPERCLOVAX, text={"model_type": "llama", "logits_scaling": scale or 1.0}
+    )
+    oracle = Oracle(saved)
+    assert type(oracle.model.model.language_model).__name__ == "LlamaModel"
+    for checkpoint in (published(saved, tmp_path / "published"), saved):
+        text = json.loads((checkpoint / "config.json").read_text())["text_config"]
+        assert text["residual_multiplier"] != 1
+        text |= {"logits_scaling": 3.0, "use_post_norm": True} | ({"logit_scale": scale} if scale else {})
+        edit_json(checkpoint / "config.json", text_config=text)
+        assert_same_model(exact(checkpoint), oracle, CONVERSATIONS["image and video"](film), tokens=3)
+    if scale:
+        report = verify(tmp_path / "published", precision="f32")
+        assert (report.first_difference, "transformers" in report.reference) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"model_type": "gpt2"}, "model_type"),
+        ({"model_type": "llama", "architectures": ["HyperCLOVAXForCausalLM"]}, "must name LlamaForCausalLM"),
+        ({"model_type": "llama", "is_causal": False}, "is_causal"),
+        ({"model_type": "llama", "layer_types": ["sliding_attention"] * 2}, "layer_types"),
+    ],
+)
+def test_other_decoders_of_hyperclovax_are_refused(settings, words, qwen, tmp_path):
+    config = copy(qwen(HYPERCLOVAX), tmp_path / "other") / "config.json"
+    edit_json(config, text_config=json.loads(config.read_text())["text_config"] | settings)
+    with pytest.raises(foveal.ModelError, match=words):
+        exact(config.parent)
 
 
 def without_deepstack(monkeypatch):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, model_validator
 
 from foveal.architecture import DecoderConfig, DecoderNames, Multipliers, Naming
 from foveal.errors import ModelError
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 MODEL_TYPE = "hyperclovax_vision_v2"
 _FIRST_ARCHITECTURE = "HCXVisionV2ForCausalLM"  # published with the generic model_type "vlm"
+_LLAMA = "LlamaForCausalLM"
 _NAMES = DecoderNames(body="model.language_model", head="lm_head")
 _NAMING = Naming(
     {
@@ -33,7 +34,13 @@ _NAMING = Naming(
 
 
 class DecoderSettings(LlamaSettings):
-    model_type: Literal["hyperclovax"] = "hyperclovax"  # type: ignore[assignment]
+    """As in vLLM, a `llama` decoder ignores the multipliers and `use_post_norm`, and reads `logit_scale`."""
+
+    model_type: Literal["hyperclovax", "llama"] = "hyperclovax"  # type: ignore[assignment]
+    architectures: list[str] | str | None = None
+    logit_scale: PositiveFloat = 1.0
+    is_causal: Literal[True] = True
+    layer_types: list[Literal["full_attention"]] | None = None
     embedding_multiplier: PositiveFloat = 1.0
     attention_multiplier: PositiveFloat | None = None
     residual_multiplier: PositiveFloat = 1.0
@@ -41,17 +48,27 @@ class DecoderSettings(LlamaSettings):
     # The authors' default is off and transformers' is on, so None follows the stored tensors.
     use_post_norm: bool | None = None
 
+    @model_validator(mode="after")
+    def _unambiguous(self) -> "DecoderSettings":
+        """vLLM chooses the decoder by `architectures`, and transformers by `model_type`."""
+        if self.model_type == "llama" and self.architectures and _LLAMA not in self.architectures:
+            raise ValueError(
+                f"model_type is llama, so architectures must name {_LLAMA}, and not {self.architectures}"
+            )
+        return self
+
     def decoder(self) -> DecoderConfig:
+        # The published configs tie the head at one level and not at another, so the tensors decide.
+        plain = replace(super().decoder(), tied_head=None)
+        if self.model_type == "llama":
+            return replace(plain, multipliers=Multipliers(logits=self.logit_scale))
         multipliers = Multipliers(
             embedding=self.embedding_multiplier,
             attention=self.attention_multiplier,
             residual=self.residual_multiplier,
             logits=self.logits_scaling,
         )
-        # The published configs tie the head at one level and not at another, so the tensors decide.
-        return replace(
-            super().decoder(), multipliers=multipliers, post_norms=self.use_post_norm, tied_head=None
-        )
+        return replace(plain, multipliers=multipliers, post_norms=self.use_post_norm)
 
 
 class Settings(CheckpointSettings):
@@ -81,7 +98,7 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
         **input_fields(checkpoint, settings.vision_config), by_url=_takes_only_urls(checkpoint)
     )
     vision = Vision(inputs, settings.vision_config.blocks(), build, joined=inputs.merge**2)
-    return Blueprint(decoder, _NAMES, vision, _NAMING, _reference(config, inputs))
+    return Blueprint(decoder, _NAMES, vision, _NAMING, _reference(config, settings.text_config, inputs))
 
 
 def _takes_only_urls(checkpoint: "Checkpoint") -> bool:
@@ -93,10 +110,13 @@ def _takes_only_urls(checkpoint: "Checkpoint") -> bool:
     return MimeInputs.placeholders["image"] not in text
 
 
-def _reference(config: dict[str, Any], inputs: MimeInputs) -> ReferenceForm:
-    if config["model_type"] != MODEL_TYPE:
-        text = {"use_post_norm": False} | (config.get("text_config") or {})
-        config = config | {"model_type": MODEL_TYPE, "text_config": text}
+def _reference(config: dict[str, Any], decoder: DecoderSettings, inputs: MimeInputs) -> ReferenceForm:
+    text = config.get("text_config") or {}
+    if decoder.model_type == "llama":  # transformers multiplies the logits of any decoder by this setting
+        text = text | {"logits_scaling": decoder.logit_scale}
+    elif config["model_type"] != MODEL_TYPE:
+        text = {"use_post_norm": False} | text
+    config = config | {"model_type": MODEL_TYPE, "text_config": text}
     return ReferenceForm(
         config=config, renames={r"^model\.mm_projector": "model.projector"}, own_parts=inputs.by_url
     )
