@@ -124,6 +124,13 @@ RECIPES = {
         flat=True,
         frames=16,
     ),
+    "VideoChat-Flash-2B": Recipe(
+        "videochat_flash_qwen",
+        _decoder(28, 1536, 8960, 12, 2, tie_word_embeddings=True),
+        {"mm_vision_tower": "umt-hd-large"},
+        flat=True,
+        frames=16,
+    ),
     "Qwen-VL": Recipe(
         "qwen",
         _decoder(32, 4096, 22_016, 32, 32, seq_length=2048, max_position_embeddings=8192),

@@ -21,7 +21,7 @@ from foveal.prompt.inputs import Framing
 from tests.support.checkpoints import edit_json
 from tests.support.helpers import PUBLISHED, needs_published
 from tests.support.qwen_checkpoints import HYPERCLOVAX, published_name
-from tests.support.remote_checkpoints import VIDEOCHAT_CONFIG, qwen_vl_shapes, videochat_shapes
+from tests.support.remote_checkpoints import UMT, UMT_HD, VIDEOCHAT_CONFIG, qwen_vl_shapes, videochat_shapes
 
 SEVEN_B = {
     "hidden_size": 3584,
@@ -156,6 +156,23 @@ def test_videochat_flash_7b(hico, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     shapes = videochat_shapes(config)
     assert_accounted_for(tmp_path, write_hollow(tmp_path, shapes), hico)
+
+
+TWO_B = {
+    "hidden_size": 1536,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "intermediate_size": 8960,
+    "vocab_size": 151_936,
+}
+
+
+@pytest.mark.parametrize(("settings", "hico"), [(UMT, False), (UMT_HD | TWO_B, True)], ids=["7B", "2B"])
+def test_videochat_flash_with_umt(settings, hico, tmp_path):
+    tower = {"mm_hidden_size": 1024, "mm_vision_select_layer": -2}
+    config = VIDEOCHAT_CONFIG | SEVEN_B | settings | tower | {"rope_scaling": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_accounted_for(tmp_path, write_hollow(tmp_path, videochat_shapes(config)), hico)
 
 
 @needs_published
