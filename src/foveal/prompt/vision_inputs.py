@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from foveal.errors import MediaError, RequestError
 from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Opened
+from foveal.media.outline import Outline
 from foveal.media.pictures import Picture
 from foveal.media.stillness import steadied
 from foveal.media.videos import MAX_FRAMES, Video, check_frames
-from foveal.prompt.inputs import Framing, Inputs, Layout
+from foveal.prompt.inputs import Framing, Inputs, Layout, Span
+
+_MOST_FRAMES_A_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,22 @@ class VisionInputs:
             check_frames(len(layout.outline.times), "The sample of a video", "Lower --fps or --max-frames")
             return replace(layout, skips_repeats=auto, warnings=medium.warnings)
         return self._lay_out_encoded(medium)
+
+    def frames_a_step(self, grid: tuple[int, int, int]) -> int:
+        """How many of a video's frames make one step along the time axis of this grid."""
+        if not self.inputs.takes_video:
+            raise MediaError(f"{self.source} takes no video. Send pictures, or choose another model.")
+        for frames in range(1, _MOST_FRAMES_A_STEP + 1):
+            if self.inputs.tokens(Outline(grid, (0.0,) * (grid[0] * frames))) is not None:
+                return frames
+        raise MediaError(f"{self.source} has no grid {grid} for a video. See the grids in docs/media.md.")
+
+    def makes_same_prompt(self, first: EncodedMedium, second: EncodedMedium) -> bool:
+        """Whether the model gives two videos the same text around their tokens, and the same positions."""
+        inputs, layouts = self.inputs, [self._lay_out_encoded(each) for each in (first, second)]
+        texts = [{slot: inputs.fill(slot, each.outline) for slot in inputs.slots()} for each in layouts]
+        positions = [inputs.positions(each.tokens, [Span(each, np.arange(each.tokens))]) for each in layouts]
+        return texts[0] == texts[1] and np.array_equal(positions[0], positions[1])
 
     def _lay_out_encoded(self, medium: EncodedMedium) -> Layout:
         if self.identity is not None:

@@ -68,7 +68,11 @@ def _logprobs(delta: Delta) -> dict[str, Any] | None:
 
 async def chat(service: Service, request: protocol.Chat, held: Held) -> Response:
     service.frontend.check_generates()
-    started, contents, turns = time.perf_counter(), Contents(service.settings, held), []
+    started, contents, turns = (
+        time.perf_counter(),
+        Contents(service.settings, service.frontend.prompts.vision, held),
+        [],
+    )
     for message in request.messages:
         parts = await contents.read(message.content)
         try:

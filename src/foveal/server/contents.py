@@ -1,14 +1,11 @@
 """A message's parts as text and opened media, within the server's limits. No path gets past here."""
 
 import io
-import math
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 from starlette.concurrency import run_in_threadpool
 
-from foveal.checkpoint.pickles import lone_tensor
 from foveal.errors import MediaError
 from foveal.media import pictures
 from foveal.media.documents import Document
@@ -21,8 +18,10 @@ from foveal.media.pictures import Picture
 from foveal.media.videos import from_frames
 from foveal.options import SERVER_DEFAULTS
 from foveal.prompt.messages import DETAILS, Attachment, checked_text
+from foveal.prompt.vision_inputs import VisionInputs, required
 from foveal.server import protocol
 from foveal.server.capacity import Held
+from foveal.server.embeds import encoded_image, encoded_video
 from foveal.server.errors import Refusal
 from foveal.server.media_work import check_renders, in_media_thread
 from foveal.server.settings import Settings
@@ -35,9 +34,9 @@ _MOST_FRAMES = 1024
 class Contents:
     """Reads the messages of one request, and counts their parts and media against the limits."""
 
-    def __init__(self, settings: Settings, held: Held) -> None:
+    def __init__(self, settings: Settings, vision: VisionInputs | None, held: Held) -> None:
         self._settings, self._sources, self._count = settings, Sources(settings, held), 0
-        self._held, self._parts = held, 0
+        self._vision, self._held, self._parts = vision, held, 0
         self._pdf_pages: list[tuple[Picture, str]] = []  # each with its file's name
 
     async def read(self, parts: protocol.Parts) -> list[str | Attachment]:
@@ -58,11 +57,12 @@ class Contents:
         while self._pdf_pages:
             await check_renders(*self._pdf_pages.pop(0), self._held)
 
-    async def _medium(
-        self, part: protocol.Image | protocol.Video | protocol.File | protocol.Embeds, name: str
-    ) -> list[Attachment]:
+    async def _medium(self, part: protocol.Medium, name: str) -> list[Attachment]:
         if isinstance(part, protocol.Embeds):
-            return [Attachment(await run_in_threadpool(_embedded, part.image_embeds, name))]
+            return [Attachment(await run_in_threadpool(encoded_image, part.image_embeds, name))]
+        if isinstance(part, protocol.VideoEmbeds):
+            vision = required(self._vision)
+            return [Attachment(await run_in_threadpool(encoded_video, part.video_embeds, vision, name))]
         if isinstance(part, protocol.File):
             link = protocol.Link(url=as_data_url(part.file.file_data))
         else:
@@ -126,11 +126,3 @@ def _frames(data: str, name: str) -> Opened:
     if data.count(",") >= _MOST_FRAMES:
         raise MediaError(f"{name} has over {_MOST_FRAMES:,} frames. Send fewer.")
     return from_frames([pictures.from_file(from_base64(each, name), name) for each in data.split(",")])
-
-
-def _embedded(given: protocol.Tensors, name: str) -> EncodedMedium:
-    rows, grid = lone_tensor(from_base64(given.image_embeds, name), name), given.image_grid_thw
-    rows = rows.reshape(math.prod(rows.shape[:-1]), *rows.shape[-1:])
-    if isinstance(grid, str):
-        return EncodedMedium(rows, np.ravel(lone_tensor(from_base64(grid, name), name))[:4].tolist())
-    return EncodedMedium(rows, grid or (1, 1, 1))  # type: ignore[arg-type]  # it takes nested lists too

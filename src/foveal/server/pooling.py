@@ -110,7 +110,10 @@ async def _embed(
     own_words = {"", *(each.strip() for each in re.split(r"<[^<>]+>", embedder.prompts.page))}
     if len(items) > protocol.MOST_ITEMS:
         raise Refusal(f"The limit is {protocol.MOST_ITEMS} items to a request. Send fewer.")
-    contents, framing = Contents(service.settings, held), service.framing(request)
+    contents, framing = (
+        Contents(service.settings, service.frontend.prompts.vision, held),
+        service.framing(request),
+    )
 
     def jobs_of(parts: Sequence[str | Attachment]) -> list[VectorJob]:
         pages = [each for each in parts if isinstance(each, Attachment)]

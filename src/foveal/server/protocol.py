@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     Json,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     ValidationError,
     model_validator,
@@ -103,7 +104,32 @@ class Embeds(Part):
     image_embeds: Tensors
 
 
-Parts = list[Annotated[Text | Image | Video | File | Embeds, Field(discriminator="type")]]
+class VideoTensors(Strict):
+    video_embeds: str
+    video_grid_thw: str | list[int] | list[list[int]] | None = None
+    timestamps: str | list[float] | list[list[float]] | None = None  # of each step of the grid, or each frame
+    second_per_grid_ts: str | float | list[float] | None = None
+    duration: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare(cls, given: Any) -> Any:
+        return {"video_embeds": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.duration is not None and self.second_per_grid_ts is not None:
+            raise ValueError("second_per_grid_ts and duration both set the video's length, so keep one")
+        return self
+
+
+class VideoEmbeds(Part):
+    type: Literal["video_embeds"]
+    video_embeds: VideoTensors
+
+
+Medium = Image | Video | File | Embeds | VideoEmbeds
+Parts = list[Annotated[Text | Medium, Field(discriminator="type")]]
 
 
 class Content(Strict):
