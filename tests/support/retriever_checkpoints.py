@@ -15,7 +15,13 @@ from tests.support.checkpoints import copy, edit_json, randomise
 with patch("transformers.conversion_mapping.register_checkpoint_conversion_mapping"):
     from colpali_engine import models as colpali
 
-ENGINE_CLASSES = {"qwen2_vl": "ColQwen2", "qwen2_5_vl": "ColQwen2_5", "idefics3": "ColIdefics3"}
+ENGINE_CLASSES = {
+    "qwen2_vl": "ColQwen2",
+    "qwen2_5_vl": "ColQwen2_5",
+    "qwen3_vl": "ColQwen3",
+    "qwen3_5": "ColQwen3_5",
+    "idefics3": "ColIdefics3",
+}
 # Later releases of colpali-engine changed it, after the published models were trained.
 COLSMOL_PAGE = "<|im_start|>User: Describe the image.<image><end_of_utterance>"
 ADAPTED = r"(.*(model).*(down_proj|gate_proj|up_proj|k_proj|q_proj|v_proj|o_proj).*$|.*(custom_text_proj).*$)"
@@ -44,15 +50,18 @@ def engine_layout(backbone, folder, seed=0):
     config = hf.AutoConfig.from_pretrained(backbone)
     folder = _beside_files(backbone, folder)
     model = randomise(getattr(colpali, ENGINE_CLASSES[config.model_type])(config), seed)
+    if config.model_type == "qwen3_5":  # its backbone's weights were chosen so that each part counts
+        assert not model.load_state_dict(hf.AutoModel.from_pretrained(backbone).state_dict(), False)[1]
+        config.retrieval_attention_contract = "causal"
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    tensors = {_published(name): tensor.data for name, tensor in model.named_parameters()}
+    tensors = {_published(name, config.model_type): tensor.data for name, tensor in model.named_parameters()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 
-def _published(name):
-    return name.replace("language_model.", "model.")
+def _published(name, kind):
+    return name if kind.startswith("qwen3") else name.replace("language_model.", "model.")
 
 
 def engine_adapter(base, folder):
@@ -66,7 +75,7 @@ def engine_adapter(base, folder):
             parameter.data.normal_(0, 0.3)
     oracle.model.save_pretrained(folder := _beside_files(base, folder))
     edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
-    rename(folder / "adapter_model.safetensors", _published)
+    rename(folder / "adapter_model.safetensors", lambda name: _published(name, oracle.kind))
     return folder, oracle
 
 
@@ -110,7 +119,7 @@ class TransformersOracle:
 
 class EngineOracle:
     def __init__(self, checkpoint):
-        kind = json.loads(Path(checkpoint, "config.json").read_text())["model_type"]
+        self.kind = kind = json.loads(Path(checkpoint, "config.json").read_text())["model_type"]
         name = ENGINE_CLASSES[kind]
         self.model, loaded = getattr(colpali, name).from_pretrained(
             checkpoint, dtype=torch.float32, output_loading_info=True
@@ -133,6 +142,11 @@ class EngineOracle:
         return self.run(self.processor.process_images(images))
 
     def queries(self, texts):
-        """In the form of its releases up to 0.3.10, which trained the published checkpoints."""
+        """In the form of its releases up to 0.3.10, which trained the published checkpoints.
+
+        The retrievers on Qwen3 came later, and take today's form.
+        """
+        if self.kind.startswith("qwen3"):
+            return self.run(self.processor.process_queries(texts))
         suffix = self.processor.query_augmentation_token * 10 + self._ending
         return self.run(self.processor.process_queries([f"Query: {each}" for each in texts], suffix=suffix))

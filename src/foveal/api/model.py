@@ -19,8 +19,8 @@ from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Medium
 from foveal.options import DocumentOptions, MediaOptions, Options, PromptOptions
 from foveal.progress import log
-from foveal.prompt.inputs import Prompt
-from foveal.prompt.messages import Attachment, Messages, read_medium, read_shown
+from foveal.prompt.inputs import Framing, Prompt
+from foveal.prompt.messages import Attachment, Messages, read_medium, read_shown, read_turns
 
 Page = Medium | Sequence[Medium]  # a list is a video's frames
 
@@ -84,46 +84,78 @@ class Model:
 
     @overload
     def embed_queries(
-        self, queries: Iterable[str], *, output_hidden_states: Literal[False] = False
+        self,
+        queries: Iterable[str | Messages],
+        *,
+        instruction: str | None = None,
+        output_hidden_states: Literal[False] = False,
     ) -> list[Vectors]: ...
 
     @overload
     def embed_queries(
-        self, queries: Iterable[str], *, output_hidden_states: Literal[True]
+        self,
+        queries: Iterable[str | Messages],
+        *,
+        instruction: str | None = None,
+        output_hidden_states: Literal[True],
     ) -> list[Embedded]: ...
 
     def embed_queries(
-        self, queries: Iterable[str], *, output_hidden_states: bool = False
+        self,
+        queries: Iterable[str | Messages],
+        *,
+        instruction: str | None = None,
+        output_hidden_states: bool = False,
     ) -> list[Vectors] | list[Embedded]:
         """A retriever's unit vectors for each query, shaped (tokens, width).
 
+        An embedding model gives one vector, shaped (1, width). It also takes an `instruction`, and a query
+        can be OpenAI-style messages, to mix text with pictures and video.
         With `output_hidden_states`, each is a pair: the vectors, and states shaped (layers + 1, tokens,
         decoder width). As in transformers, these are each layer's input, and then the normed output.
         """
         embedder = self._embedder
-        return self._embed(map(embedder.query_prompt, listed(queries, "queries")), output_hidden_states)
+        prompts = (
+            embedder.chat_prompt(read_turns(each, ()), Framing(), instruction, "query")
+            if embedder.prompts.pooled and isinstance(each, list | tuple)
+            else embedder.query_prompt(each, instruction)
+            for each in listed(queries, "queries")
+        )
+        return self._embed(prompts, output_hidden_states)
 
     @overload
     def embed_pages(
         self,
         pages: Iterable[Page],
         *,
+        instruction: str | None = None,
         output_hidden_states: Literal[False] = False,
         **options: Unpack[MediaOptions],
     ) -> list[Vectors]: ...
 
     @overload
     def embed_pages(
-        self, pages: Iterable[Page], *, output_hidden_states: Literal[True], **options: Unpack[MediaOptions]
+        self,
+        pages: Iterable[Page],
+        *,
+        instruction: str | None = None,
+        output_hidden_states: Literal[True],
+        **options: Unpack[MediaOptions],
     ) -> list[Embedded]: ...
 
     def embed_pages(
-        self, pages: Iterable[Page], *, output_hidden_states: bool = False, **options: Unpack[MediaOptions]
+        self,
+        pages: Iterable[Page],
+        *,
+        instruction: str | None = None,
+        output_hidden_states: bool = False,
+        **options: Unpack[MediaOptions],
     ) -> list[Vectors] | list[Embedded]:
         """Like `embed_queries`, for pictures and videos. A PDF or a TIFF gives an item for each page."""
         embedder, framing = self._embedder, checked(MediaSettings, stated(options))
         opened = (page for medium in listed(pages, "pages") for page in each_page(medium))
-        return self._embed((embedder.page_prompt(page, framing) for page in opened), output_hidden_states)
+        prompts = (embedder.page_prompt(page, framing, instruction) for page in opened)
+        return self._embed(prompts, output_hidden_states)
 
     def close(self) -> None:
         """Free the model's memory, once no stream of it is left."""

@@ -11,7 +11,7 @@ from foveal.errors import FovealError
 from foveal.prompt.inputs import Prompt
 from foveal.runtime.devices.backend import Array
 
-Vectors = NDArray[np.float32]  # [tokens, width], each of length 1
+Vectors = NDArray[np.float32]  # [tokens, width], each of length 1; an embedding model gives one row
 
 
 class Embedded(NamedTuple):
@@ -20,15 +20,18 @@ class Embedded(NamedTuple):
 
 
 class VectorJob(PromptJob):
-    def __init__(self, prompt: Prompt, *, keeps_states: bool) -> None:
+    def __init__(self, prompt: Prompt, *, keeps_states: bool, pooled: bool = False) -> None:
         super().__init__(prompt)
         self.shares_prefix = False  # every token must run, for its vector
         self.keeps_states = keeps_states
+        self._pooled = pooled  # only the last token's vector is kept
         self._vectors: list[Vectors] = []
         self._states: list[Array] = []
 
     def add(self, projected: Array, states: list[Array]) -> None:
         """One chunk: [tokens, width], and from each stage [tokens, its layers, decoder width]."""
+        if self._pooled:
+            projected, self._vectors = projected[-1:], []
         wide = projected.astype(np.float32)
         with np.errstate(all="ignore"):
             unit = wide / np.linalg.norm(wide, axis=1, keepdims=True)

@@ -12,8 +12,9 @@ from pydantic import AliasChoices, Field, PositiveInt, model_validator
 from foveal.architecture import DecoderConfig, DeltaNet, Experts
 from foveal.families.family import Blueprint, Family, TextForm
 from foveal.families.qwen_tower.qwen3_config import InterleavedSettings, VisionSettings, blueprint_of
-from foveal.families.qwen_tower.qwen_config import NAMES, NAMING, Settings
+from foveal.families.qwen_tower.qwen_config import COLQWEN, NAMES, NAMING, Settings
 from foveal.families.qwen_tower.stamped_inputs import StampedInputs
+from foveal.families.retrievers import check_causal, is_projected
 from foveal.manifest import Count
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from foveal.families.genai import GenaiVision
 
 _DRAFT_HEAD = "mtp."  # it only proposes tokens for speculative decoding, and transformers ignores it too
+_COLQWEN3_5 = replace(COLQWEN, query_prefix="", in_transformers=False)
 _TEXT = TextForm(
     stops=("<|im_end|>",),  # config.json names only <|endoftext|>
     # Unlike Qwen2's rule, this one keeps combining marks with their letters.
@@ -126,6 +128,8 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
         if _is_mixture(checkpoint)
         else Settings[DenseSettings, PlainVisionSettings]
     )
+    if is_projected(checkpoint, _COLQWEN3_5):
+        check_causal(checkpoint, must_say=True)
     blueprint = blueprint_of(checkpoint, checkpoint.settings(kind))
     return replace(blueprint, naming=replace(NAMING, skipped=(_DRAFT_HEAD,)), text=_TEXT)
 
@@ -148,7 +152,13 @@ def genai(inputs: StampedInputs) -> "GenaiVision":
 
 
 FAMILY = Family(
-    "qwen3_5", ("qwen3_5", "qwen3_5_moe"), read, StampedInputs, genai=genai, genai_text_type="qwen3_5_text"
+    "qwen3_5",
+    ("qwen3_5", "qwen3_5_moe"),
+    read,
+    StampedInputs,
+    genai=genai,
+    genai_text_type="qwen3_5_text",
+    retriever=_COLQWEN3_5,
 )
 TEXT_FAMILY = Family(
     "qwen3_5_text", ("qwen3_5_text", "qwen3_5_moe_text"), read_text_model, genai_text_type="qwen3_5_text"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveInt
 
@@ -19,22 +19,54 @@ WRAPPER = "colqwen2"  # transformers' model_type, whichever backbone is inside
 BACKBONE_CONFIG = "vlm_config"
 _WRAPPED_PREFIX = "vlm."
 _WRAPPED_PROJECTION = "embedding_proj_layer"
-_USUAL_WIDTH = 128
-_QUERY_PREFIX = "Query: "
 _QUERY_PADS = 10
 
 
 class _WrapperSettings(CheckpointSettings):
-    embedding_dim: PositiveInt = _USUAL_WIDTH
+    embedding_dim: PositiveInt = 128
 
 
-class _Classes(CheckpointSettings):
-    architectures: list[str] | None = None
+class _EngineSettings(CheckpointSettings):
+    dim: PositiveInt | None = None
+
+
+class _Attention(CheckpointSettings):
+    """How a retriever was trained to attend, in vLLM's word for it and in transformers'."""
+
+    retrieval_attention_contract: Literal["causal", "bidirectional"] | None = None
+    is_causal: bool | None = None
+    text_config: "_Attention | None" = None
 
 
 class _ProcessorSettings(CheckpointSettings):
     visual_prompt_prefix: str | None = None
     query_prefix: str | None = None
+
+
+def is_projected(checkpoint: "Checkpoint", form: RetrieverForm) -> bool:
+    """Whether the checkpoint is a retriever in colpali-engine's layout."""
+    classes = checkpoint.json("config.json").get("architectures")
+    if isinstance(classes, list) and any(str(each).startswith("Col") for each in classes):
+        return True
+    return f"{form.projection}.weight" in checkpoint.tensors_at_hand()
+
+
+def check_causal(checkpoint: "Checkpoint", *, must_say: bool = False) -> None:
+    """The wrong kind of attention raises no error, and only ranks worse. An adapter's base counts too."""
+    configs = [each.settings(_Attention) for each in checkpoint.layers()]
+    levels = [*configs, *(each.text_config for each in configs if each.text_config)]
+    contracts = {each.retrieval_attention_contract for each in levels}
+    if "bidirectional" in contracts or any(each.is_causal is False for each in levels):
+        raise ModelError(
+            f"{checkpoint.name} was trained with bidirectional attention, and Foveal runs retrievers only "
+            "with causal attention. Choose another checkpoint."
+        )
+    if must_say and "causal" not in contracts:
+        raise ModelError(
+            f"{checkpoint.name} does not say whether it was trained with causal or bidirectional attention, "
+            "and retrievers of its kind exist with both. If its authors used causal attention, add "
+            '"retrieval_attention_contract": "causal" to config.json in a copy of it, or of its base.'
+        )
 
 
 def with_retrievers(family: Family) -> Family:
@@ -43,15 +75,15 @@ def with_retrievers(family: Family) -> Family:
         return family
 
     def read(checkpoint: "Checkpoint") -> Blueprint:
-        blueprint, shapes = family.read(checkpoint), checkpoint.tensors_at_hand()
-        weight = f"{form.projection}.weight"
-        classes = checkpoint.settings(_Classes).architectures
-        if weight not in shapes and not any(each.startswith("Col") for each in classes or ()):
+        blueprint = family.read(checkpoint)
+        if not is_projected(checkpoint, form):
             return blueprint
+        check_causal(checkpoint)
         own = _processor(checkpoint)
-        prefix = _QUERY_PREFIX if own.query_prefix is None else own.query_prefix
+        prefix = form.query_prefix if own.query_prefix is None else own.query_prefix
         prompts = _prompts(form, own, prefix, form.pad * _QUERY_PADS + form.query_end)
-        width = (shapes.get(weight) or [_USUAL_WIDTH])[0]
+        shape = checkpoint.tensors_at_hand().get(f"{form.projection}.weight")
+        width = shape[0] if shape else checkpoint.settings(_EngineSettings).dim or form.width
         return _projected(checkpoint, blueprint, form.projection, width, prompts, blueprint.naming)
 
     return replace(family, read=read)
@@ -66,7 +98,7 @@ def wrapped(family: Family, form: RetrieverForm) -> Callable[["Checkpoint"], Blu
         blueprint = family.read(replace(checkpoint, config_section=BACKBONE_CONFIG))
         settings = checkpoint.settings(_WrapperSettings)
         own, pad = _processor(checkpoint), read_special_tokens(checkpoint).get("pad_token", form.pad)
-        prompts = _prompts(form, own, own.query_prefix or _QUERY_PREFIX, pad * _QUERY_PADS + "\n")
+        prompts = _prompts(form, own, own.query_prefix or form.query_prefix, pad * _QUERY_PADS + "\n")
         inner = dict(blueprint.naming.prefixes) | {each: each for each in blueprint.naming.prefixes.values()}
         naming = Naming({_WRAPPED_PREFIX + theirs: ours for theirs, ours in inner.items()})
         return _projected(checkpoint, blueprint, _WRAPPED_PROJECTION, settings.embedding_dim, prompts, naming)

@@ -1,6 +1,7 @@
 """A retriever on transformers' side: its backbone, with the projection where the vocabulary head would be.
 
 That serves both layouts, and lets the backbone give a page the positions that it was trained with.
+An embedding model has no projection, so nothing takes the head's place.
 """
 
 from pathlib import Path
@@ -12,6 +13,7 @@ import transformers as hf
 from foveal.checkpoint.lora import PEFT_PREFIX
 from foveal.checkpoint.source import Checkpoint
 from foveal.families.family import Blueprint
+from foveal.manifest import PooledPrompts
 from foveal.verify.cases import Case
 from foveal.verify.trace import Array
 from foveal.verify.transformers_trace import Transformers, TransformersTrace
@@ -44,14 +46,16 @@ class TransformersRetriever(Transformers):
             for name in list(changes)
             if ".lora_" not in name
         }
-        head = {part: tensors.pop(f"{_HEAD}.{part}") for part in ("weight", "bias")}
+        head = {
+            part: tensors.pop(f"{_HEAD}.{part}") for part in ("weight", "bias") if not self._prompts.pooled
+        }
         kind = hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         model, loaded = kind.from_pretrained(
             None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
         )
         if missing := set(loaded["missing_keys"]) - {f"{_HEAD}.weight"}:
             raise ValueError(f"it finds no tensor {min(missing)}")
-        setattr(model, _HEAD, torch.nn.Linear(*head["weight"].shape[::-1]))
+        setattr(model, _HEAD, torch.nn.Linear(*head["weight"].shape[::-1]) if head else torch.nn.Identity())
         getattr(model, _HEAD).load_state_dict(head)
         if changes:
             import peft
@@ -79,6 +83,8 @@ class TransformersRetriever(Transformers):
 
     def trace(self, case: Case) -> TransformersTrace:
         pictures, prompts = list(case.pictures), self._prompts
+        if prompts.pooled:
+            return _VectorTrace(self.model, self._pooled_inputs(case, prompts.pooled), kept=slice(-1, None))
         if not self._wrapped:  # colpali-engine's layout does not hold its prompts
             text = prompts.page if pictures else prompts.before_query + case.question + prompts.after_query
             inputs = self.processor(text=[text], images=pictures or None, return_tensors="pt")
@@ -88,10 +94,27 @@ class TransformersRetriever(Transformers):
             inputs["mm_token_type_ids"] = (inputs["input_ids"] == self.processor.image_token_id).int()
         else:
             inputs = self.processor(text=[case.question])
-        return _VectorTrace(self.model, inputs)
+        return _VectorTrace(self.model, inputs, kept=slice(None))
+
+    def _pooled_inputs(self, case: Case, form: PooledPrompts) -> Any:
+        """The case in the checkpoint's own chat template, with the instruction that Foveal chose for it."""
+        instruction = form.instructions["document" if case.pictures else "query"]
+        part = {"type": "image"} if case.pictures else {"type": "text", "text": case.question}
+        messages = [
+            {"role": "system", "content": [{"type": "text", "text": instruction}]},
+            {"role": "user", "content": [part]},
+        ]
+        text = self.processor.apply_chat_template(
+            messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
+        )
+        return self.processor(text=[text], images=list(case.pictures) or None, return_tensors="pt")
 
 
 class _VectorTrace(TransformersTrace):
+    def __init__(self, model: Any, inputs: Any, kept: slice) -> None:
+        super().__init__(model, inputs)
+        self._kept = kept  # the tokens whose vectors the model gives
+
     def _run(self, inputs: dict[str, Any]) -> tuple[Array, list[int]]:
         with torch.no_grad():
-            return torch.nn.functional.normalize(self._model(**inputs).logits[0]).numpy(), []
+            return torch.nn.functional.normalize(self._model(**inputs).logits[0, self._kept]).numpy(), []
