@@ -1,24 +1,31 @@
 """Codes, scans and the search over them, on vectors that no model made."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import foveal
-from foveal.retrieval import search
+from foveal.retrieval import codes, search
 from foveal.retrieval.record import VectorRecord
 from foveal.retrieval.scores import heat
 from foveal.retrieval.store import Page, Store
 from tests.support.page_vectors import unit, vectors
 
+POOLED = dict.fromkeys(("before_instruction", "before_input", "after_input", "picture"), "") | {
+    "instructions": {}
+}
 
-def filled(folder, pages, compact=False):
-    prompts = {"page": "", "before_query": "", "after_query": ""}
+
+def filled(folder, pages, compact=False, pooled=None):
+    prompts = {"page": "", "before_query": "", "after_query": "", "pooled": pooled}
+    row = Page.without_codes if pooled else partial(Page.of, compact=compact)
     names = {"model": "", "revision": None, "identity": "", "precision": "f32", "prompts": prompts}
     seen = {"inputs": {}, "position_axes": 1, "dpi": 1, "detail": "full", "max_pixels": None}
-    record, store = VectorRecord(**names, **seen, width=128, compact=compact), Store(folder)
+    record, store = VectorRecord(**names, **seen, width=pages[0].shape[1], compact=compact), Store(folder)
     with store.alone(), store.changing(record):
         store.set_files({str(at): f"{at:064x}" for at in range(len(pages))})
-        store.add([Page.of(f"{at:064x}", 1, page, compact) for at, page in enumerate(pages)])
+        store.add([row(f"{at:064x}", 1, page) for at, page in enumerate(pages)])
         store.tidy()
     return store, record
 
@@ -75,3 +82,34 @@ def test_heat_is_where_the_query_matches():
     places = vectors(0, 6 * 9).reshape(6, 9, -1)
     warm = heat(places[[1, 4], [7, 2]], places)
     assert np.argwhere(warm > 0.1).tolist() == [[1, 7], [4, 2]]
+
+
+@pytest.mark.parametrize(
+    ("width", "count", "in_memory"),
+    [
+        (320, 40, True),
+        *(pytest.param(width, 20, True, marks=pytest.mark.proof) for width in (2048, 4096)),
+        (2048, 1, True),
+        (4096, 1, False),
+    ],
+)
+def test_wide_vectors_and_one_vector_a_page(width, count, in_memory, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "available_bytes", lambda: in_memory << 40)
+    random = np.random.default_rng(0)
+    pages = [
+        unit(vectors(at % 4, count, width) + random.normal(0, 0.3 * width**-0.5, (count, width)))
+        for at in range(150)
+    ]
+    store, record = filled(tmp_path, pages, pooled=POOLED if count == 1 else None)
+    (scores,) = foveal.maxsim([query := pages[7][:12]], [each.astype(np.float16) for each in pages])
+    hits, best = search.Searcher(store).search(record, query, 10), np.argsort(-scores)[:10].tolist()
+    assert [int(hit.path) for hit in hits] == best
+    np.testing.assert_allclose([hit.score for hit in hits], scores[best], atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [2048, 4096])
+def test_the_codes_of_one_vector_are_only_a_larger_copy_of_it(width):
+    """This is why such a page has none. Codes are relative to the page's mean, which they hold in f32."""
+    coded = codes.encode(vector := vectors(0, 1, width))
+    np.testing.assert_allclose(codes.decode(coded, width)[:1], vector, rtol=0, atol=1e-6)
+    assert len(coded) > 5 * vector.astype(np.float16).nbytes

@@ -111,11 +111,18 @@ class Index:
                 fills["pages"] = partial(self._embed, record=record, cluster=cluster)
             return update(store, roots, fills, record, drop_missing)
 
-    def search(self, query: str, k: int = DEFAULT_HITS, *, mode: SearchMode | None = None) -> list[Hit]:
+    def search(
+        self,
+        query: str,
+        k: int = DEFAULT_HITS,
+        *,
+        mode: SearchMode | None = None,
+        instruction: str | None = None,
+    ) -> list[Hit]:
         """The `k` pages that match best, best first.
 
         `mode` searches the "text", the retriever's "vector"s, or both as a "hybrid". By default it searches
-        all that the index holds.
+        all that the index holds. `instruction` tells an embedding model what to find.
         """
         if type(k) is not int or k < 1:
             raise RequestError(f"Wrong option: k is {k!r:.40}, but it is a count from 1 up.")
@@ -123,10 +130,14 @@ class Index:
         vector_record, uses_text = self._searched(record, mode)
         if Store(self._folder).unfinished:
             log.warning("An update of the index is running or was stopped, so it may lack some pages.")
+        if vector_record is None and instruction is not None:
+            raise RequestError(
+                "An instruction is for a search by vectors, and this one is by text. Leave it out."
+            )
         if vector_record is None:
             return self._searcher.search_text(record, _checked_query(query), k)
         embedder = embedder_for(self._models.retriever(vector_record), vector_record)
-        vectors, depth = embedder.run(embedder.query_prompt(query)).vectors, max(k, _FUSED_HITS)
+        vectors, depth = embedder.run(embedder.query_prompt(query, instruction)).vectors, max(k, _FUSED_HITS)
         if not uses_text:
             return self._searcher.search(vector_record, vectors, k)
         by_text = self._searcher.search_text(record, _checked_query(query), depth)
@@ -138,7 +149,7 @@ class Index:
         """Return an HTML document that shows each page, with a heat map or an excerpt of what matched."""
         record, cards = self._record(), []
         vector_record, uses_text = self._searched(record, mode)
-        heat = self._heat_maps(vector_record, query) if vector_record else lambda hit, picture: None
+        heat = self._heat_maps(vector_record, query)
         for hit in hits:
             quoted = excerpt(self._searcher.text(record, hit), query) if uses_text else []
             try:
@@ -223,8 +234,10 @@ class Index:
         return embed_wanted(self._models.retriever(record), wanted, record)
 
     def _heat_maps(
-        self, record: VectorRecord, query: str
+        self, record: VectorRecord | None, query: str
     ) -> Callable[[Hit, Picture], NDArray[np.float32] | None]:
+        if record is None or record.is_pooled:  # one vector says nothing of where a page matches
+            return lambda hit, page: None
         embedder = embedder_for(self._models.retriever(record), record)
         typed = typed_vectors(embedder, query)
 

@@ -24,7 +24,7 @@ from foveal.media.pictures import Picture
 from foveal.progress import log
 from foveal.prompt.inputs import Inputs
 from foveal.retrieval.codes import coded_count
-from foveal.retrieval.record import VectorRecord
+from foveal.retrieval.record import POOLED_FORMAT, VectorRecord
 from foveal.retrieval.scores import heat
 from foveal.retrieval.store import Page
 
@@ -78,12 +78,19 @@ def describe(retriever: Retriever, held: VectorRecord | None, asked: IndexSettin
                 manifest.source,
             )
         return held.model_copy(update=retriever.origin)
+    prompts = retrieval_prompts(manifest)
+    if prompts.pooled and asked.compact:
+        raise RequestError(
+            f"compact is for models with many vectors a page, and {manifest.source} gives one, which an "
+            "index keeps in f16. Leave it out."
+        )
     record = VectorRecord(
+        format=POOLED_FORMAT if prompts.pooled else 1,
         **retriever.origin,
         identity=manifest.identity,
         precision=manifest.precision,
         width=manifest.decoder.vector_width,
-        prompts=retrieval_prompts(manifest),
+        prompts=prompts,
         inputs=inputs.model_dump(mode="json"),
         position_axes=len(inputs.positions(1, [])),
         dpi=DPI,
@@ -114,7 +121,11 @@ def embed_wanted(model: Model, wanted: Sequence[PageOfFile], record: VectorRecor
         for page in pages:
             try:
                 prompt = embedder.page_prompt(document.page(page.number - 1), record.framing)
-                yield Page.of(digest, page.number, embedder.run(prompt).vectors, record.compact)
+                vectors = embedder.run(prompt).vectors
+                if record.is_pooled:
+                    yield Page.without_codes(digest, page.number, vectors)
+                else:
+                    yield Page.of(digest, page.number, vectors, record.compact)
             except RequestError as error:
                 yield page.failed(str(error))
 

@@ -42,13 +42,14 @@ def search_index(
     k: int,
     *,
     mode: SearchMode | None,
+    instruction: str | None = None,
     as_json: bool,
     html: Path | None,
     answering: Answering | None,
 ) -> None:
     if html and (is_directory(html) or not is_directory(html.parent)):
         raise FovealError(f"--html cannot write {html}. Name a file in a directory that exists.")
-    hits, answer = index.search(query, k, mode=mode), None
+    hits, answer = index.search(query, k, mode=mode, instruction=instruction), None
     if not hits and not answering:
         log.info("No page was found.")
     if answering:

@@ -12,7 +12,8 @@ from foveal.manifest import Manifest, RetrievalPrompts, read_versioned
 from foveal.options import Detail, Precision
 from foveal.prompt.inputs import Framing, Inputs
 
-FORMAT = 2  # it adds the pages' text. An index of vectors alone is written in format 1.
+# Format 2 adds the pages' text, and 3 pages with one vector and no codes. An index has the oldest that fits.
+FORMAT = POOLED_FORMAT = 3
 RECORD = "index.json"
 DRAFT = ".index.json.partial"
 _NEW_INDEX = "or make a new index"
@@ -33,7 +34,7 @@ class IndexRecord(BaseModel):
     convert_model: str | None = None  # that reads its scans, if the user chose one: a hub id, or a full path
 
     def with_text(self, convert_model: str | None) -> Self:
-        new = {} if self.text else {"format": 2, "id": _new_id(), "text": True}
+        new = {} if self.text else {"format": max(self.format, 2), "id": _new_id(), "text": True}
         return self.model_copy(update={**new, "convert_model": convert_model})
 
     def write(self, folder: Path) -> None:
@@ -63,10 +64,17 @@ class VectorRecord(IndexRecord):
     def framing(self) -> Framing:
         return Framing(detail=self.detail, max_pixels=self.max_pixels)
 
+    @property
+    def is_pooled(self) -> bool:
+        """Whether a page has one vector. Its codes would take five times its bytes, so it has none."""
+        return self.prompts.pooled is not None
+
     def check_model(self, manifest: Manifest, inputs: Inputs) -> None:
         """Refuse other weights or preprocessing. Prompts may differ, since an index uses its own."""
         if manifest.identity != self.identity:
             part = "weights"
+        elif self.is_pooled != bool(manifest.retrieval and manifest.retrieval.pooled):
+            part = "number of vectors a page"
         elif _for_pages(inputs) != _for_pages(self._inputs(type(inputs))):
             part = "preprocessing"
         else:

@@ -1,6 +1,7 @@
 """Searches an index by its vectors or by its text.
 
 A search by vectors scores every page by its 3-bit codes, then rescores the likely best on their f16 vectors.
+Pages with one vector each have no codes, and are all scored on that vector.
 """
 
 import threading
@@ -44,18 +45,23 @@ class _Snapshot:
         self._keys = list(zip(pages["digest"], pages["number"], strict=True))
         self._live = np.flatnonzero([digest in self._paths for digest in pages["digest"]])
         self._tokens = sum(pages["tokens"])
-        self._codes: list[Blobs] | None = None  # every page's, once a search has found room for them
+        self._scanned: list[Blobs] | None = None  # what a search scans, once one has found room for it
 
     def search(self, record: VectorRecord, query: Floats, k: int) -> list[Hit]:
         if not len(self._live):
             return []
-        if self._codes is None and self._tokens * record.width // 2 < available_bytes() // _MEMORY_DIVISOR:
-            self._codes = list(self._store.codes())
-        scans = Scans(query)
+        scans, values = Scans(query), self._tokens * record.width
+        column, score, size = (
+            ("vectors", scans.of_vectors, 2 * values)
+            if record.is_pooled
+            else ("codes", scans.of_codes, values // 2)
+        )
+        if self._scanned is None and size < available_bytes() // _MEMORY_DIVISOR:
+            self._scanned = list(self._store.scan(column))
         with ThreadPool(self._threads, "foveal-search") as pool:
-            scores = np.concatenate(list(self._coded_scores(scans, pool)))
+            scores = np.concatenate(list(self._scores(column, score, pool)))
             ranked = self._live[np.argsort(-scores[self._live], kind="stable")]
-            if not record.compact:
+            if not (record.compact or record.is_pooled):
                 ranked = self._rescore(scans, k, scores, ranked, pool)
         floor = np.sort(scores[ranked])[-k:][0]
         hits = [
@@ -85,10 +91,10 @@ class _Snapshot:
         ((_, (data, (start, end))),) = self._store.take([self._keys.index(key)], column)
         return (decode if record.compact else widened)(data[start:end], record.width)
 
-    def _coded_scores(self, scans: Scans, pool: ThreadPool) -> Iterator[Floats]:
-        batches = iter(self._codes or self._store.codes())
-        while some := list(islice(batches, len(self._codes or ()) or 2 * self._threads)):
-            yield from pool.map(scans.of_codes, *zip(*some, strict=True))
+    def _scores(self, column: str, score: Callable[..., Floats], pool: ThreadPool) -> Iterator[Floats]:
+        batches = iter(self._scanned or self._store.scan(column))
+        while some := list(islice(batches, len(self._scanned or ()) or 2 * self._threads)):
+            yield from pool.map(score, *zip(*some, strict=True))
 
     def _rescore(
         self, scans: Scans, k: int, scores: Floats, ranked: NDArray[np.intp], pool: ThreadPool

@@ -52,7 +52,7 @@ class Page(NamedTuple):
     digest: str  # of its file
     number: int  # from 1
     tokens: int
-    codes: bytes
+    codes: bytes  # empty for a page with one vector
     vectors: bytes | None  # in f16; None in a compact index
 
     @classmethod
@@ -64,6 +64,10 @@ class Page(NamedTuple):
             encode(vectors),
             None if compact else vectors.astype("<f2").tobytes(),
         )
+
+    @classmethod
+    def without_codes(cls, digest: str, number: int, vectors: Floats) -> "Page":
+        return cls(digest, number, len(vectors), b"", vectors.astype("<f2").tobytes())
 
 
 class PageText(NamedTuple):
@@ -160,10 +164,10 @@ class Store:
         """An Arrow table, with a row for each page."""
         return self._read("pages", names)
 
-    def codes(self) -> Iterator[Blobs]:
-        """Every page's codes, in row order and in batches."""
+    def scan(self, column: str) -> Iterator[Blobs]:
+        """Every page's codes or vectors, in row order and in batches."""
         with self._explained_errors():
-            for batch in self._table("pages").search().select(["codes"]).limit(None).to_batches(_BATCH):
+            for batch in self._table("pages").search().select([column]).limit(None).to_batches(_BATCH):
                 yield _as_numpy(batch.column(0))
 
     def take(self, rows: Sequence[int], column: str) -> list[tuple[NDArray[np.int64], Blobs]]:
