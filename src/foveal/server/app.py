@@ -20,6 +20,7 @@ from foveal.server import protocol
 from foveal.server.capacity import Held
 from foveal.server.chat import chat
 from foveal.server.completions import complete
+from foveal.server.embeddings import embed
 from foveal.server.errors import Refusal, as_json, response_of
 from foveal.server.gate import Gate
 from foveal.server.pooling import pool, rerank, score
@@ -31,6 +32,7 @@ Handler = Callable[[Service, Any, Held], Awaitable[Response]]
 _POSTS: list[tuple[tuple[str, ...], type[protocol.Request], Handler]] = [
     (("/v1/chat/completions", "/chat/completions"), protocol.Chat, chat),
     (("/v1/completions",), protocol.Completion, complete),
+    (("/v1/embeddings",), protocol.Embeddings, embed),
     (("/pooling", "/v1/pooling"), protocol.Pooling, pool),
     (("/score", "/v1/score"), protocol.Score, score),
     (("/rerank", "/v1/rerank", "/v2/rerank"), protocol.Rerank, rerank),
@@ -56,10 +58,6 @@ def app_of(frontend: Frontend, settings: Settings) -> FastAPI:
     for paths, kind, handler in _POSTS:
         for path in paths:
             app.add_route(path, _endpoint(service, kind, handler), ["POST"])
-
-    @app.post("/v1/embeddings")
-    async def embeddings() -> Response:
-        raise Refusal("No model here gives one vector for a text. A retriever's many are at /pooling.")
 
     @app.get("/v1/models")
     async def models() -> Response:

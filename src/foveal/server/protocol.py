@@ -13,6 +13,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -325,16 +326,47 @@ class Completion(Generation):
     best_of: Literal[1] = 1
 
 
+Encoding = Literal["float", "base64"]
+
+
 class Pooling(Request):
     input: str | list[str] = []
     messages: Annotated[list[Message], Field(max_length=MOST_PARTS)] = []
-    task: Literal["token_embed"] = "token_embed"
-    encoding_format: Literal["float", "base64"] = "float"
+    instruction: str | None = None
+    task: Literal["token_embed", "embed"] | None = None
+    encoding_format: Encoding = "float"
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _not_token_ids(cls, given: Any) -> Any:
+        if isinstance(given, list) and any(isinstance(each, int | list) for each in given):
+            raise ValueError("send text and not token ids, since the model puts its own prompt around it")
+        return given
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) and self.input else list(self.input)
+
+
+class Embeddings(Pooling):
+    task: Literal["embed"] | None = None
+    dimensions: PositiveInt | None = None
+    # With these, vLLM's clients ask for the prompt that the model was trained with. Every input gets it here.
+    add_special_tokens: Literal[True] = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @model_validator(mode="after")
+    def _has_the_header(self) -> Self:
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise ValueError("add_generation_prompt cannot be false, since the model was trained with it")
+        return self
 
 
 class Rerank(Request):
     query: Content
     documents: Content | list[Content]
+    instruction: str | None = None
     top_n: NonNegativeInt = 0
     return_documents: bool = True
 
@@ -344,6 +376,7 @@ class Score(Request):
     documents: Content | list[Content] = Field(
         validation_alias=AliasChoices("documents", "data_2", "text_2", "items")
     )
+    instruction: str | None = None
 
 
 def parse(kind: type[Parsed], body: bytes | bytearray) -> Parsed:
