@@ -4,7 +4,7 @@ import base64
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +42,13 @@ class Recipe:
     pickled: bool = False
     frames: int | None = None  # of a video to ask about, in place of a picture
     layers: int | None = None  # fewer than the model's, where all of them would not fit in 24 GB
+    more: Settings = field(default_factory=dict)  # for the top level of the config
+    files: dict[str, str] = field(default_factory=dict)  # that are added, or that replace the usual ones
 
     def config(self, layers: int | None) -> Settings:
         text = self.text | {"num_hidden_layers": layers or self.layers or self.text["num_hidden_layers"]}
         parts = text | self.tower if self.flat else {"text_config": text, "vision_config": self.tower}
-        return {"model_type": self.model_type, **parts}
+        return {"model_type": self.model_type, **parts, **self.more}
 
 
 def _decoder(layers: int, width: int, mlp: int, heads: int, kv_heads: int, **more: Any) -> Settings:
@@ -150,6 +152,23 @@ RECIPES = {
         pickled=True,
     ),
 }
+# These give vectors, and write no answers.
+RETRIEVERS = {
+    "ColQwen3-2B": replace(RECIPES["Qwen3-VL-2B"], more={"architectures": ["ColQwen3"]}),
+    "ColQwen3.5-0.8B": replace(
+        RECIPES["Qwen3.5-0.8B"],
+        more={"architectures": ["ColQwen3_5"], "retrieval_attention_contract": "causal"},
+    ),
+    "Qwen3-VL-Embedding-2B": replace(
+        RECIPES["Qwen3-VL-2B"],
+        files={
+            "modules.json": json.dumps([{"type": "Transformer"}, {"type": "Pooling"}]),
+            "1_Pooling/config.json": json.dumps({"pooling_mode": "lasttoken"}),
+            "chat_template.jinja": "{# Represent the user's input. #}"
+            + _PLAIN_OR_PARTS.replace("<|image_pad|>", "<|{{ part.type }}_pad|>"),
+        },
+    ),
+}
 
 
 def write_checkpoint(
@@ -159,6 +178,9 @@ def write_checkpoint(
     (folder / "config.json").write_text(json.dumps(recipe.config(layers)))
     (folder / "preprocessor_config.json").write_text(json.dumps(recipe.processor))
     _write_text_files(folder, recipe)
+    for name, text in recipe.files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
     checkpoint, tensors = locate(folder), AssumedTensors()
     sketch_graphs(family_of(checkpoint).read(checkpoint), tensors, FolderRecipe("f32"))
     shapes = {spell(name): shape for name, shape in tensors._taken.items()}

@@ -27,10 +27,10 @@ from foveal.paths import is_file
 from foveal.placement import Placement, usual
 
 # Format 2 adds static shapes and stages, 3 retrievers, and 4 layers with a recurrent state.
-# Format 5 adds windows, shared caches, two-way pictures and per-layer embeddings.
+# Format 5 adds windows, shared caches, two-way pictures, per-layer embeddings and embedding models.
 # Export writes the oldest format that supports the model and the options used.
 FORMAT = 5
-EDITION = 10  # raise it when the compiler's output changes, so that cached folders are compiled again
+EDITION = 11  # raise it when the compiler's output changes, so that cached folders are compiled again
 MANIFEST = "foveal.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -207,6 +207,21 @@ class TowerShape(BaseModel):
     gated: bool
 
 
+class PooledPrompts(BaseModel):
+    """What an embedding model's chat template writes around any instruction and any input."""
+
+    model_config = ConfigDict(frozen=True)
+
+    instructions: dict[str, str]  # the model's own, for a "query", a "document" and any other "input"
+    before_instruction: str
+    before_input: str
+    after_input: str
+    picture: str  # its placeholder, with any markers
+
+    def before(self, instruction: str) -> str:
+        return self.before_instruction + instruction + self.before_input
+
+
 class RetrievalPrompts(BaseModel):
     """A retriever's whole prompts. It uses no chat template."""
 
@@ -215,6 +230,7 @@ class RetrievalPrompts(BaseModel):
     page: str  # with a picture's placeholder
     before_query: str
     after_query: str
+    pooled: PooledPrompts | None = None  # of a model whose last token gives the one vector of an input
 
 
 class Manifest(BaseModel):

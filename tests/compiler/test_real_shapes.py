@@ -19,6 +19,7 @@ from foveal.families.registry import family_of
 from foveal.media.pictures import Picture
 from foveal.prompt.inputs import Framing
 from tests.support.checkpoints import edit_json
+from tests.support.embedding_checkpoints import write_settings
 from tests.support.helpers import PUBLISHED, needs_published
 from tests.support.qwen_checkpoints import HYPERCLOVAX, published_name
 from tests.support.remote_checkpoints import UMT, UMT_HD, VIDEOCHAT_CONFIG, qwen_vl_shapes, videochat_shapes
@@ -173,6 +174,30 @@ def test_videochat_flash_with_umt(settings, hico, tmp_path):
     config = VIDEOCHAT_CONFIG | SEVEN_B | settings | tower | {"rope_scaling": None}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_accounted_for(tmp_path, write_hollow(tmp_path, videochat_shapes(config)), hico)
+
+
+@needs_published
+@pytest.mark.parametrize(
+    ("backbone", "projection", "width"),
+    [
+        ("Qwen3-VL-4B-Instruct", "ColQwen3", 320),
+        ("Qwen3.5-0.8B", "ColQwen3_5", 128),
+        ("Qwen3-VL-2B-Instruct", None, 2048),
+        ("Qwen3-VL-8B-Instruct", None, 4096),
+    ],
+)
+def test_the_retrievers_on_qwen3(backbone, projection, width, tmp_path):
+    config = json.loads((PUBLISHED / backbone / "config.json").read_text())
+    hollow(tmp_path, config, {"patch_size": 16})
+    listed = list_tensors([tmp_path / "model.safetensors"])
+    shapes = {each.name: each.shape for each in listed if not each.name.startswith("lm_head")}
+    if projection:
+        edit_json(tmp_path / "config.json", architectures=[projection], retrieval_attention_contract="causal")
+        hidden = config["text_config"]["hidden_size"]
+        shapes |= {"custom_text_proj.weight": (width, hidden), "custom_text_proj.bias": (width,)}
+    else:
+        write_settings(tmp_path)
+    assert assert_accounted_for(tmp_path, write_hollow(tmp_path, shapes)).vector_width == width
 
 
 @needs_published

@@ -318,6 +318,10 @@ def search(
     answer_pages: Annotated[
         int, typer.Option(metavar="N", min=1, help="The most pages that the answer is written from.")
     ] = 3,
+    instruction: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Tells an embedding model what to find. Default: the model's own."),
+    ] = None,
     model: flags.Retriever = None,
     **shared: Any,
 ) -> None:
@@ -342,6 +346,7 @@ def search(
             query,
             k,
             mode=mode,
+            instruction=instruction,
             as_json=as_json,
             html=html,
             answering=answering if answer or answer_model else None,

@@ -132,7 +132,7 @@ def _blueprint(family: Family, checkpoint: Checkpoint, recipe: Recipe) -> Bluepr
 
 def _oldest_format(blueprint: Blueprint, recipe: Recipe) -> int:
     """The oldest folder format that supports the model and the options used."""
-    if blueprint.decoder.special_part:
+    if blueprint.decoder.special_part or (blueprint.retrieval and blueprint.retrieval.pooled):
         return 5
     if blueprint.shape.is_recurrent:
         return 4

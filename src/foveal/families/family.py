@@ -44,6 +44,7 @@ class ReferenceForm:
     config: Mapping[str, Any] | None = None  # in place of config.json
     renames: Mapping[str, str] = field(default_factory=dict)  # regular expressions for tensor names
     own_parts: bool = False  # the template takes media only in the form that `Inputs.part` gives
+    image_options: Mapping[str, Any] = field(default_factory=dict)  # override the image processor's file
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class RetrieverForm:
     projection: str  # the name of the projection layer
     page: str  # the prompt for a page
     pad: str  # the token that is repeated after a query
+    query_prefix: str = "Query: "
     query_end: str = ""
+    width: int = 128  # assumed until the weights are at hand
     in_transformers: bool = False  # whether transformers' retriever class supports this backbone
 
 
@@ -96,7 +99,7 @@ class Blueprint:
     optional_prefill: PrefillStrategy | None = None  # the one that a user can turn on
     text_only: bool = False
     splits: tuple[int, ...] = ()
-    vector_width: int = 0  # of a retriever, whose `names.head` is its projection
+    vector_width: int = 0  # of a retriever, whose `names.head` is its projection, or empty if it has none
     retrieval: RetrievalPrompts | None = None
 
     def in_stages(self, count: int) -> "Blueprint":

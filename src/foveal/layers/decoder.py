@@ -92,7 +92,9 @@ def logits_head(g: Graph, stream: Residual, config: DecoderConfig, names: Decode
 def vectors_head(g: Graph, stream: Residual, config: DecoderConfig, names: DecoderNames, width: int) -> Value:
     """A retriever's vector for every token. The host normalises them, in f32 on any device."""
     normed = stream.rms_norm(f"{names.body}.{names.norm}")
-    projected = linear(g, normed, names.head, config.width, width, bias=True, role=Role.EXACT)
+    projected = normed
+    if names.head:
+        projected = linear(g, normed, names.head, config.width, width, bias=True, role=Role.EXACT)
     g.output("vectors", projected, g.dtype, ["batch", "tokens", width])
     return normed
 

@@ -83,7 +83,9 @@ class Transformers:
             files = owner("preprocessor_config.json", "processor_config.json")
             self.processor = self._processor_class(config).from_pretrained(files, trust_remote_code=False)
             # Its default resizer rounds a little differently from Pillow.
-            self.processor.image_processor = hf.AutoImageProcessor.from_pretrained(files, backend="pil")
+            self.processor.image_processor = hf.AutoImageProcessor.from_pretrained(
+                files, backend="pil", **self._form.image_options
+            )
 
     def trace(self, case: Case) -> "TransformersTrace | None":
         """None if transformers cannot show this model such media."""
