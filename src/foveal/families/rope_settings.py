@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from foveal.architecture import Rope
 from foveal.families.checkpoint_settings import CheckpointSettings
@@ -48,6 +48,13 @@ def plain_frequencies(theta: float, channels: int) -> Frequencies:
     return np.float32(1) / np.asarray(theta ** exponents.astype(np.float64), np.float32)
 
 
+class AxialRope(CheckpointSettings):
+    """A vision encoder's rotation by row and column."""
+
+    rope_type: Literal["axial", "default"] = "axial"
+    rope_theta: PositiveFloat = 10_000.0
+
+
 class RopeSettings(CheckpointSettings):
     rope_theta: PositiveFloat
     rope_type: Literal["default", "linear", "llama3", "yarn"]
@@ -62,8 +69,9 @@ class RopeSettings(CheckpointSettings):
     truncate: bool = True
     mrope_section: tuple[Count, Count, Count] | None = None
     mrope_interleaved: bool | None = None
-    mscale: None = None
-    mscale_all_dim: None = None
+    mscale: NonNegativeFloat | None = None
+    mscale_all_dim: NonNegativeFloat | None = None
+    llama_4_scaling_beta: NonNegativeFloat | None = None  # only a decoder whose queries grow reads this
 
     @model_validator(mode="after")
     def _complete(self) -> "RopeSettings":
@@ -106,4 +114,9 @@ class RopeSettings(CheckpointSettings):
     def _magnitude(self) -> float:
         if self.rope_type != "yarn":
             return 1.0
-        return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        if self.attention_factor:
+            return self.attention_factor
+        rise = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:  # transformers ignores either one without the other
+            return (1 + self.mscale * rise) / (1 + self.mscale_all_dim * rise)
+        return 1 + rise

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from foveal.checkpoint.weight import Weight
 from foveal.graph.builder import Graph, Value
 from foveal.graph.integers import Count, sizes, vector
 from foveal.layers.linear import Role, product
@@ -64,6 +65,21 @@ def patch_embedding(
     kernel = (1, patch, patch) if clip else (patch, patch)
     weight = g.tensors.take(f"{name}.weight", width, 3, *kernel).as_matrix()
     return product(g, x, weight, g.tensors.take(f"{name}.bias", width) if bias else None, Role.EXACT)
+
+
+def patch_rows(g: Graph, kernel: Weight, bias: Weight | None) -> Value:
+    """Declare an input of any number of flattened patches, and embed them: [1, patches, width]."""
+    weight = kernel.as_matrix()
+    row = weight.shape[1]
+    pixels = g.cast(g.input("pixel_values", np.float32, ["patches", row]), g.dtype)
+    return product(g, g.reshape(pixels, 1, -1, row), weight, bias, Role.EXACT)
+
+
+def patch_by_patch(weight: Weight, width: int) -> Weight:
+    """The matrix for patches of `width` that lie end to end, from one whose inputs go channel by channel."""
+    return weight.as_matrix().map(
+        lambda rows: rows.reshape(len(rows), width, -1).swapaxes(1, 2).reshape(rows.shape)
+    )
 
 
 def merge_patches(g: Graph, x: Value, *, side: int, factor: int, width: int) -> Value:

@@ -42,7 +42,8 @@ class Transformers:
         return hf.AutoConfig.for_model(**stated) if stated else hf.AutoConfig.from_pretrained(weights)
 
     def _processor_class(self, config: Any) -> Any:
-        return hf.PROCESSOR_MAPPING[type(config)]
+        """A model without a processor of its own names another's in its files."""
+        return hf.PROCESSOR_MAPPING.get(type(config), hf.AutoProcessor)
 
     def _model(self, checkpoint: Checkpoint, config: Any, adapted: bool) -> Any:
         kind = hf.AutoModelForImageTextToText if self._vision else hf.AutoModelForCausalLM
@@ -101,7 +102,9 @@ class Transformers:
         # A processor would rewrite the parts of a template that takes only its own form.
         renderer = self.tokenizer if self._form.own_parts else self.processor
         text = self._render(renderer, [*parts, {"type": "text", "text": case.question}])
-        media: dict[str, Any] = {"images": list(case.pictures)} if case.pictures else {}
+        media: dict[str, Any] = (
+            {"images": list(case.pictures), **self._form.processor_options} if case.pictures else {}
+        )
         if case.video:
             frames, facts = read_video_pyav(
                 io.BytesIO(case.video), lambda metadata: np.arange(metadata.total_num_frames)
@@ -139,12 +142,38 @@ class TransformersTrace:
         self._inputs.pop("token_type_ids", None)
         self._key = next((name for name in self._inputs if name.startswith("pixel_values")), None)
         self.ids: list[int] = inputs["input_ids"][0].tolist()
-        self.pixels: Array = self._inputs[self._key].numpy().ravel() if self._key else np.empty(0)
+        self._places = self._places_of_pixels()
+        self.pixels: Array = (
+            self._inputs[self._key].numpy().ravel()[self._places] if self._key else np.empty(0)
+        )
+
+    def _places_of_pixels(self) -> Array | slice:
+        """Where Foveal's values lie among the processor's.
+
+        A processor that gives `image_sizes` pads pictures to one size, while Foveal cuts each into patches.
+        """
+        if self._key is None or "image_sizes" not in self._inputs:
+            return slice(None)
+        pixels, patch = self._inputs[self._key], self._model.config.vision_config.patch_size
+        pictures = zip(
+            np.arange(pixels.numel()).reshape(pixels.shape), self._inputs["image_sizes"].tolist(), strict=True
+        )
+        return np.concatenate(
+            [
+                each[:, :height, :width]
+                .reshape(3, height // patch, patch, -1, patch)
+                .transpose(1, 3, 0, 2, 4)
+                .ravel()
+                for each, (height, width) in pictures
+            ]
+        )
 
     def outputs(self, pixels: Array, rows: Array) -> Outputs:
         inputs, features = dict(self._inputs), list[Any]()
         if self._key:
-            inputs[self._key] = torch.from_numpy(pixels).reshape(inputs[self._key].shape)
+            values = inputs[self._key].numpy().flatten()
+            values[self._places] = pixels
+            inputs[self._key] = torch.from_numpy(values).reshape(inputs[self._key].shape)
 
         def record(decoder: Any, arguments: Any, named: dict[str, Any]) -> None:
             """The decoder's inputs have the same form in every family, unlike the encoders' outputs."""

@@ -10,7 +10,7 @@ from foveal.errors import ModelError
 from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.processor_settings import CLIP_MEAN, CLIP_STD, ColourSettings
 from foveal.families.qwen_tower.inputs import Sizing, VideoSizing
-from foveal.families.rope_settings import plain_frequencies
+from foveal.families.rope_settings import AxialRope, plain_frequencies
 from foveal.manifest import Count
 
 if TYPE_CHECKING:
@@ -20,14 +20,10 @@ NORM_EPS = 1e-6
 DEPTH_NAMES = AliasChoices("depth", "num_hidden_layers")
 
 
-class AxialRope(CheckpointSettings):
-    rope_type: Literal["axial", "default"] = "axial"
-    rope_theta: PositiveFloat = 10_000.0
-
-
 class TowerSettings(CheckpointSettings, ABC):
     rms_norms: ClassVar[bool] = False
     patch_bias: ClassVar[bool] = False
+    head_norms: ClassVar[tuple[str, str] | None] = None  # the names of the query's and the key's
     mlp_names: ClassVar[tuple[str, ...]]  # in, then out; a gated MLP has its gate before them
     merger_names: ClassVar[tuple[str, str, str]] = ("ln_q", "mlp.0", "mlp.2")
 
@@ -44,6 +40,10 @@ class TowerSettings(CheckpointSettings, ABC):
     @abstractmethod
     def widths(self) -> tuple[int, int, int]:
         """The widths of the blocks, of their MLPs and of the output."""
+
+    @property
+    def block_biases(self) -> bool:
+        return True
 
     @property
     def window(self) -> int | None:
@@ -150,12 +150,17 @@ class VideoSettings(ImageSettings):
 
 
 def input_fields(
-    checkpoint: "Checkpoint", tower: TowerSettings, video: type[VideoSettings] = VideoSettings
+    checkpoint: "Checkpoint",
+    tower: TowerSettings,
+    video: type[VideoSettings] | None = VideoSettings,
+    image: type[ImageSettings] = ImageSettings,
 ) -> dict[str, Any]:
-    """The fields of `PatchInputs`."""
+    """The fields of `PatchInputs`. `video` is None for a model that takes only pictures."""
     ours = (tower.patch_size, tower.spatial_merge_size, tower.temporal_patch_size)
     fields: dict[str, Any] = dict(zip(("patch", "merge", "frames"), ours, strict=True), window=tower.window)
-    kinds: dict[Literal["image", "video"], type[ImageSettings]] = {"image": ImageSettings, "video": video}
+    kinds: dict[Literal["image", "video"], type[ImageSettings]] = {"image": image}
+    if video:
+        kinds["video"] = video
     for medium, kind in kinds.items():
         processor = checkpoint.parse(kind, checkpoint.processor(medium), f"the {medium} processor's config")
         theirs = (processor.patch_size, processor.merge_size, processor.temporal_patch_size)
@@ -165,6 +170,8 @@ def input_fields(
                 f"{theirs} for its {medium} processor, but {ours} for its tower."
             )
         fields[medium] = processor.sizing()
+    if video is None:
+        return fields
     own = checkpoint.own_processor("video")
     stated = any(own.get(name) is not None for name in ("size", "max_pixels", "cap_pixels_per_frame"))
     fields["video"] = fields["video"].model_copy(update={"limit_is_stated": stated})

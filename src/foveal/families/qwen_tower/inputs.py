@@ -23,6 +23,14 @@ _MAX_ASPECT = 200
 _MOST_FRAME_TOKENS, _LEAST_FRAME_TOKENS, _VIDEO_TOKENS = 768, 128, 0.9 * 128_000
 
 
+def check_aspect(size: Size) -> None:
+    if max(size) / min(size) > _MAX_ASPECT:
+        raise MediaError(
+            f"A medium of {size[0]}x{size[1]} is too thin: this model takes sides of up to "
+            f"{_MAX_ASPECT} to 1. Crop it or pad it."
+        )
+
+
 class Sizing(Colours):
     min_pixels: PositiveInt
     max_pixels: PositiveInt
@@ -59,8 +67,7 @@ class PatchInputs(Inputs):
         return self.placeholders[kind]
 
     def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
-        most = self.ceiling(framing, self.image.max_pixels)
-        size = self.fit(picture.size, framing, self.image.min_pixels, most)
+        size = self.picture_size(picture.size, framing)
         picture = framing.reduced(picture, size)
         outline = Outline((1, size[1] // self.patch, size[0] // self.patch))
         return self._layout(outline, (picture.digest, size), self.image, lambda: iter([picture.decode()]))
@@ -99,6 +106,9 @@ class PatchInputs(Inputs):
         steps = (np.arange(wanted) * (count / wanted)).astype(np.float32)  # as the reference rounds them
         return [int(step) for step in steps]
 
+    def picture_size(self, size: Size, framing: Framing) -> Size:
+        return self.fit(size, framing, self.image.min_pixels, self.ceiling(framing, self.image.max_pixels))
+
     def frame_size(self, size: Size, count: int, framing: Framing) -> Size:
         least, most = self.video.min_pixels, self.video.max_pixels
         if self.video.token_cap:
@@ -108,12 +118,8 @@ class PatchInputs(Inputs):
 
     def fit(self, size: Size, framing: Framing, least: int, most: float, count: int = 1) -> Size:
         """The nearest size in whole visual tokens at which `count` frames have an area within the limits."""
+        check_aspect(size)
         (width, height), unit = size, self.unit
-        if max(size) / min(size) > _MAX_ASPECT:
-            raise MediaError(
-                f"A medium of {width}x{height} is too thin: this model takes sides of up to "
-                f"{_MAX_ASPECT} to 1. Crop it or pad it."
-            )
         across, down = round(width / unit), round(height / unit)
         area = count * across * down * unit**2
         if area > most or (area < least and most < least):

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from foveal.families.qwen_tower.config import NORM_EPS, TowerSettings
 from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import activate
-from foveal.layers.linear import Role, linear, product
+from foveal.layers.linear import Role, linear
 from foveal.layers.residual import Residual, layer_norm, rms_norm
 from foveal.layers.rotary import angles
+from foveal.layers.tower import patch_rows
 from foveal.layers.tower_attention import padding_mask, window_attention
 from foveal.layers.tower_block import BlockLayout, vit_block
 
@@ -27,15 +26,16 @@ class Tower:
             mlp_norm="norm2",
             mlp=tuple(f"mlp.{each}" for each in settings.mlp_names),
             rms_norms=settings.rms_norms,
+            qkv_bias=settings.block_biases,
+            other_biases=settings.block_biases,
+            head_norms=settings.head_norms,
         )
         width, patch = self._blocks.width, settings.patch_size
         kernel = g.tensors.take(
             f"{name}.patch_embed.proj.weight", width, 3, settings.temporal_patch_size, patch, patch
         )
         bias = g.tensors.take(f"{name}.patch_embed.proj.bias", width) if settings.patch_bias else None
-        row = kernel.as_matrix().shape[1]
-        pixels = g.reshape(g.cast(g.input("pixel_values", np.float32, ["patches", row]), g.dtype), 1, -1, row)
-        self.stream = Residual(g, product(g, pixels, kernel.as_matrix(), bias, Role.EXACT), width, NORM_EPS)
+        self.stream = Residual(g, patch_rows(g, kernel, bias), width, self._blocks.norm_eps)
         self.angles = angles(g, "patch_positions", [1, "patches"], settings.rope())  # rows, then columns
         self._padding = padding_mask(g)
         self._windows = (

@@ -27,9 +27,10 @@ class StaticTower:
         count = len(feed["pixel_values"])
         size = min(each for each in self._buckets if each >= count)
         settings, session = self._buckets[size]
+        tokens = len(feed["token_patches"]) if "token_patches" in feed else count * settings.tokens // size
         if settings.padded:
             feed = _padded(feed, settings, size, self._backend.mask_value)
-        return self._backend.call(session, feed)[0][: count * settings.tokens // size]
+        return self._backend.call(session, feed)[0][:tokens]
 
 
 def _padded(
@@ -42,6 +43,8 @@ def _padded(
         "pixel_values": np.pad(pixels, ((0, spare), (0, 0))),
         "patch_mask": _mask(np.arange(size) < len(pixels), mask_value)[None, None, None],
     }
+    if (joined := feed.get("token_patches")) is not None:  # [tokens, the patches of each]
+        padded["token_patches"] = np.pad(joined, ((0, settings.tokens - len(joined)), (0, 0)))
     if settings.rope:
         padded |= angles(settings.rope, positions)
     if settings.window:
