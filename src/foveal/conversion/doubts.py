@@ -51,11 +51,15 @@ def _warnings_about_text(
     result: PageResult, text: str, elements: Sequence[Element], confidences: Sequence[Confidence], ink: Ink
 ) -> Iterator[str]:
     boxes = [each.box for item in elements for each in (item, *item.notes) if each.box]
+    # Some markups give a box only to figures.
+    has_text_boxes = any(
+        each.box and each.label != "picture" for item in elements for each in (item, *item.notes)
+    )
     if any(each.is_low for each in confidences) or (ink.is_faint and len(text) > 3 * _SHORT_TEXT):
         yield "The model could hardly read the page, and may have invented text. Is it handwritten, or faint?"
     if len(text) > _SHORT_TEXT and all(each.label in FURNITURE for each in elements):
         yield f"The model took all the text for a running header or footer, so it is left out: {text!r:.200}"
-    if boxes and not result.error and (unread := ink.share_outside(boxes)) > _MOST_UNREAD_INK:
+    if has_text_boxes and not result.error and (unread := ink.share_outside(boxes)) > _MOST_UNREAD_INK:
         yield f"The model may have missed something: {unread:.0%} of the page's ink is outside what it read."
 
 

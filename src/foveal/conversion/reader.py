@@ -11,6 +11,7 @@ from foveal.conversion.attempts import Attempt, PageAttempts
 from foveal.conversion.markups import MARKUPS
 from foveal.conversion.results import PageResult
 from foveal.errors import FovealError, MediaError
+from foveal.families.family import CHAT_PAGE_FORM
 from foveal.families.registry import page_form_of
 from foveal.frontend.answers import Answer
 from foveal.frontend.frontend import Frontend
@@ -32,6 +33,8 @@ class PageReader:
         self._form = page_form_of(frontend.manifest, frontend.prompts.tokenizer)
         self._open = lru_cache(maxsize=1)(partial(open_unchanged, password=password))
         template = frontend.prompts.template
+        # A model that was trained to read pages gets the prompt that it was trained on, with no switch set.
+        can_think = self._form is CHAT_PAGE_FORM and template is not None and bool(template.switches)
         self._settings = RequestSettings(
             max_pixels=framing.max_pixels,
             max_tokens=frontend.prompts.context,
@@ -40,7 +43,7 @@ class PageReader:
             repetition_penalty=1,
             presence_penalty=0,
             frequency_penalty=0,
-            thinking=False if template and template.switches else None,
+            thinking=False if can_think else None,
             repetition_detection=True,
             logprobs=True,
         )
@@ -87,7 +90,8 @@ class PageReader:
 
     def _job(self, attempt: Attempt) -> Generation:
         frontend, markup = self._frontend, MARKUPS[self._form.markup]
-        turns = [Turn("user", (Attachment(attempt.picture), self._form.prompt))]
+        text = [self._form.prompt] if self._form.prompt else []  # an empty part can still add a line break
+        turns = [Turn("user", (Attachment(attempt.picture), *text))]
         turns += [Turn("assistant", (attempt.start,))] if attempt.start else []
         own = RequestSettings(detail=attempt.detail, continue_final_message=bool(attempt.start))
         request = frontend.chat_request(turns, self._settings.overridden_by(own))

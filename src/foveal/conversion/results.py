@@ -34,9 +34,13 @@ class PageResult:
         for region, answer in self.parts:
             for element in MARKUPS[self.markup].elements(answer):
                 for each in (element, *element.notes):
-                    each.box = each.box and each.box.within(region).rotated(0 if upright else -self.rotation)
+                    each.box = each.box and self.on_page(each.box, region, upright=upright)
                 found.append(element)
         return found
+
+    def on_page(self, box: Region, shown: Region, *, upright: bool = False) -> Region:
+        """A box in the region that the model was shown, as a box on the whole page."""
+        return box.within(shown).rotated(0 if upright else -self.rotation)
 
     @property
     def plain_text(self) -> str:

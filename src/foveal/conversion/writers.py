@@ -19,7 +19,7 @@ from docling_core.types.doc import CodeItem, CodeLanguageLabel, DoclingDocument,
 
 from foveal.conversion import markdown_text
 from foveal.conversion.docling_pages import DoclingPage, Figure
-from foveal.conversion.elements import FURNITURE, TICKS, Element
+from foveal.conversion.elements import FURNITURE, TICKS, Element, Region
 from foveal.conversion.markups import MARKUPS
 from foveal.conversion.results import PageResult
 from foveal.options import OutputFormat
@@ -50,7 +50,11 @@ def _markdown(name: str, results: Iterable[PageResult], figures: Figures) -> Ite
 
 
 def _markdown_page(result: PageResult, figures: Figures) -> str:
-    own = [MARKUPS[result.markup].as_markdown(part.answer) for part in result.parts]
+    def link(shown: Region, box: Region) -> str | None:
+        figure = figures(result, Element("picture", box=result.on_page(box, shown)))
+        return figure.link.as_posix() if figure else None
+
+    own = [MARKUPS[result.markup].as_markdown(answer, partial(link, shown)) for shown, answer in result.parts]
     page = DoclingPage(result.number, result.size, one_header_row=True)
     for element in (*(result.elements() if None in own else ()), *_failure_note(result)):
         page.add(_escaped(element), figures(result, element))

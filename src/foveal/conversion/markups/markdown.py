@@ -8,30 +8,48 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
 from foveal.conversion.elements import Cell, Element
-from foveal.conversion.markups.markup import Markup
+from foveal.conversion.markups.markup import FigureLinks, Markup
 
 _FENCED = re.compile(r"(`{3,})(?:markdown|md)[ \t]*\n(.*?)(?:\n\1)?", re.DOTALL)  # the whole answer
 _FORMULA = re.compile(r"\$\$(.+)\$\$|\\\[(.+)\\\]", re.DOTALL)
+_IN_CELL = r"(?!</?t[dhr][\s>])"  # the dollar signs in two cells of an HTML table are no formula
 _ANY_FORMULA = re.compile(
-    r"\$\$(?:(?!\n\n|```).)+?\$\$|\\\[[^`]+?\\\]|\$(?![\s$])[^$\n|`]*[^\s$|`]\$", re.DOTALL
+    rf"\$\$(?:(?!\n\n|```){_IN_CELL}.)+?\$\$"
+    rf"|\\\[(?:{_IN_CELL}[^`])+?\\\]"
+    rf"|\$(?![\s$])(?:{_IN_CELL}[^$\n|`])*[^\s$|`]\$"
+    rf"|\$ (?:{_IN_CELL}[^$\n|`])+ \$",
+    re.DOTALL,
 )
 _SIGNS = "\n\\_*<>[]&|#=-"
 _STAND_INS = "".join(chr(0xFDD0 + each) for each in range(len(_SIGNS)))  # code points that are no characters
 _HIDE, _SHOW = str.maketrans(_SIGNS, _STAND_INS), str.maketrans(_STAND_INS, _SIGNS)
 _TABLE = re.compile(r"^\|.*\n\|[-:| ]*-[-:| ]*(?:\n\|.*)+", re.MULTILINE)
 _LONGEST_SPAN = 128
+SCRIPTS = {"sup": "$^{", "sub": "$_{"}  # as formulas, since 10<sup>3</sup> without its tags would read 103
+SCRIPT_END = "}$"
 
 
 class Markdown(Markup):
-    def as_markdown(self, answer: str) -> str:
-        fenced = _FENCED.fullmatch(answer.strip())
-        return (fenced[2] if fenced else answer).strip()
+    def as_markdown(self, answer: str, links: FigureLinks = lambda box: None) -> str:
+        return unfenced(answer)
 
     def elements(self, answer: str) -> list[Element]:
-        # Formulas are no part of Markdown's grammar, so their signs are hidden from the parser.
-        text = _ANY_FORMULA.sub(lambda found: found[0].translate(_HIDE), self.as_markdown(answer))
-        tokens = MarkdownIt("commonmark").enable("table").parse(_TABLE.sub(_with_full_header, text))
-        return [_finished(each) for block in SyntaxTreeNode(tokens).children for each in _elements_of(block)]
+        return elements_in(with_formulas_hidden(unfenced(answer)))
+
+
+def unfenced(answer: str) -> str:
+    fenced = _FENCED.fullmatch(answer.strip())
+    return (fenced[2] if fenced else answer).strip()
+
+
+def with_formulas_hidden(text: str) -> str:
+    """Formulas are no part of Markdown's grammar, so their signs are hidden until `elements_in` is done."""
+    return _ANY_FORMULA.sub(lambda found: found[0].translate(_HIDE), text)
+
+
+def elements_in(text: str) -> list[Element]:
+    tokens = MarkdownIt("commonmark").enable("table").parse(_TABLE.sub(_with_full_header, text))
+    return [_finished(each) for block in SyntaxTreeNode(tokens).children for each in _elements_of(block)]
 
 
 def _with_full_header(table: re.Match[str]) -> str:
@@ -67,6 +85,7 @@ def _elements_of(block: SyntaxTreeNode) -> Iterator[Element]:
             yield Element("table", rows=[[_cell(each.tag, _text_of(each)) for each in row] for row in rows])
         case "html_block" if block.content.lstrip().startswith("<table"):
             (table := _HtmlTable()).feed(block.content)
+            table.close()  # the parser holds back text that ends in what could be a character's name
             yield Element("table", rows=table.rows)
             yield from [Element("text", table.other_text.strip())] if table.other_text.strip() else []
         case "html_block":
@@ -125,12 +144,16 @@ class _HtmlTable(HTMLParser):
                 merged = Cell("left_and_up" if down and across else "up" if down else "left")
                 self._cells[self._row + down, self._column + across] = merged
             self._open = self._cells[self._row, self._column] = _cell(tag)
-        elif tag == "br":
+        elif tag in ("br", "p", "div", "li"):
             self.handle_data(" ")
+        elif tag in SCRIPTS:
+            self.handle_data(SCRIPTS[tag])
 
     def handle_endtag(self, tag: str) -> None:
         if self._open and tag in ("td", "th", "table"):
             self._open.text, self._open = self._open.text.strip(), None
+        elif tag in SCRIPTS:
+            self.handle_data(SCRIPT_END)
 
     def handle_data(self, data: str) -> None:
         if self._open:

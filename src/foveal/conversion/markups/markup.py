@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from foveal.conversion.elements import Element
+from foveal.conversion.elements import Element, Region
 from foveal.engine.drafts import Draft
 from foveal.engine.job import LoopDetector
+
+# Saves the figure in a box of the page that the model saw, and gives a link to it. None if it is not saved.
+FigureLinks = Callable[[Region], str | None]
 
 
 class Markup(ABC):
@@ -13,7 +16,7 @@ class Markup(ABC):
     def elements(self, answer: str) -> list[Element]:
         """The page's elements in reading order. No text is dropped, even from an answer that is malformed."""
 
-    def as_markdown(self, answer: str) -> str | None:
+    def as_markdown(self, answer: str, links: FigureLinks = lambda box: None) -> str | None:
         """The answer's own Markdown, if that is its markup."""
         return None
 
