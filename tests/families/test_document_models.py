@@ -191,13 +191,13 @@ def in_result(owner, name, change):
     return in_code(owner, name, lambda *given: change(whole(*given)))
 
 
-def without_norm(module, name, suffixes):
+def without_norm(module, name, suffix=None):
     """The norm's tensors are still taken, so that the checkpoint compiles."""
     norm = getattr(module, name)
 
     def skipping(g, x, name, *sizes):
         normed = norm(g, x, name, *sizes)
-        return x if name.endswith(suffixes) else normed
+        return x if suffix is None or name.endswith(suffix) else normed
 
     return in_code(module, name, skipping)
 
@@ -219,7 +219,7 @@ REMOVALS = {
     ),
     (GLM, "the attention's output norm"): without_norm(decoder, "rms_norm", "post_self_attn_layernorm"),
     (GLM, "the MLP's output norm"): without_norm(decoder, "rms_norm", "post_mlp_layernorm"),
-    (GLM, "the tower's head norms"): without_norm(tower_block, "head_norm", ("q_norm", "k_norm")),
+    (GLM, "the tower's head norms"): without_norm(tower_block, "head_norm"),
     (GLM, "the tower's last gain"): in_weights("post_layernorm.weight", 1),
     (GLM, "the order of the convolution's inputs"): in_code(glm_model, "patch_by_patch", as_stored),
     (GLM, "the merger's norm"): without_norm(glm_model, "layer_norm", "post_projection_norm"),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from foveal.conversion.elements import Element, Region
+from foveal.conversion.elements import Cell, Element, Region
 from foveal.conversion.markups.markdown import (
     SCRIPT_END,
     SCRIPTS,
@@ -81,7 +81,8 @@ def _with_figures(element: Element) -> Iterator[Element]:
         yield Element("picture", box=_region(found[1]))
         element.text = element.text[found.end() :]
     boxes = []
-    for each in (element, *element.cells):
+    holders: list[Element | Cell] = [element, *element.cells]
+    for each in holders:
         if more := _MARKED_FIGURE.findall(each.text):
             boxes += more
             each.text = _MARKED_FIGURE.sub("", each.text).strip()
