@@ -49,7 +49,7 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
         )
     vision = settings.vision(images, step=step, image_token=processor.image_token or "<|image_pad|>")
     config = checkpoint.json("config.json") | {"model_type": _MODEL_TYPE}
-    reference = ReferenceForm(config=config, processor_options={"patch_size": step})
+    reference = ReferenceForm(config=config, image_options={"patch_size": step})
     return Blueprint(settings.decoder(), NAMES, vision, reference=reference)
 
 

@@ -102,9 +102,7 @@ class Transformers:
         # A processor would rewrite the parts of a template that takes only its own form.
         renderer = self.tokenizer if self._form.own_parts else self.processor
         text = self._render(renderer, [*parts, {"type": "text", "text": case.question}])
-        media: dict[str, Any] = (
-            {"images": list(case.pictures), **self._form.processor_options} if case.pictures else {}
-        )
+        media: dict[str, Any] = {"images": list(case.pictures)} if case.pictures else {}
         if case.video:
             frames, facts = read_video_pyav(
                 io.BytesIO(case.video), lambda metadata: np.arange(metadata.total_num_frames)
