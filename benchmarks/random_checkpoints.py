@@ -71,6 +71,9 @@ _THIRD = {
     "image_std": [0.5] * 3,
     "size": {"shortest_edge": 65_536, "longest_edge": 16_777_216},
 }
+_PIXTRAL_TOWER = {"model_type": "pixtral", "patch_size": 14, "hidden_act": "silu"}
+_PIXTRAL_IMAGES = {"patch_size": 14, "size": {"longest_edge": 1540}}
+_MISTRAL = {"vocab_size": 131_072, "rms_norm_eps": 1e-5, "sliding_window": None}
 RECIPES = {
     "Qwen2-VL-2B": Recipe(
         "qwen2_vl", _decoder(28, 1536, 8960, 12, 2, tie_word_embeddings=True), {"hidden_size": 1536}
@@ -118,6 +121,34 @@ RECIPES = {
         {"hidden_size": 1280, "intermediate_size": 3456, "out_hidden_size": 5120},
         pads=("<|IMAGE_PAD|>", "<|VIDEO_PAD|>"),
         layers=18,
+    ),
+    "GLM-OCR": Recipe(
+        "glm_ocr",
+        _decoder(16, 1536, 4608, 16, 8, vocab_size=59_392, rope_parameters={"mrope_section": [16, 24, 24]}),
+        {},
+        {"size": {"shortest_edge": 12_544, "longest_edge": 9_633_792}},
+        pads=("<|image|>", "<|video|>"),
+    ),
+    "LightOnOCR-2-1B": Recipe(
+        "lighton_ocr",
+        _decoder(28, 1024, 3072, 16, 8, model_type="qwen3", tie_word_embeddings=True),
+        _PIXTRAL_TOWER,
+        _PIXTRAL_IMAGES,
+    ),
+    "Ministral-3-3B": Recipe(
+        "mistral3",
+        _decoder(26, 3072, 9216, 32, 8, model_type="ministral3", tie_word_embeddings=True, **_MISTRAL),
+        _PIXTRAL_TOWER,
+        _PIXTRAL_IMAGES,
+        pads=("[IMG]", "[IMG_BREAK]"),
+    ),
+    "Mistral-Small-3.1-24B": Recipe(
+        "mistral3",
+        _decoder(40, 5120, 32_768, 32, 8, model_type="mistral", rope_theta=1e9, **_MISTRAL),
+        _PIXTRAL_TOWER,
+        _PIXTRAL_IMAGES,
+        pads=("[IMG]", "[IMG_BREAK]"),
+        layers=14,
     ),
     "VideoChat-Flash-7B": Recipe(
         "videochat_flash_qwen",

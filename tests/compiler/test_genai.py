@@ -12,7 +12,8 @@ import transformers as hf
 from PIL import Image
 
 import foveal
-from tests.support.checkpoints import copy, edit_json, noise
+from tests.support.checkpoints import copy, edit_json, noise, text_checkpoint
+from tests.support.document_checkpoints import GLM, LIGHTON, MINISTRAL, document_checkpoint
 from tests.support.films import every_frame, write_film
 from tests.support.helpers import ROOT, assert_refused, cli, prompt_ids
 from tests.support.oracle import Oracle, user_turn
@@ -235,6 +236,16 @@ def test_text_only_of_other_families(kind, vlm, qwen, tmp_path):
     messages = [user_turn("Name a colour.")]
     (reply,) = stock(exported(checkpoint, tmp_path, text_only=True), {"messages": messages})
     assert_answers(reply, *Oracle(checkpoint).answer(messages, 8))
+
+
+@pytest.mark.proof
+@pytest.mark.parametrize("kind", [GLM, LIGHTON, MINISTRAL, "qwen3"])
+def test_text_only_of_the_document_models_and_qwen3(kind, tmp_path):
+    checkpoint = (text_checkpoint if kind == "qwen3" else document_checkpoint)(tmp_path / kind, kind)
+    ids = list(range(40, 100))
+    (reply,) = stock(exported(checkpoint, tmp_path, text_only=kind != "qwen3"), {"ids": ids})
+    inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=int)}
+    assert_answers(reply, *Oracle(checkpoint).continue_from(inputs, 8))
 
 
 def test_uneven_batches_and_beams(llama, tmp_path):

@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 import yaml
 
+from benchmarks.random_checkpoints import RECIPES
 from foveal.checkpoint.shards import list_tensors
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import Tensors
@@ -232,3 +233,23 @@ def test_colqwen2s_adapter(tmp_path):
     blueprint = assert_accounted_for(adapter, parameters)
     a4 = Picture((1240, 1754), b"", None)
     assert blueprint.vision.inputs.lay_out_picture(a4, Framing()).tokens == 736
+
+
+@needs_published
+def test_glm_ocr(tmp_path):
+    files = (
+        json.loads((PUBLISHED / "GLM-OCR" / f"{name}.json").read_text())
+        for name in ("config", "preprocessor_config")
+    )
+    blueprint = assert_accounted_for(tmp_path, hollow(tmp_path, *files))
+    assert blueprint.vision.inputs.lay_out_picture(Picture((2688, 1792), b"", None), Framing()).tokens == 6144
+
+
+@pytest.mark.parametrize("name", ["LightOnOCR-2-1B", "Ministral-3-3B", "Mistral-Small-3.1-24B"])
+def test_pixtrals_tower(name, tmp_path):
+    recipe = RECIPES[name]
+    config = recipe.config(recipe.text["num_hidden_layers"]) | {"tie_word_embeddings": "Small" not in name}
+    blueprint = assert_accounted_for(tmp_path, hollow(tmp_path, config, recipe.processor))
+    assert (
+        blueprint.vision.inputs.lay_out_picture(Picture((3000, 3000), b"", None), Framing()).tokens == 55**2
+    )

@@ -11,6 +11,7 @@ import foveal
 from foveal.checkpoint.source import locate
 from foveal.families.registry import family_of
 from tests.support.checkpoints import DECODER, copy, edit_json
+from tests.support.document_checkpoints import KINDS, document_checkpoint
 from tests.support.qwen_checkpoints import FAMILIES
 
 SECTIONS = ("text_config", "vision_config")
@@ -56,10 +57,10 @@ def config_of(checkpoint):
     return config
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_moe"])
 def test_a_text_model(kind, tmp_path):
     wide = {"hidden_size": 512}  # so that the default number of heads fits too
-    assert_filled_in_alike(tmp_path, {"model_type": kind, **DECODER, **wide})
+    assert_filled_in_alike(tmp_path, {"model_type": kind, "norm_topk_prob": True, **DECODER, **wide})
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "smolvlm"])
@@ -71,6 +72,11 @@ def test_smolvlm(kind, vlm, tmp_path):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_on_qwens_tower(kind, qwen, tmp_path):
     assert_filled_in_alike(copy(qwen(kind), tmp_path / "own"), config_of(qwen(kind)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_document_model_or_mistral3(kind, tmp_path):
+    assert_filled_in_alike(checkpoint := document_checkpoint(tmp_path, kind), config_of(checkpoint))
 
 
 def test_a_config_with_the_decoders_sizes_at_the_top(qwen, tmp_path):

@@ -164,6 +164,8 @@ class Family:
     model_types: tuple[str, ...]  # values of model_type in config.json
     read: "Callable[[Checkpoint], Blueprint]"
     inputs: type[Inputs] | None = None
+    # Values of architectures in config.json, for checkpoints that have the model_type of another family.
+    architectures: tuple[str, ...] = ()
     # For a target, the first compiler edition whose vision encoder is correct. Older folders get a warning.
     correct_from_edition: Mapping[Target, int] = field(default_factory=dict)
     # Describes its image inputs to onnxruntime-genai. None if no processor of that runtime fits.

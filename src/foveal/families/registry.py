@@ -23,12 +23,16 @@ if TYPE_CHECKING:
 _DEFINITIONS = {
     "gemma3_text": ("gemma_text", "GEMMA3_TEXT"),
     "gemma4_text": ("gemma_text", "GEMMA4_TEXT"),
+    "glm_ocr": ("glm_ocr", "FAMILY"),
     "hyperclovax_vision_v2": ("hyperclovax", "FAMILY"),
     "idefics3": ("idefics3", "FAMILY"),
+    "lighton_ocr": ("lighton_ocr", "FAMILY"),  # before mistral3, whose model_type it is published with
     "llama": ("llama", "FAMILY"),
+    "mistral3": ("mistral3", "FAMILY"),
     "qwen2": ("qwen2", "FAMILY"),
     "qwen2_vl": ("qwen2_vl", "FAMILY"),
     "qwen2_5_vl": ("qwen2_5_vl", "FAMILY"),
+    "qwen3": ("qwen3", "FAMILY"),
     "qwen3_vl": ("qwen3_vl", "FAMILY"),
     "qwen3_5": ("qwen3_5", "FAMILY"),
     "qwen3_5_text": ("qwen3_5", "TEXT_FAMILY"),
@@ -54,7 +58,8 @@ def family_of(checkpoint: "Checkpoint") -> Family:
     if config.get("model_type") == retrievers.WRAPPER:
         return _wrapped_family(checkpoint, config.get(retrievers.BACKBONE_CONFIG))
     for family in _families():
-        if config.get("model_type") in family.model_types:
+        is_named = any(each in str(config.get("architectures")) for each in family.architectures)
+        if is_named or config.get("model_type") in family.model_types:
             return retrievers.with_retrievers(family)
     known = sorted([retrievers.WRAPPER, *(name for each in _families() for name in each.model_types)])
     owner = f"{checkpoint.base.name}, the base of {checkpoint.name}," if checkpoint.base else checkpoint.name

@@ -16,6 +16,7 @@ MARKS = (
     *(THOUGHT_START, THOUGHT_END, CALL_START, CALL_END),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     *TOKEN_MARKS,
+    *("[THINK]", "[/THINK]"),  # reasoning between these stays in the content, so they must show there
 )
 # Templates put these around what a tool returned.
 RESULT_MARKS = ("<tool_response>", "</tool_response>", DELIMITED_RESULT_START, "<tool_response|>")

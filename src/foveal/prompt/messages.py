@@ -93,7 +93,8 @@ def read_turns(prompt: str | Messages, media: Sequence[Medium], viewing: Viewing
         if last is None:
             raise RequestError("The media need a user message to go in. Add one.")
         attachments = [Attachment(each) for medium in media for each in read_shown(medium, viewing)]
-        turns[last] = Turn("user", (*attachments, *turns[last].parts), turns[last].fields)
+        parts = [each for each in turns[last].parts if each != ""]  # a template may add a line break to each
+        turns[last] = Turn("user", (*attachments, *parts), turns[last].fields)
     return turns
 
 
