@@ -1,12 +1,13 @@
 """The pre-norm transformer block that every vision encoder is made of."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from foveal.architecture import TowerConfig
-from foveal.checkpoint.weight import stack
+from foveal.checkpoint.weight import Floats, Weight, stack
 from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import activate, gate
 from foveal.layers.linear import Role, linear, product, stacked, stacked_linear
@@ -32,6 +33,14 @@ class BlockLayout:
     qk_norms: tuple[str, str] | None = None  # RMSNorms of the query and the key, over all heads together
     head_norms: tuple[str, str] | None = None  # the same over each head alone, with one gain for all heads
     layer_scales: tuple[str, str] | None = None  # per-channel factors on the attention's and MLP's outputs
+    output_norms: tuple[str, str] | None = None  # RMSNorms of the attention's and the MLP's outputs
+    value_norm: bool = False  # an RMSNorm with no gain over each head's value
+    # These two need `head_norms`, whose gains take the changes:
+    unscaled_scores: bool = False  # the scores are not divided by the root of the head size
+    rotates_by_axis: bool = False  # each half of a head has one axis's angles, and its pairs lie within it
+    # Each projection is a module that holds its weight as `linear.weight`, and has no bias.
+    wrapped: bool = False
+    clamped: bool = False  # that module also clamps its input and its output to bounds of its own
 
 
 def vit_block(
@@ -53,6 +62,11 @@ def vit_block(
     width, heads = config.width, config.heads
     norm = stream.rms_norm if layout.rms_norms else stream.layer_norm
     attention_scale, mlp_scale = layout.layer_scales or (None, None)
+    attention_norm, mlp_norm = layout.output_norms or (None, None)
+
+    def add(x: Value, output_norm: str | None, scale: str | None) -> None:
+        x = rms_norm(g, x, f"{name}.{output_norm}", width, config.norm_eps) if output_norm else x
+        stream.add(_layer_scale(g, x, f"{name}.{scale}", width) if scale else x)
 
     query, key, value = _query_key_value(g, norm(f"{name}.{layout.attention_norm}"), name, config, layout)
     if angles:
@@ -61,18 +75,42 @@ def vit_block(
         x = windows(query, key, value, heads, width)
     else:
         x = full_attention(g, query, key, value, heads, padding)
-    output, bias = f"{name}.{layout.attention_output}", layout.other_biases
-    x = linear(g, x, output, width, width, bias=bias, role=Role.TOWER_UNEVEN)
-    stream.add(_layer_scale(g, x, f"{name}.{attention_scale}", width) if attention_scale else x)
+    x = _output_projection(g, x, f"{name}.{layout.attention_output}", width, width, layout)
+    add(x, attention_norm, attention_scale)
 
-    x = _mlp(g, norm(f"{name}.{layout.mlp_norm}"), [f"{name}.{each}" for each in layout.mlp], config, bias)
-    stream.add(_layer_scale(g, x, f"{name}.{mlp_scale}", width) if mlp_scale else x)
+    x = _mlp(g, norm(f"{name}.{layout.mlp_norm}"), [f"{name}.{each}" for each in layout.mlp], config, layout)
+    add(x, mlp_norm, mlp_scale)
 
 
 def _query_key_value(
     g: Graph, x: Value, name: str, config: TowerConfig, layout: BlockLayout
 ) -> tuple[Value, Value, Value]:
     """Each of the three is [batch, patches, width]."""
+    width, heads, head_size = config.width, config.heads, config.width // config.heads
+    project = _wrapped_projections if layout.wrapped else _stacked_projections
+    query, key, value = project(g, x, name, config, layout)
+    if layout.qk_norms:
+        query_norm, key_norm = layout.qk_norms
+        query = rms_norm(g, query, f"{name}.{query_norm}", width, config.norm_eps)
+        key = rms_norm(g, key, f"{name}.{key_norm}", width, config.norm_eps)
+
+    def normed_heads(x: Value, norm: str, factor: float = 1) -> Value:
+        gain = g.tensors.take(f"{name}.{norm}.weight", head_size).map(lambda gain: gain * factor)
+        gain = _paired_by_halves(gain, head_size) if layout.rotates_by_axis else gain
+        return head_norm(g, x, gain, heads, head_size, config.norm_eps)
+
+    if layout.head_norms:
+        query_norm, key_norm = layout.head_norms
+        query = normed_heads(query, query_norm, math.sqrt(head_size) if layout.unscaled_scores else 1)
+        key = normed_heads(key, key_norm)
+    if layout.value_norm:
+        value = head_norm(g, value, None, heads, head_size, config.norm_eps)
+    return query, key, value
+
+
+def _stacked_projections(
+    g: Graph, x: Value, name: str, config: TowerConfig, layout: BlockLayout
+) -> Sequence[Value]:
     width, head_size = config.width, config.width // config.heads
     outputs = {f"{name}.{each}": 3 * width // len(layout.qkv) for each in layout.qkv}
     weight, bias = stacked(g, outputs, width, bias=layout.qkv_bias and not layout.qv_biases)
@@ -80,28 +118,81 @@ def _query_key_value(
         query_bias, value_bias = (g.tensors.take(f"{name}.{each}", width) for each in layout.qv_biases)
         bias = stack([query_bias, query_bias.map(np.zeros_like), value_bias])
     x = product(g, x, weight, bias, Role.TOWER)
-    if layout.qkv_by_head:
-        by_head = g.split(g.reshape(x, 0, 0, config.heads, 3 * head_size), head_size, head_size, head_size)
-        query, key, value = (g.reshape(each, 0, 0, width) for each in by_head)
-    else:
-        query, key, value = g.split(x, width, width, width)
-    if layout.qk_norms:
-        query_norm, key_norm = layout.qk_norms
-        query = rms_norm(g, query, f"{name}.{query_norm}", width, config.norm_eps)
-        key = rms_norm(g, key, f"{name}.{key_norm}", width, config.norm_eps)
-    if layout.head_norms:
-        query_norm, key_norm = layout.head_norms
-        query = head_norm(g, query, f"{name}.{query_norm}", config.heads, head_size, config.norm_eps)
-        key = head_norm(g, key, f"{name}.{key_norm}", config.heads, head_size, config.norm_eps)
-    return query, key, value
+    if not layout.qkv_by_head:
+        return g.split(x, width, width, width)
+    by_head = g.split(g.reshape(x, 0, 0, config.heads, 3 * head_size), head_size, head_size, head_size)
+    return [g.reshape(each, 0, 0, width) for each in by_head]
 
 
-def _mlp(g: Graph, x: Value, names: Sequence[str], config: TowerConfig, bias: bool) -> Value:
+def _wrapped_projections(
+    g: Graph, x: Value, name: str, config: TowerConfig, layout: BlockLayout
+) -> Sequence[Value]:
+    """They are not stacked, since each can clamp the input to different bounds."""
+    width, results = config.width, []
+    for each, rotates in zip(layout.qkv, (True, True, False), strict=True):
+        weight = _wrapped_weight(g, f"{name}.{each}", width, width)
+        if rotates and layout.rotates_by_axis:
+            weight = _paired_by_halves(weight, width // config.heads)
+        results.append(_wrapped_product(g, x, f"{name}.{each}", weight, layout, Role.TOWER))
+    return results
+
+
+def _paired_by_halves(weight: Weight, head_size: int) -> Weight:
+    """Exchange the two middle quarters of each head's rows. Channel i then pairs with i + head_size / 2.
+
+    The query and the key are reordered alike, which leaves the scores as they were.
+    """
+
+    def chunks() -> Iterator[Floats]:
+        yield (
+            weight.whole()
+            .reshape(-1, 2, 2, head_size // 4, *weight.shape[1:])
+            .swapaxes(1, 2)
+            .reshape(weight.shape)
+        )
+
+    return Weight(weight.name, weight.shape, chunks)
+
+
+def _mlp(g: Graph, x: Value, names: Sequence[str], config: TowerConfig, layout: BlockLayout) -> Value:
     *gate_and_up, down = names
     width, inner = config.width, config.mlp_width
-    x = stacked_linear(g, x, dict.fromkeys(gate_and_up, inner), width, bias=bias, role=Role.TOWER)
-    x = gate(g, x, inner, config.activation) if config.gated else activate(g, x, config.activation)
-    return linear(g, x, down, inner, width, bias=bias, role=Role.TOWER_UNEVEN)
+    if layout.wrapped:
+        first, *others = (
+            _wrapped_product(g, x, each, _wrapped_weight(g, each, width, inner), layout, Role.TOWER)
+            for each in gate_and_up
+        )
+        x = activate(g, first, config.activation)
+        x = g.op("Mul", x, *others) if config.gated else x
+    else:
+        outputs = dict.fromkeys(gate_and_up, inner)
+        x = stacked_linear(g, x, outputs, width, bias=layout.other_biases, role=Role.TOWER)
+        x = gate(g, x, inner, config.activation) if config.gated else activate(g, x, config.activation)
+    return _output_projection(g, x, down, inner, width, layout)
+
+
+def _output_projection(
+    g: Graph, x: Value, name: str, inputs: int, outputs: int, layout: BlockLayout
+) -> Value:
+    if not layout.wrapped:
+        return linear(g, x, name, inputs, outputs, bias=layout.other_biases, role=Role.TOWER_UNEVEN)
+    return _wrapped_product(g, x, name, _wrapped_weight(g, name, inputs, outputs), layout, Role.TOWER_UNEVEN)
+
+
+def _wrapped_weight(g: Graph, name: str, inputs: int, outputs: int) -> Weight:
+    return g.tensors.take(f"{name}.linear.weight", outputs, inputs)
+
+
+def _wrapped_product(g: Graph, x: Value, name: str, weight: Weight, layout: BlockLayout, role: Role) -> Value:
+    if not layout.clamped:
+        return product(g, x, weight, None, role)
+    return _clamp(g, product(g, _clamp(g, x, f"{name}.input"), weight, None, role), f"{name}.output")
+
+
+def _clamp(g: Graph, x: Value, prefix: str) -> Value:
+    """The bounds are stored in f32, because they can lie beyond the range of f16."""
+    bounds = [g.floats(g.tensors.take(f"{prefix}_{end}"), np.float32) for end in ("min", "max")]
+    return g.op("Clip", x, *(each if g.dtype == np.float32 else g.cast(each, g.dtype) for each in bounds))
 
 
 def _layer_scale(g: Graph, x: Value, name: str, width: int) -> Value:
