@@ -1,45 +1,29 @@
 """Reads the checkpoint's settings. An absent value takes the default of its class in transformers."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Resampling
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from foveal.architecture import Activation, DecoderNames, TowerConfig
+from foveal.architecture import DecoderNames
 from foveal.errors import ModelError
 from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.family import Blueprint, Vision
 from foveal.families.idefics3.inputs import FrameSettings, TiledInputs
 from foveal.families.processor_settings import ColourSettings
+from foveal.families.siglip.config import SiglipSettings
 from foveal.families.text_settings import LlamaSettings, Section
-from foveal.manifest import Count
 
 if TYPE_CHECKING:
     from foveal.checkpoint.source import Checkpoint
     from foveal.graph.builder import Graph
 
 
-class VisionSettings(CheckpointSettings):
+class VisionSettings(SiglipSettings):
     hidden_size: PositiveInt = 1152
-    intermediate_size: PositiveInt = 3072
-    num_hidden_layers: Count = 12
     num_attention_heads: PositiveInt = 16
-    num_channels: Literal[3] = 3
-    image_size: Count = 224
     patch_size: PositiveInt = 32
-    hidden_act: Activation = "gelu_pytorch_tanh"
-    layer_norm_eps: PositiveFloat = 1e-6
-
-    def tower(self) -> TowerConfig:
-        return TowerConfig(
-            width=self.hidden_size,
-            mlp_width=self.intermediate_size,
-            layers=self.num_hidden_layers,
-            heads=self.num_attention_heads,
-            activation=self.hidden_act,
-            norm_eps=self.layer_norm_eps,
-        )
 
 
 class Settings(CheckpointSettings):
@@ -115,8 +99,7 @@ def _inputs(checkpoint: "Checkpoint", settings: Settings) -> TiledInputs:
         VideoProcessorSettings, checkpoint.processor("video"), "the video processor's config"
     )
 
-    side, patch = settings.vision_config.image_size, settings.vision_config.patch_size
-    patches = side // patch
+    side, patches = settings.vision_config.image_size, settings.vision_config.patches_across
     tokens = (patches // settings.scale_factor) ** 2
     theirs = (processor.max_image_size.longest_edge, outer.get("image_seq_len", tokens))
     if theirs != (side, tokens) or patches % settings.scale_factor:

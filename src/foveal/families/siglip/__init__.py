@@ -1,0 +1,1 @@
+"""SigLIP, the vision encoder that SmolVLM and Gemma 3 share."""
