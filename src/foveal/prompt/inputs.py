@@ -120,9 +120,16 @@ class Inputs(BaseModel, ABC):
         """A medium, as a part of a message for the template."""
         return {"type": kind}
 
+    def marker(self, kind: Kind) -> str:
+        """The token with which the template marks the place of a medium."""
+        return self.placeholder(kind)
+
+    def markers(self) -> set[str]:
+        return {self.marker("image"), self.marker("video")}
+
     def slots(self) -> set[str]:
-        """What the template writes for media. A slot without a placeholder is about the next medium."""
-        return {self.placeholder("image"), self.placeholder("video")}
+        """What the template writes for media. A slot without a marker is about the next medium."""
+        return self.markers()
 
     def positions(self, length: int, spans: Sequence[Span]) -> Positions:
         return running_positions(length)
