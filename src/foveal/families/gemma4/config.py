@@ -10,7 +10,7 @@ from foveal.errors import ModelError
 from foveal.families.checkpoint_settings import CheckpointSettings
 from foveal.families.family import Blueprint, ReferenceForm, Vision
 from foveal.families.gemma4.inputs import Budget, BudgetInputs, Sizing
-from foveal.families.gemma_text import Gemma4TextSettings, decoder_names
+from foveal.families.gemma_text import Gemma4TextSettings, UnifiedTextSettings, decoder_names
 from foveal.families.processor_settings import ColourSettings
 from foveal.families.rope_settings import gather_rope_settings, plain_frequencies
 from foveal.families.text_settings import Section
@@ -106,14 +106,6 @@ class EmbedderSettings(PatchSettings):
         """A whole visual token is one patch."""
         patch = self.patch_size * self.pooling_kernel_size
         return {"patch": patch, "pool": 1, "most_across": self.mm_posemb_size}
-
-
-class UnifiedTextSettings(Gemma4TextSettings):
-    max_position_embeddings: PositiveInt = 262_144
-    sliding_window: PositiveInt = 1024
-    use_bidirectional_attention: Literal["vision"] | None = "vision"
-    hidden_size_per_layer_input: Literal[0] = 0
-    enable_moe_block: Literal[False] = False
 
 
 class Settings(CheckpointSettings):

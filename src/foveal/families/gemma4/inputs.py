@@ -128,6 +128,7 @@ class BudgetInputs(Inputs):
             tokens=frames * rows * columns,
             key=(content, outline),
             passes=frames,
-            patches=down * across,
+            # The whole budget, since memory is planned for a square, which leaves much of some budgets unused.
+            patches=min(each for each in _BUDGETS if each >= rows * columns) * pool**2,
             feeds=feeds,
         )
