@@ -46,7 +46,7 @@ _DECODERS = {
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
     | {"hidden_size_per_layer_input": 0},
     UNIFIED: _FOURTH | _TWO_WAY,
-    THIRD: {"query_pre_attn_scalar": 24},
+    THIRD: {"query_pre_attn_scalar": 4},
 }
 # As in 26B-A4B, neither a head nor the MLP fills a whole number of the kernels' vectors.
 _TOWER = {
@@ -152,17 +152,21 @@ def _randomised(model, kind):
         if name.endswith(("_min", "_max")):  # each clamp has bounds of its own, which many values reach
             size = 0.8 if "o_proj" in name or "down_proj" in name else 1.6
             values.uniform_(0.6 * size, 1.4 * size).mul_(-1 if name.endswith("_min") else 1)
+        elif name.endswith("v_proj.linear.weight"):  # so that the value's norm changes the heads unequally
+            values[: len(values) // 2] *= 0.3
         elif name.endswith("std_bias"):
             values.normal_(0, 6)
         elif name.endswith("std_scale"):
             values.uniform_(0.2, 2)
         elif name.endswith(("position_embedding_table", "pos_embedding")):
             values.normal_(0, 0.5)
+        elif name.endswith(("position_embedding.weight", "patch_embedding.weight")):
+            values *= 4  # or Gemma 3's visual tokens are all alike, and it hardly matters which see which
         elif name.endswith("mm_input_projection_weight"):
-            values.normal_(0, 0.2)
+            values.normal_(0, 0.1)
         elif name.endswith(("q_norm.weight", "k_norm.weight")) and kind != THIRD:
             values *= 0.6 if in_decoder else 0.7  # nothing else keeps the scores small
-        elif name.endswith(("router.scale", "per_expert_scale")) or (name.endswith("layer_scalar")):
+        elif name.endswith(("router.scale", "per_expert_scale", "layer_scalar")):
             values.uniform_(0.8, 1.2)
         if kind == THIRD and name.endswith("norm.weight") and (in_decoder or "projector" in name):
             values -= 1  # these norms store their gain less one

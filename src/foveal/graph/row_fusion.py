@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from foveal.graph.patterns import CONTRIB, Op, anything, attributes_of, constant_of, made_by
+from foveal.graph.rewriting import DOMAIN
 
 # The kernel's inputs, as kernels/product.h and kernels/row_product.h number them.
 _X, _SCALES, _BIAS, _ADDEND = 0, 2, 3, 6
@@ -72,7 +73,7 @@ def take_output_norm(node: ir.Node) -> None:
 
 
 def _is_row_product(node: ir.Node | None) -> bool:
-    return node is not None and (node.domain, node.op_type) == ("foveal", "RowProduct")
+    return node is not None and (node.domain, node.op_type) == (DOMAIN, "RowProduct")
 
 
 def _open_product(value: ir.Value | None) -> ir.Node | None:
