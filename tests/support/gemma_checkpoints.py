@@ -163,7 +163,7 @@ def _randomised(model, kind):
         elif name.endswith(("position_embedding.weight", "patch_embedding.weight")):
             values *= 4  # or Gemma 3's visual tokens are all alike, and it hardly matters which see which
         elif name.endswith("mm_input_projection_weight"):
-            values.normal_(0, 0.1)
+            values.normal_(0, 0.06)
         elif name.endswith(("q_norm.weight", "k_norm.weight")) and kind != THIRD:
             values *= 0.6 if in_decoder else 0.7  # nothing else keeps the scores small
         elif name.endswith(("router.scale", "per_expert_scale", "layer_scalar")):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from PIL.Image import Resampling
@@ -10,9 +11,9 @@ from pydantic import PositiveInt, field_validator, model_validator
 from foveal.architecture import Naming
 from foveal.errors import ModelError
 from foveal.families.checkpoint_settings import CheckpointSettings
-from foveal.families.family import Blueprint, Vision
+from foveal.families.family import Blueprint, TextForm, Vision
 from foveal.families.gemma3.inputs import MarkedInputs
-from foveal.families.gemma_text import Gemma3TextSettings, decoder_names
+from foveal.families.gemma_text import Gemma3TextSettings, decoder_names, gemma_tokenizer
 from foveal.families.processor_settings import ColourSettings
 from foveal.families.siglip.config import SiglipSettings
 from foveal.families.text_settings import Section
@@ -91,7 +92,8 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
 
     inputs = _inputs(checkpoint, settings)
     vision = Vision(inputs, settings.vision_config.tower(), build_vision, {1: inputs.picture_tokens})
-    return Blueprint(decoder, decoder_names("model.language_model"), vision, _NAMING)
+    text = TextForm(tokenizer=partial(gemma_tokenizer, checkpoint))
+    return Blueprint(decoder, decoder_names("model.language_model"), vision, _NAMING, text=text)
 
 
 def _inputs(checkpoint: "Checkpoint", settings: Settings) -> MarkedInputs:

@@ -1,6 +1,7 @@
 """Reads the checkpoint's settings. An absent value takes the default of its class in transformers."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
@@ -8,9 +9,9 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from foveal.architecture import Activation, Naming, Rope, TowerConfig
 from foveal.errors import ModelError
 from foveal.families.checkpoint_settings import CheckpointSettings
-from foveal.families.family import Blueprint, ReferenceForm, Vision
+from foveal.families.family import Blueprint, ReferenceForm, TextForm, Vision
 from foveal.families.gemma4.inputs import Budget, BudgetInputs, Sizing
-from foveal.families.gemma_text import Gemma4TextSettings, UnifiedTextSettings, decoder_names
+from foveal.families.gemma_text import Gemma4TextSettings, UnifiedTextSettings, decoder_names, gemma_tokenizer
 from foveal.families.processor_settings import ColourSettings
 from foveal.families.rope_settings import gather_rope_settings, plain_frequencies
 from foveal.families.text_settings import Section
@@ -153,7 +154,8 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     vision = Vision(inputs, encoder.tower(), build_vision, joined=inputs.pool**2)
     # Only with a static cache does transformers keep the 12B model's full layers causal, as its authors do.
     reference = ReferenceForm(generation={"cache_implementation": "static"} if is_unified else {})
-    return Blueprint(decoder, decoder_names("model.language_model"), vision, _NAMING, reference)
+    text = TextForm(tokenizer=partial(gemma_tokenizer, checkpoint))
+    return Blueprint(decoder, decoder_names("model.language_model"), vision, _NAMING, reference, text)
 
 
 def _inputs(checkpoint: "Checkpoint", encoder: TowerSettings | EmbedderSettings) -> BudgetInputs:
