@@ -200,8 +200,7 @@ class RowProduct {
       }
       float* to = product.output(row + r) + column;  // without the residual, which must wait for the norm
       UNROLL for (int v = 0; v < VECTORS; ++v) {
-        const Size left = outputs - column - v * LANES;
-        left >= LANES ? store(to + v * LANES, results[v] * step) : store_some(to + v * LANES, results[v] * step, left);
+        store_some(to + v * LANES, results[v] * step, outputs - column - v * LANES);
       }
     }
   }

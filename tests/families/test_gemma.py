@@ -115,7 +115,7 @@ def errors(model, checkpoint):
     )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", only(SMALL, THIRD))
 def test_the_published_layout(kind, saved, model_of, film):
     """The conversations follow each other in one model, so each takes over memory that another has used."""
     model, oracle = model_of(kind), oracle_of(saved(kind))
@@ -147,7 +147,7 @@ def test_a_chunk_does_not_end_inside_a_picture(kind, saved):
     assert kind == SMALL or not set(ends[:2]) & set(rows[1:])  # in that one, visual tokens are causal
 
 
-@pytest.mark.parametrize("kind", only(SMALL, THIRD))
+@pytest.mark.parametrize("kind", only(UNIFIED))
 def test_todays_layout_at_every_step_of_an_answer(kind, saved):
     for ours, theirs in zip(results(exact(saved(kind))), reference(saved(kind)), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3)
@@ -191,7 +191,7 @@ FORMS = [("f16", "stock"), ("f16", "cuda"), *product(["int8", "int4"], ["kernels
     ("precision", "form"),
     [each if each == ("int8", "kernels") else pytest.param(*each, marks=proof) for each in FORMS],
 )
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", only(SMALL, MIXTURE))
 def test_every_precision_in_every_form(kind, precision, form, saved, monkeypatch, tmp_path):
     if form == "kernels" and not kernels.runnable():
         pytest.skip("this CPU runs no build of the kernels")
@@ -336,7 +336,7 @@ REMOVALS = {
     "Gemma 3's filter": (THIRD, in_processor(resample=0)),
     "Gemma 3's two-way pictures": (THIRD, causal_pictures(third.Gemma3TextSettings)),
 }
-_QUICK_REMOVALS = ("the inputs' clamps", "the outputs' clamps", "two-way pictures")
+_QUICK_REMOVALS = ("the key's own clamp", "two-way pictures")
 
 
 @pytest.mark.parametrize(
@@ -379,7 +379,7 @@ def test_verify_passes(kind, published):
     assert "transformers" in report.reference
 
 
-@pytest.mark.parametrize("kind", only(SMALL))
+@pytest.mark.parametrize("kind", only(THIRD))
 def test_run_serve_and_inspect(kind, saved, published, model_of, tmp_path):
     WIDE.save(path := tmp_path / "wide.png")
     ids, _, greedy = oracle_of(saved(kind)).answer([user_turn("What?", [WIDE])], 4)

@@ -114,7 +114,7 @@ class BudgetInputs(Inputs):
         patch, pool, down, across = self.patch, self.pool, rows * self.pool, columns * self.pool
 
         def feeds() -> Iterator[Feed]:
-            places = {"patch_positions": np.indices((down, across), np.int64)[::-1].reshape(2, 1, -1)}
+            places: Feed = {"patch_positions": np.indices((down, across), np.int64)[::-1].reshape(2, 1, -1)}
             if pool > 1:
                 numbers = np.arange(down * across, dtype=np.int64).reshape(rows, pool, columns, pool)
                 places["token_patches"] = numbers.swapaxes(1, 2).reshape(-1, pool**2)
@@ -128,7 +128,7 @@ class BudgetInputs(Inputs):
             tokens=frames * rows * columns,
             key=(content, outline),
             passes=frames,
-            # The whole budget, since memory is planned for a square, which leaves much of some budgets unused.
+            # The whole budget, since memory is planned for a square, which can leave much of one unused.
             patches=min(each for each in _BUDGETS if each >= rows * columns) * pool**2,
             feeds=feeds,
         )
