@@ -38,6 +38,8 @@ class Recipe:
     tower: Settings
     processor: Settings = field(default_factory=lambda: {"min_pixels": 3136, "max_pixels": 12_845_056})
     pads: tuple[str, str] = ("<|image_pad|>", "<|video_pad|>")
+    marks: tuple[str, ...] = ()  # further tokens that the family writes around a medium
+    slots: tuple[str, str] | None = None  # all that the template writes for each kind, if not Qwen's form
     flat: bool = False  # the config has no levels, as in the families that ship as remote code
     pickled: bool = False
     frames: int | None = None  # of a video to ask about, in place of a picture
@@ -47,6 +49,8 @@ class Recipe:
 
     def config(self, layers: int | None) -> Settings:
         text = self.text | {"num_hidden_layers": layers or self.layers or self.text["num_hidden_layers"]}
+        if "layer_types" in text and layers:  # a shorter decoder has no caches to share
+            text |= {"layer_types": text["layer_types"][:layers], "num_kv_shared_layers": 0}
         parts = text | self.tower if self.flat else {"text_config": text, "vision_config": self.tower}
         return {"model_type": self.model_type, **parts, **self.more}
 
@@ -74,6 +78,13 @@ _THIRD = {
 _PIXTRAL_TOWER = {"model_type": "pixtral", "patch_size": 14, "hidden_act": "silu"}
 _PIXTRAL_IMAGES = {"patch_size": 14, "size": {"longest_edge": 1540}}
 _MISTRAL = {"vocab_size": 131_072, "rms_norm_eps": 1e-5, "sliding_window": None}
+_GEMMA_4: Settings = {
+    "processor": {"max_soft_tokens": 280},
+    "pads": ("<|image|>", "<|video|>"),
+    "slots": ("<|image|>", "<|video|>"),
+    "marks": ("<|image>", "<image|>"),
+}
+_GEMMA_HEADS = {"head_dim": 256, "vocab_size": 262_144, "final_logit_softcapping": 30.0}
 RECIPES = {
     "Qwen2-VL-2B": Recipe(
         "qwen2_vl", _decoder(28, 1536, 8960, 12, 2, tie_word_embeddings=True), {"hidden_size": 1536}
@@ -114,6 +125,33 @@ RECIPES = {
             "out_hidden_size": 1024,
         },
         _THIRD,
+    ),
+    "Gemma-4-E2B": Recipe(
+        "gemma4",
+        _decoder(35, 1536, 6144, 8, 1, **_GEMMA_HEADS, num_kv_shared_layers=20, use_double_wide_mlp=True)
+        | {"layer_types": [*["sliding_attention"] * 4, "full_attention"] * 7},
+        {"use_clipped_linears": True},
+        **_GEMMA_4,
+    ),
+    "Gemma-4-26B-A4B": Recipe(
+        "gemma4",
+        _decoder(30, 2816, 2112, 16, 8, **_GEMMA_HEADS, sliding_window=1024, hidden_size_per_layer_input=0)
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "use_bidirectional_attention": "vision"}
+        | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+        {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "standardize": True}
+        | {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 72},
+        layers=6,
+        **_GEMMA_4,
+    ),
+    "Gemma-3-4B": Recipe(
+        "gemma3",
+        _decoder(34, 2560, 10_240, 8, 4, head_dim=256, vocab_size=262_208, sliding_window=1024),
+        {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+        | {"image_size": 896, "patch_size": 14},
+        {"size": {"height": 896, "width": 896}},
+        pads=("<image_soft_token>",) * 2,
+        slots=("<start_of_image>",) * 2,
+        marks=("<start_of_image>", "<end_of_image>"),
     ),
     "HyperCLOVAX-32B": Recipe(
         "hyperclovax_vision_v2",
@@ -287,17 +325,18 @@ def _write_text_files(folder: Path, recipe: Recipe) -> None:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    tokenizer.add_special_tokens([*recipe.pads, "<|vision_start|>", "<|vision_end|>"])
+    tokenizer.add_special_tokens([*recipe.pads, "<|vision_start|>", "<|vision_end|>", *recipe.marks])
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "qwen.tiktoken").write_bytes(
         b"".join(b"%s %d\n" % (base64.b64encode(bytes([at])), at) for at in range(256))
     )
     (folder / "generation_config.json").write_text(json.dumps({"chat_format": "chatml"}))
-    pads = json.dumps(dict(zip(("image", "video"), recipe.pads, strict=True)))
+    slots = recipe.slots or [f"<|vision_start|>{pad}<|vision_end|>" for pad in recipe.pads]
+    by_kind = json.dumps(dict(zip(("image", "video"), slots, strict=True)))
     (folder / "chat_template.jinja").write_text(
         "{% for part in messages[-1].content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
-        "<|vision_start|>{{ " + pads + "[part.type] }}<|vision_end|>{% endif %}{% endfor %}"
+        "{{ " + by_kind + "[part.type] }}{% endif %}{% endfor %}"
     )
 
 
@@ -336,7 +375,10 @@ class _Values:
         self._pool = (0.02 * self._random.standard_normal(_POOL, np.float32)).astype(ml_dtypes.bfloat16)
 
     def runs(self, name: str, shape: tuple[int, ...]) -> Iterator[bytes]:
-        if len(shape) == 1 and name.endswith("weight"):  # a norm's gain
+        if not shape:  # a clamp's bound
+            yield np.array(-10 if name.endswith("_min") else 10, ml_dtypes.bfloat16).tobytes()
+            return
+        if len(shape) == 1 and name.endswith(("weight", "scale", "scalar")):  # a gain
             yield np.ones(shape, ml_dtypes.bfloat16).tobytes()
             return
         for left in range(math.prod(shape), 0, -_POOL // 2):

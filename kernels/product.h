@@ -61,16 +61,25 @@ class ProductRun {
   // to `length`. The values are too large by the square root of the rotation's size, which `step_for` corrects.
   template <class Round>
   void prepare(Size length, Round round) const {
+    prepare(length, [](Size, float*) {}, round);
+  }
+
+  // The same, but adjust(row, values) can change a row just before its rotation.
+  template <class Adjust, class Round>
+  void prepare(Size length, Adjust adjust, Round round) const {
     Size together = pieces(2048, length);  // a smaller task would cost more to hand over than to do
     run.parallel_for(pieces(rows, together), [&](Size task) {
       Scratch<float> values(length);
       for (Size row = task * together; row < std::min(rows, (task + 1) * together); ++row) {
         read(x + row * form.row_length(), values, length);
+        adjust(row, values);
         rotate(values, round_up(form.inputs, form.rotation));
         round(row, values);
       }
     });
   }
+
+  float* output(Size row) const { return y + row * outputs; }
 
   // The size of one step, if `peak` was rounded to `level`.
   float step_for(float peak, int level) const { return peak * (form.unrotate / level); }

@@ -203,7 +203,7 @@ class TowerShape(BaseModel):
 
     width: PositiveInt
     mlp_width: PositiveInt
-    layers: Count
+    layers: NonNegativeInt  # 0 if the patches are only embedded
     gated: bool
 
 

@@ -198,7 +198,7 @@ def test_what_fuzzing_found(kind, name, path, value, words, folder, qwen, tmp_pa
         answer(file.parent)
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (3, 0)])
+@pytest.mark.parametrize("shape", [(0,), (3, 0)])
 def test_a_tensor_with_no_rows(shape, tmp_path):
     save_file({"x": np.zeros(shape, np.float32)}, shard := tmp_path / "model.safetensors")
     with pytest.raises(foveal.ModelError, match="no rows"):

@@ -140,6 +140,32 @@ def test_hyperclovax_32b(tmp_path):
 
 
 @needs_published
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("gemma-3-4b-it", 256),
+        ("gemma-4-E2B-it", 266),
+        ("gemma-4-26B-A4B", 266),
+        ("Gemma-4-31B-IT-NVFP4", 266),
+    ],
+)
+def test_gemma(name, tokens, tmp_path):
+    config = json.loads((PUBLISHED / name / "config.json").read_text())
+    config.pop("quantization_config", None)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for path in (PUBLISHED / (name if "gemma-3" in name else "gemma-4-E2B-it")).glob(
+        "*processor_config.json"
+    ):
+        shutil.copyfile(path, tmp_path / path.name)
+    with torch.device("meta"):
+        model = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.from_pretrained(tmp_path))
+    shapes = {key: each.shape for key, each in model.state_dict().items() if key != "lm_head.weight"}
+    of_audio = sum(math.prod(shape) for key, shape in shapes.items() if "audio" in key)
+    blueprint = assert_accounted_for(tmp_path, write_hollow(tmp_path, shapes) - of_audio)
+    assert blueprint.vision.inputs.lay_out_picture(Picture((640, 480), b"", None), Framing()).tokens == tokens
+
+
+@needs_published
 def test_qwen_vl_chat(tmp_path):
     files = PUBLISHED / "Qwen-VL-Chat"
     for name in ("config.json", "generation_config.json"):

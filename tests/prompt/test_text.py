@@ -159,7 +159,7 @@ def test_every_form_of_a_message_gives_the_same_logits(model, tmp_path):
         ([], [], "one or more messages"),
         ([{"role": "<|im_start|>", "content": "a"}], [], "not a role"),
         ([{"role": "user"}], [], "a role and a content"),
-        ([{"role": "user", "content": [{"type": "audio"}]}], [], "not a part"),
+        ([{"role": "user", "content": [{"type": "smell"}]}], [], "not a part"),
         ([{"role": "user", "content": "a", "tool_calls": [1]}], [], "tool_calls"),
         ("a\udcff", [], "not valid Unicode"),
         ("a", "cat.png", "in a list"),

@@ -123,7 +123,7 @@ def _read(shard: Path, start: int, size: int, view: _View, rows: slice) -> NDArr
     dtype = numpy_type(view.dtype)
     with _explained(shard):
         storage = np.memmap(shard, np.uint8, "r", start, size)  # mapped per chunk, to release its pages
-        return _viewed(storage, view, dtype)[rows].copy()
+        return np.atleast_1d(_viewed(storage, view, dtype))[rows].copy()
 
 
 @contextmanager

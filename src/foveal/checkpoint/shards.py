@@ -30,7 +30,8 @@ def _read(shard: Path, name: str, rows: slice) -> NDArray[Any]:
     numpy_type("BF16")  # safetensors looks that type up by its name
     # Mapped pages count as this process's memory until the file closes, so it is opened for each chunk.
     with _opened(shard) as file:
-        values: NDArray[Any] = file.get_slice(name)[rows]
+        view = file.get_slice(name)
+        values: NDArray[Any] = view[rows] if view.get_shape() else file.get_tensor(name).reshape(1)
     return values
 
 

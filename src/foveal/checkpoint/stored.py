@@ -32,7 +32,7 @@ class Stored:
     shard: Path
     shape: tuple[int, ...]
     dtype: str
-    read: Callable[[slice], NDArray[Any]]  # returns a copy of the given rows
+    read: Callable[[slice], NDArray[Any]]  # returns a copy of the given rows; a lone number counts as one
 
     def weight(self, shape: tuple[int, ...]) -> Weight:
         """The tensor, which must have the shape that the config gives it."""
@@ -46,7 +46,7 @@ class Stored:
                 f"The tensor {self.name} has shape {list(self.shape)}, but the config needs {list(shape)}. "
                 "Check that config.json belongs to these weights."
             )
-        if not shape or 0 in shape:
+        if 0 in shape:
             raise ModelError(f"The tensor {self.name} has no rows of values. The checkpoint is damaged.")
         return Weight(self.name, shape, lambda: map(self._checked, self._chunks()))
 
@@ -58,11 +58,13 @@ class Stored:
 
     def _chunks(self) -> Iterator[NDArray[Any]]:
         step = max(1, _CHUNK_VALUES // math.prod(self.shape[1:]))
-        for start in range(0, self.shape[0], step):
-            yield self.read(slice(start, min(start + step, self.shape[0])))
+        count = self.shape[0] if self.shape else 1
+        for start in range(0, count, step):
+            yield self.read(slice(start, min(start + step, count)))
 
     def _checked(self, rows: NDArray[Any]) -> Floats:
         floats = rows.astype(np.float32, copy=False)
-        if not np.isfinite(floats).all():
+        # A lone number is a bound of a clamp, and is infinite where there is no limit.
+        if not (np.isfinite(floats) if self.shape else ~np.isnan(floats)).all():
             raise ModelError(f"The tensor {self.name} holds NaN or infinity. The checkpoint is damaged.")
         return floats

@@ -45,6 +45,7 @@ class ReferenceForm:
     renames: Mapping[str, str] = field(default_factory=dict)  # regular expressions for tensor names
     own_parts: bool = False  # the template takes media only in the form that `Inputs.part` gives
     image_options: Mapping[str, Any] = field(default_factory=dict)  # override the image processor's file
+    generation: Mapping[str, Any] = field(default_factory=dict)  # further settings of its generation config
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 # Each family's name, and where it is defined. Loading a folder imports only its own family.
 _DEFINITIONS = {
+    "gemma3": ("gemma3", "FAMILY"),
     "gemma3_text": ("gemma_text", "GEMMA3_TEXT"),
+    "gemma4": ("gemma4", "FAMILY"),
     "gemma4_text": ("gemma_text", "GEMMA4_TEXT"),
     "glm_ocr": ("glm_ocr", "FAMILY"),
     "hyperclovax_vision_v2": ("hyperclovax", "FAMILY"),

@@ -20,6 +20,7 @@ from foveal.graph.packing import finish_packing, index_input, is_state_output, s
 from foveal.graph.patterns import CONTRIB, Op, anything, attributes_of, constant_of, made_by
 from foveal.graph.recurrent_fusion import recurrent_layers
 from foveal.graph.rewriting import DOMAIN, replace, swap
+from foveal.graph.row_fusion import take_bounds_and_factor, take_output_norm
 from foveal.graph.shortcuts import Shortcut
 from foveal.manifest import mask_value
 
@@ -128,7 +129,7 @@ def _take_norm(node: ir.Node) -> None:
         (_Before.LAYER_NORM, Op("LayerNormalization", _ANY, per_channel, (None, per_channel), **form)),
     ]:
         if norm := made_by(node.inputs[0], pattern):
-            node.resize_inputs(_ADDEND + 1)
+            node.resize_inputs(max(len(node.inputs), _ADDEND + 1))
             for index, value in zip((0, _GAIN, _SHIFT), norm.inputs, strict=False):
                 node.replace_input_with(index, value)
             _set(node, before=before.value, epsilon=attributes_of(norm)["epsilon"])
@@ -167,9 +168,9 @@ def _take_residual(node: ir.Node) -> None:
     product = result.producer()
     if product is None or not _is_product(product) or len(result.uses()) > 1 or result.is_graph_output():
         return
-    inputs = [*product.inputs, *[None] * _ADDEND]
+    inputs, later = [*product.inputs, *[None] * _ADDEND], product.inputs[_ADDEND + 1 :]
     if inputs[_ADDEND] is None and not stream.is_initializer() and _is_computed_from(result, stream):
-        replace(node, product.op_type, [*inputs[:_ADDEND], stream], attributes_of(product))
+        replace(node, product.op_type, [*inputs[:_ADDEND], stream, *later], attributes_of(product))
 
 
 def _replace_tower_attention(node: ir.Node) -> None:
@@ -194,8 +195,10 @@ def _replace_soft_cap(node: ir.Node) -> None:
 
 _REWRITES: tuple[Callable[[ir.Node], None], ...] = (
     _part_skip_norm,
+    take_bounds_and_factor,
     _take_norm,
     _take_activation,
+    take_output_norm,
     _take_residual,
     _replace_tower_attention,
     _replace_soft_cap,

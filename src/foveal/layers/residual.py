@@ -58,17 +58,27 @@ def layer_norm(g: Graph, x: Value, name: str, width: int, eps: float) -> Value:
 
 
 def rms_norm(
-    g: Graph, x: Value, name: str | None, width: int, eps: float, gain_offset: float = 0.0, times: float = 1.0
+    g: Graph,
+    x: Value,
+    name: str | Weight | None,
+    width: int,
+    eps: float,
+    gain_offset: float = 0.0,
+    times: float = 1.0,
 ) -> Value:
-    """A norm with no `name` has a gain of 1. The gain is multiplied by `times`."""
+    """A norm with no `name` has a gain of 1. The gain is multiplied by `times`.
+
+    A weight in place of the name is the gain itself.
+    """
     if name is None:
         return g.op("RMSNormalization", x, g.constant(np.full(width, times), g.dtype), epsilon=eps)
-    gain = _gain(g, name, width, gain_offset).map(lambda gain: gain * np.float32(times))
+    stored = name if isinstance(name, Weight) else _gain(g, name, width, gain_offset)
+    gain = stored.map(lambda gain: gain * np.float32(times))
     return g.op("RMSNormalization", x, g.floats(gain), epsilon=eps)
 
 
 def head_norm(
-    g: Graph, x: Value, name: str | None, heads: int, size: int, eps: float, gain_offset: float = 0.0
+    g: Graph, x: Value, name: str | Weight | None, heads: int, size: int, eps: float, gain_offset: float = 0.0
 ) -> Value:
     """An RMS norm over each head of `x` [batch, tokens, heads * size]. The heads share one gain."""
     # QNN gets this norm wrong for narrow heads on an axis of their own.

@@ -202,7 +202,7 @@ class PromptBuilder:
     def _fill(self, text: str, vision: VisionInputs, layouts: Sequence[Layout]) -> str:
         pieces = self.tokenizer.split(text, vision.inputs.slots())  # text and slots, by turns
         places = media_slots(text, self.tokenizer, vision)
-        wanted = [vision.inputs.placeholder(layout.outline.kind) for layout in layouts]
+        wanted = [vision.inputs.marker(layout.outline.kind) for layout in layouts]
         if len(places) != len(wanted) or not all(map(str.__contains__, places, wanted)):
             raise RequestError(
                 f"The model's chat template made room for {len(places)} of {len(layouts)} media, "

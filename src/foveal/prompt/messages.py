@@ -160,7 +160,17 @@ def _tool_call(call: Any) -> dict[str, Any]:
     return {**id_, "type": "function", "function": function}
 
 
+def check_not_audio(part: object) -> None:
+    match part:
+        case {"type": "audio" | "audio_url" | "input_audio" as kind}:
+            raise RequestError(
+                f"A message has an {kind} part, but Foveal takes no audio, even for a model that can hear. "
+                "Send a transcript as text."
+            )
+
+
 def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:
+    check_not_audio(part)
     match part, _medium_in(part):
         case {"type": "text", "text": str(text)}, _:
             return [checked_text(text)]

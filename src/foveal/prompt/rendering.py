@@ -209,4 +209,4 @@ def _cut_at_end(text: str) -> str:
 def media_slots(text: str, tokenizer: Tokenizer, vision: VisionInputs) -> list[str]:
     """The slots that the template wrote for media, one for each."""
     slots = tokenizer.split(text, vision.inputs.slots())[1::2]
-    return [slot for slot in slots if any(each in slot for each in vision.placeholders)]
+    return [slot for slot in slots if any(each in slot for each in vision.inputs.markers())]

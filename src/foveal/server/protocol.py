@@ -23,6 +23,7 @@ from foveal.frontend.settings import MAX_ANSWERS, MAX_TOP_LOGPROBS, FunctionName
 from foveal.options import ReasoningEffort
 from foveal.prompt.grammars import MAX_DEPTH, check_depth
 from foveal.prompt.inputs import Fps
+from foveal.prompt.messages import check_not_audio
 from foveal.server.errors import Refusal
 
 MOST_PARTS = 4096  # of a message, and messages of a request
@@ -142,6 +143,9 @@ class Content(Strict):
         given = {"content": given} if isinstance(given, str) and cls is Content else given
         if isinstance(given, dict) and isinstance(text := given.get("content"), str):
             return given | {"content": [{"type": "text", "text": text}]}
+        if isinstance(given, dict) and isinstance(parts := given.get("content"), list):
+            for part in parts:
+                check_not_audio(part)
         return given
 
 

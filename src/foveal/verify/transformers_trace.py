@@ -1,5 +1,6 @@
 """transformers' side: the checkpoint's own classes in float32, with no remote code."""
 
+import inspect
 import io
 import shutil
 import tempfile
@@ -61,7 +62,7 @@ class Transformers:
         # Plain greedy decoding, whatever else the checkpoint asks for.
         own = model.generation_config
         model.generation_config = hf.GenerationConfig(
-            eos_token_id=own.eos_token_id, pad_token_id=own.pad_token_id
+            eos_token_id=own.eos_token_id, pad_token_id=own.pad_token_id, **self._form.generation
         )
         if adapted:
             from peft import PeftModel
@@ -87,6 +88,9 @@ class Transformers:
             self.processor.image_processor = hf.AutoImageProcessor.from_pretrained(
                 files, backend="pil", **self._form.image_options
             )
+            videos = getattr(self.processor, "video_processor", None)
+            if videos and type(videos).sample_frames is hf.BaseVideoProcessor.sample_frames:
+                videos.num_frames = None  # the general rule takes either this or a rate
 
     def trace(self, case: Case) -> "TransformersTrace | None":
         """None if transformers cannot show this model such media."""
@@ -137,7 +141,8 @@ class TransformersTrace:
     def __init__(self, model: Any, inputs: Any) -> None:
         self._model = model
         self._inputs = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
-        self._inputs.pop("token_type_ids", None)
+        if "token_type_ids" not in inspect.signature(model.forward).parameters:
+            self._inputs.pop("token_type_ids", None)
         self._key = next((name for name in self._inputs if name.startswith("pixel_values")), None)
         self.ids: list[int] = inputs["input_ids"][0].tolist()
         self._places = self._places_of_pixels()
@@ -149,7 +154,11 @@ class TransformersTrace:
         """Where Foveal's values lie among the processor's.
 
         A processor that gives `image_sizes` pads pictures to one size, while Foveal cuts each into patches.
+        One that gives each patch's position pads the lists of patches, and puts the padding at -1.
         """
+        for name in self._inputs.keys() & {"image_position_ids", "video_position_ids"}:
+            is_real = (self._inputs[name][..., :1] >= 0).expand(self._inputs[str(self._key)].shape)
+            return np.flatnonzero(is_real.numpy())
         if self._key is None or "image_sizes" not in self._inputs:
             return slice(None)
         pixels, patch = self._inputs[self._key], self._model.config.vision_config.patch_size
