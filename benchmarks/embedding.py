@@ -17,7 +17,8 @@ from benchmarks.figures import summary, table
 from benchmarks.machine import describe_machine
 from benchmarks.measured import measured
 from benchmarks.page_vectors import WIDTH, draw_page
-from benchmarks.random_checkpoints import RECIPES, write_for_peers
+from benchmarks.peer_checkpoints import write_for_peers
+from benchmarks.recipes import RECIPES
 
 BACKBONE, MAX_PIXELS = "Qwen2-VL-2B", 602_112
 SIDES = ("Foveal int8", "transformers float32", "transformers bfloat16")

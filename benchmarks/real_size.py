@@ -1,4 +1,4 @@
-"""Exports a random checkpoint of each family's real size, and has it answer about a picture or a video."""
+"""Exports a random checkpoint of each family's real size, and runs it on a picture or a video."""
 
 import argparse
 import json
@@ -8,11 +8,13 @@ from pathlib import Path
 
 from benchmarks.machine import describe_machine
 from benchmarks.measured import measured
-from benchmarks.random_checkpoints import RECIPES, write_checkpoint
+from benchmarks.random_checkpoints import write_checkpoint
+from benchmarks.recipes import RECIPES, RETRIEVERS
 from benchmarks.speed import SIGN
 from benchmarks.video import write_video
 from foveal.manifest import read_manifest
 
+MODELS = RECIPES | RETRIEVERS
 COLUMNS = (
     "Size of",
     "Layers",
@@ -28,22 +30,35 @@ COLUMNS = (
 
 
 def cells(name: str, layers: int | None, precision: str, scratch: Path) -> list[str]:
-    checkpoint, folder = write_checkpoint(scratch / "checkpoint", RECIPES[name], layers), scratch / "folder"
+    recipe = MODELS[name]
+    checkpoint, folder = write_checkpoint(scratch / "checkpoint", recipe, layers), scratch / "folder"
     export = measured("foveal", "export", checkpoint, "-o", folder, "--precision", precision)
     shutil.rmtree(checkpoint)
-    medium: list[object] = [SIGN]
-    if frames := RECIPES[name].frames:
-        write_video(scratch / "video.mp4", minutes=1)
-        medium = [scratch / "video.mp4", "--max-frames", frames]
-    run = measured("foveal", "run", "What is this?", *medium, "-m", folder, "--max-tokens", 32, "--json")
-    answer, manifest = json.loads(run.output), read_manifest(folder)
+    manifest = read_manifest(folder)
     return [
         name,
-        f"{manifest.decoder.layers} of {RECIPES[name].text['num_hidden_layers']}",
+        f"{manifest.decoder.layers} of {recipe.text['num_hidden_layers']}",
         f"{manifest.parameters / 1e9:.2f} B",
         f"{export.seconds:.0f}",
         f"{export.peak_mb:,.0f}",
         f"{sum(manifest.files.values()) / 1e6:,.0f}",
+        *(_indexing(folder, scratch) if manifest.retrieval else _answering(folder, recipe.frames, scratch)),
+    ]
+
+
+def _indexing(folder: Path, scratch: Path) -> list[str]:
+    run = measured("foveal", "index", scratch / "index", SIGN, "-m", folder)
+    return ["", "", "", f"{run.peak_mb:,.0f}"]
+
+
+def _answering(folder: Path, frames: int | None, scratch: Path) -> list[str]:
+    medium: list[object] = [SIGN]
+    if frames:
+        write_video(scratch / "video.mp4", minutes=1)
+        medium = [scratch / "video.mp4", "--max-frames", frames]
+    run = measured("foveal", "run", "What is this?", *medium, "-m", folder, "--max-tokens", 32, "--json")
+    answer = json.loads(run.output)
+    return [
         f"{answer['prompt_tokens']:,}",
         f"{answer['timings']['first_token_s']:.1f}",
         f"{answer['timings']['decode_tokens_per_s']:.1f}",
@@ -53,7 +68,7 @@ def cells(name: str, layers: int | None, precision: str, scratch: Path) -> list[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--layers", nargs="+", type=int, default=[None], help="of the decoder")
     parser.add_argument("--precision", default="int4")
     given = parser.parse_args()

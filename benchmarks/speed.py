@@ -20,7 +20,7 @@ from benchmarks.chart import draw_chart
 from benchmarks.contestant import PROMPTS
 from benchmarks.figures import Figures, tables
 from benchmarks.machine import describe_machine
-from benchmarks.random_checkpoints import FOR_PEERS, write_for_peers
+from benchmarks.peer_checkpoints import FOR_PEERS, write_for_peers
 from benchmarks.runners import Setup
 from benchmarks.sides import Side
 from foveal.options import DEFAULT_MODEL

@@ -13,7 +13,8 @@ import numpy as np
 import foveal
 from benchmarks.machine import describe_machine
 from benchmarks.measured import measured
-from benchmarks.random_checkpoints import RECIPES, Recipe, write_checkpoint
+from benchmarks.random_checkpoints import write_checkpoint
+from benchmarks.recipes import RECIPES, Recipe
 from benchmarks.video import write_video
 from foveal.families.videochat_flash.config import MODEL_TYPE, Settings
 from foveal.prompt.inputs import Framing

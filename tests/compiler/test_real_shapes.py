@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 import yaml
 
-from benchmarks.random_checkpoints import RECIPES
+from benchmarks.recipes import RECIPES
 from foveal.checkpoint.shards import list_tensors
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import Tensors
