@@ -51,7 +51,7 @@ def test_wrong_tensors(change, message, checkpoint):
     [
         (
             {"model_type": "mamba"},
-            "The known ones are: colqwen2, hyperclovax_vision_v2, idefics3, llama, qwen, qwen2",
+            "docs/models.md lists the models that it runs. Their types are: colqwen2, gemma3,",
         ),
         ({"hidden_size": ...}, "has shape [384, 64], but the config needs [384, 4096]"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
@@ -124,7 +124,10 @@ def test_a_changed_checkpoint_is_compiled_again(checkpoint, tmp_path, monkeypatc
 def test_defaults_are_those_of_transformers(ours, theirs):
     reference = theirs()
     defaults = {name: field.default for name, field in ours.model_fields.items() if not field.is_required()}
-    stated = {name: value for name, value in defaults.items() if value is not None}
+    only_in_vllm = ("is_causal", "logit_scale")
+    stated = {
+        name: value for name, value in defaults.items() if value is not None and name not in only_in_vllm
+    }
     assert stated == {name: getattr(reference, name, False) for name in stated}
     if hasattr(ours, "default_theta"):
         assert ours.default_theta == reference.rope_parameters["rope_theta"]

@@ -67,7 +67,8 @@ def family_of(checkpoint: "Checkpoint") -> Family:
     owner = f"{checkpoint.base.name}, the base of {checkpoint.name}," if checkpoint.base else checkpoint.name
     raise ModelError(
         f"{owner} has model_type {config.get('model_type')!r}, an architecture that Foveal "
-        f"does not know. The known ones are: {', '.join(known)}."
+        f"does not know. The table of families in docs/models.md lists the models that it runs. "
+        f"Their types are: {', '.join(known)}."
     )
 
 

@@ -26,6 +26,10 @@ class _WrapperSettings(CheckpointSettings):
     embedding_dim: PositiveInt = 128
 
 
+class _Classes(CheckpointSettings):
+    architectures: list[str] | None = None
+
+
 class _EngineSettings(CheckpointSettings):
     dim: PositiveInt | None = None
 
@@ -45,8 +49,7 @@ class _ProcessorSettings(CheckpointSettings):
 
 def is_projected(checkpoint: "Checkpoint", form: RetrieverForm) -> bool:
     """Whether the checkpoint is a retriever in colpali-engine's layout."""
-    classes = checkpoint.json("config.json").get("architectures")
-    if isinstance(classes, list) and any(str(each).startswith("Col") for each in classes):
+    if any(each.startswith("Col") for each in checkpoint.settings(_Classes).architectures or ()):
         return True
     return f"{form.projection}.weight" in checkpoint.tensors_at_hand()
 

@@ -53,12 +53,14 @@ class Settings(CheckpointSettings):
         return self.vision_config.patches_across // math.isqrt(self.mm_tokens_per_image)
 
     @model_validator(mode="after")
-    def _pools_evenly(self) -> "Settings":
+    def _runnable(self) -> "Settings":
         across, tokens = self.vision_config.patches_across, self.mm_tokens_per_image
         if not across or tokens * self.pool**2 != across**2:
             raise ValueError(
                 f"mm_tokens_per_image is {tokens}, but {across}x{across} patches do not make so many squares"
             )
+        if self.text_config.final_logit_softcapping:
+            raise ValueError("final_logit_softcapping is set, which transformers would ignore and vLLM apply")
         return self
 
 
