@@ -8,12 +8,14 @@
 class BlockProduct {
  public:
   static constexpr const char* NAME = "BlockProduct";
-  static constexpr ort::Port INPUTS[] = {{ort::FLOAT},       {ort::UINT8},       {ort::FLOAT},      {ort::FLOAT, true},
-                                         {ort::FLOAT, true}, {ort::FLOAT, true}, {ort::FLOAT, true}};
+  static constexpr ort::Port INPUTS[] = {{ort::FLOAT},       {ort::UINT8},       {ort::FLOAT},
+                                         {ort::FLOAT, true}, {ort::FLOAT, true}, {ort::FLOAT, true},
+                                         {ort::FLOAT, true}, {ort::UINT8, true}};
   static constexpr ort::Type OUTPUTS[] = {ort::FLOAT};
 
   // The codes are MatMulNBits': [outputs, blocks, bytes], in blocks of 64 at 8 bits or of 32 at 4.
   // With 8-bit codes, `input_bits` is the least that the inputs are rounded to: 8 or 16.
+  // With `zero_points`, 4-bit codes have one for each block, also as in MatMulNBits: [outputs, pairs of blocks].
   explicit BlockProduct(const ort::Node& node) : form(node) {
     const ort::Tensor codes = node.constant(CODES), scales = node.constant(SCALES);
     const Size bits = node.integer("bits");
@@ -23,8 +25,15 @@ class BlockProduct {
     require((bits == 4 || bits == 8) && codes.rank == 3 && codes.shape[2] == 4 * words(kind) &&
                 blocks * depth(kind) >= round_up(form.inputs, form.rotation) && scales.count() == outputs * blocks,
             "the codes have the wrong shape");
-    packed.describe(matrix_name(node, "blocks"), panels * panel_words(), [this, codes, scales](uint32_t* to) {
-      with_kind([&](auto kind) { this->template pack<kind>(codes.as<uint32_t>(), scales.as<uint32_t>(), to); });
+    const uint8_t* zeros = nullptr;
+    std::string layout = "blocks";
+    if (node.integer("zero_points", 0)) {
+      const ort::Tensor points = node.constant(ZERO_POINTS);
+      require(bits == 4 && points.count() == outputs * pieces(blocks, 2), "the zero points have the wrong shape");
+      kind = SHIFTED, zeros = points.as<uint8_t>(), layout += " less " + node.input_name(ZERO_POINTS);
+    }
+    packed.describe(matrix_name(node, layout), panels * panel_words(), [this, codes, scales, zeros](uint32_t* to) {
+      with_kind([&](auto kind) { this->template pack<kind>(codes.as<uint32_t>(), scales.as<uint32_t>(), zeros, to); });
     });
   }
 
@@ -33,17 +42,23 @@ class BlockProduct {
   }
 
  private:
-  enum Kind { NIBBLES, BYTES, FINE };  // 4-bit weights; 8-bit weights; 8-bit weights with 16-bit inputs
+  // 4-bit weights; 4-bit weights with zero points; 8-bit weights; 8-bit weights with 16-bit inputs.
+  enum Kind { NIBBLES, SHIFTED, BYTES, FINE };
+
+  // A zero point takes the place of its scale's last four bits, so a step reads no more memory for it.
+  // Those bits are zeros in a scale that came from f16 or bf16, and under 2e-6 of any other.
+  static constexpr int32_t ZERO_BITS = 15;
 
   static constexpr int VECTORS = BLOCK_TILE.vectors, COLUMNS = BLOCK_TILE.columns();
   static constexpr Size BAND = 96;  // rows that share one pass over the weights
   static constexpr Size FEW_ROWS = 8, MOST_STREAMS = 4;
   static_assert(FEW_ROWS * MOST_STREAMS <= BAND);
 
-  static constexpr int depth(Kind kind) { return kind == NIBBLES ? 32 : 64; }  // the inputs in a block
-  static constexpr int words(Kind kind) { return kind == NIBBLES ? 4 : 16; }  // of one column's codes in a block
+  static constexpr bool nibbles(Kind kind) { return kind == NIBBLES || kind == SHIFTED; }
+  static constexpr int depth(Kind kind) { return nibbles(kind) ? 32 : 64; }  // the inputs in a block
+  static constexpr int words(Kind kind) { return nibbles(kind) ? 4 : 16; }  // of one column's codes in a block
   static constexpr int input_bytes(Kind kind) { return kind == FINE ? 128 : depth(kind); }  // of one row in a block
-  static constexpr Weights weights_of(Kind kind) { return kind == NIBBLES ? Weights::NIBBLES : Weights::BYTES; }
+  static constexpr Weights weights_of(Kind kind) { return nibbles(kind) ? Weights::NIBBLES : Weights::BYTES; }
 
   ProductForm form;
   Kind kind;
@@ -55,6 +70,7 @@ class BlockProduct {
   template <class Work>
   void with_kind(Work work) const {
     if (kind == NIBBLES) work(std::integral_constant<Kind, NIBBLES>());
+    if (kind == SHIFTED) work(std::integral_constant<Kind, SHIFTED>());
     if (kind == FINE) work(std::integral_constant<Kind, FINE>());
     if constexpr (!SATURATES) {
       if (kind == BYTES) work(std::integral_constant<Kind, BYTES>());
@@ -70,12 +86,12 @@ class BlockProduct {
   // At 4 bits, the low halves of the bytes hold a block's first 16 codes, and the high halves hold the rest.
   template <Kind KIND>
   static uint32_t packed_word(const uint32_t* codes, int word) {
-    if (KIND != NIBBLES) return KIND == FINE ? for_fine(codes[word]) : for_bytes(codes[word]);
+    if (!nibbles(KIND)) return KIND == FINE ? for_fine(codes[word]) : for_bytes(codes[word]);
     return spread(codes[word / 2] >> word % 2 * 16) | spread(codes[2 + word / 2] >> word % 2 * 16) << 4;
   }
 
   template <Kind KIND>
-  void pack(const uint32_t* codes, const uint32_t* scales, uint32_t* to) const {
+  void pack(const uint32_t* codes, const uint32_t* scales, const uint8_t* zeros, uint32_t* to) const {
     constexpr int WORDS = words(KIND);
     for (Size first = 0; first < outputs; first += COLUMNS) {
       for (Size block = 0; block < blocks; ++block, to += (WORDS + 1) * COLUMNS) {
@@ -84,7 +100,12 @@ class BlockProduct {
           for (int word = 0; word < WORDS; ++word) {
             to[word_place(word, column, COLUMNS)] = packed_word<KIND>(codes + place * WORDS, word);
           }
-          to[WORDS * COLUMNS + column] = scales[place];
+          uint32_t scale = scales[place];
+          if constexpr (KIND == SHIFTED) {
+            const uint8_t pair = zeros[(first + column) * pieces(blocks, 2) + block / 2];
+            scale = (scale & ~ZERO_BITS) | (pair >> block % 2 * 4 & ZERO_BITS);
+          }
+          to[WORDS * COLUMNS + column] = scale;
         }
       }
     }
@@ -142,7 +163,8 @@ class BlockProduct {
       KIND == FINE ? store_fine(to, DEPTH, at, levels) : store_bytes(to + at, levels);
       sums += levels;
     }
-    return {-total(sums) * (KIND == NIBBLES ? 8 : WEIGHT_ZERO), product.step_for(peak, PEAK)};
+    const int zero = KIND == SHIFTED ? 1 : KIND == NIBBLES ? 8 : WEIGHT_ZERO;  // SHIFTED multiplies by its own later
+    return {-total(sums) * zero, product.step_for(peak, PEAK)};
   }
 
   // The products of `rows` rows with `count` panels, `apart` words apart. Each block is read from memory once.
@@ -162,13 +184,13 @@ class BlockProduct {
           for (Size each = 0; each < count; ++each) fetch_ahead(blocks_start + each * apart + line * LINE_WORDS, ahead);
         }
         alignas(CACHE_LINE) uint32_t unpacked[2 * CODE_WORDS];
-        if constexpr (KIND == NIBBLES) {
+        if constexpr (nibbles(KIND)) {
           UNROLL for (int at = 0; at < CODE_WORDS; at += LANES) {
             store(unpacked + at, load<Ints>(weights + at) & 0x0f0f0f0f);
             store(unpacked + CODE_WORDS + at, load<Ints>(weights + at) >> 4 & 0x0f0f0f0f);
           }
         }
-        const uint32_t* codes = KIND == NIBBLES ? unpacked : weights;
+        const uint32_t* codes = nibbles(KIND) ? unpacked : weights;
         for_each_tile<BLOCK_TILE.rows>(rows, [&](Size row, auto size) INLINED {
           tile<KIND, size>(sums + panel * rows + row, inputs + row * STRIDE, scales + row, codes, weights + CODE_WORDS);
         });
@@ -184,11 +206,16 @@ class BlockProduct {
       multiply_fine<COLUMNS>(dots, inputs, depth(KIND), codes, depth(KIND));
       EACH_IN_TILE(ROWS, VECTORS) dots[r][v] += scales[r].offset;
     } else {
-      EACH_IN_TILE(ROWS, VECTORS) dots[r][v] = splat(scales[r].offset);
+      EACH_IN_TILE(ROWS, VECTORS) dots[r][v] = KIND == SHIFTED ? Ints{} : splat(scales[r].offset);
       add_products<COLUMNS, weights_of(KIND)>(dots, inputs, depth(KIND), codes, depth(KIND));
     }
     EACH_IN_TILE(ROWS, VECTORS) {
-      sums[r][v] = fma(widen(dots[r][v]), load(weight_scales + v * LANES) * scales[r].step, sums[r][v]);
+      Floats dot = widen(dots[r][v]), scale = load(weight_scales + v * LANES);
+      if constexpr (KIND == SHIFTED) {  // all these integers are small enough to be exact as floats
+        dot = fma(widen(Ints(scale) & ZERO_BITS), widen(splat(scales[r].offset)), dot);
+        scale = Floats(Ints(scale) & ~ZERO_BITS);
+      }
+      sums[r][v] = fma(dot, scale * scales[r].step, sums[r][v]);
     }
   }
 };

@@ -6,7 +6,7 @@
 
 #include "loading.h"
 
-enum ProductInput { X, CODES, SCALES, BIAS, GAIN, SHIFT, ADDEND };
+enum ProductInput { X, CODES, SCALES, BIAS, GAIN, SHIFT, ADDEND, ZERO_POINTS };
 
 // What is applied to the input. graph/fusion.py writes these numbers in the `before` attribute.
 enum class Before { NOTHING, RMS_NORM, LAYER_NORM, ACTIVATION, GATED_ACTIVATION };
@@ -22,7 +22,7 @@ inline std::string matrix_name(const ort::Node& node, const std::string& layout)
 }
 
 struct ProductForm {
-  Size inputs, rotation;
+  Size inputs, rotation;  // a rotation of 1 changes nothing
   Before before;
   float unrotate;  // one over the square root of the rotation's size
   float epsilon = 0;
@@ -30,7 +30,8 @@ struct ProductForm {
 
   explicit ProductForm(const ort::Node& node)
       : inputs(node.integer("inputs")), rotation(node.integer("rotation")), before(Before(node.integer("before"))) {
-    require(rotation == 16 || rotation == 32 || rotation == 64, "the rotation is not 16, 32 or 64 wide");
+    require(rotation == 1 || rotation == 16 || rotation == 32 || rotation == 64,
+            "the rotation is not 1, 16, 32 or 64 wide");
     unrotate = 1 / std::sqrt(float(rotation));
     if (normed()) epsilon = node.real("epsilon");
     if (activated()) linear = node.real("linear"), cubic = node.real("cubic");

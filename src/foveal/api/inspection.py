@@ -10,11 +10,15 @@ from typing import Any
 import numpy as np
 
 from foveal.api.choices import check_choices, recipe_for
-from foveal.api.loading import located
+from foveal.api.loading import located, suited
 from foveal.api.peak import measured_peak
 from foveal.api.settings import LoadSettings
-from foveal.checkpoint.tensors import AssumedTensors
+from foveal.checkpoint.quantised.estimate import EstimatedTensors
+from foveal.checkpoint.quantised.settings import Quantisation
+from foveal.checkpoint.source import Checkpoint
+from foveal.checkpoint.tensors import AssumedTensors, Tensors
 from foveal.errors import RequestError
+from foveal.families.family import Blueprint
 from foveal.families.registry import family_of, inputs_of
 from foveal.manifest import (
     DECODER,
@@ -102,12 +106,15 @@ def _of_folder(loading: LoadSettings) -> tuple[Facts, Inputs | None, dict[str, i
 
 
 def _of_checkpoint(loading: LoadSettings) -> tuple[Facts, Inputs | None, dict[str, int]]:
-    from foveal.compiler.graphs import sketch_graphs  # the graph libraries take a second to import
+    from foveal.compiler.graphs import sketch  # the graph libraries take a second to import
 
     checkpoint = located(loading)
-    family, recipe = family_of(checkpoint), recipe_for(loading)
-    blueprint, tensors = recipe.applied_to(family.read(checkpoint)), AssumedTensors()
-    precision, files = recipe.precision, sketch_graphs(blueprint, tensors, recipe)
+    recipe = suited(recipe_for(loading), loading, checkpoint)
+    quantisation, family = recipe.quantisation_of(checkpoint), family_of(checkpoint)
+    blueprint = recipe.applied_to(family.read(checkpoint))
+    tensors = _quantised_tensors(checkpoint, quantisation, blueprint) if quantisation else AssumedTensors()
+    sketched = sketch(blueprint, tensors, recipe)
+    precision, files = recipe.precision, sketched.files
     heads_fit = all(size % TUNED_HEAD_STEP == 0 for size in blueprint.decoder.head_sizes)
     tunable = precision in ("int8", "int4") and heads_fit
     facts = {
@@ -118,6 +125,7 @@ def _of_checkpoint(loading: LoadSettings) -> tuple[Facts, Inputs | None, dict[st
         "family": family.name,
         "precision": precision,
         "calibrated": recipe.calibrate,
+        "quantisation": sketched.outcome.facts() if sketched.outcome else None,
         "target": recipe.target,
         "devices": recipe.placement.devices,
         "bytes": sum(files.values()),
@@ -126,6 +134,13 @@ def _of_checkpoint(loading: LoadSettings) -> tuple[Facts, Inputs | None, dict[st
         "kernels": kernels.chosen() if tunable else None,
     }
     return facts, blueprint.vision.inputs if blueprint.vision else None, files
+
+
+def _quantised_tensors(checkpoint: Checkpoint, quantisation: Quantisation, blueprint: Blueprint) -> Tensors:
+    """The tensors tell which layers are quantised, and so the sizes. Only an adapter's are downloaded."""
+    if checkpoint.has_weights_at_hand():
+        return Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter(), quantisation)
+    return EstimatedTensors(quantisation, blueprint.naming, blueprint.names, checkpoint.adapter())
 
 
 def _of_medium(path: str, vision: VisionInputs | None, viewing: Viewing, context: int) -> Facts:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from foveal.api.choices import check_choices, placed_folder, recipe_for, started
 from foveal.api.collector import collection_paused
 from foveal.api.settings import ExportSettings, LoadSettings
 from foveal.buckets import Buckets
+from foveal.compiler.recipe import Recipe
 from foveal.errors import ModelError, RequestError
 from foveal.frontend.validation import checked, stated
 from foveal.manifest import is_folder, read_whole_folder
@@ -159,7 +161,18 @@ def prepared(settings: LoadSettings) -> Path:
 
     recipe = recipe_for(settings)
     started(recipe.placement, threads=1)  # an absent device is reported before any download
-    return compiled(located(settings), recipe, partial(_calibrate, settings.threads))
+    checkpoint = located(settings)
+    return compiled(checkpoint, suited(recipe, settings, checkpoint), partial(_calibrate, settings.threads))
+
+
+def suited(recipe: Recipe, settings: LoadSettings, checkpoint: "Checkpoint") -> Recipe:
+    """On CUDA a quantised checkpoint defaults to int8, as f16 would take up to four times its memory.
+
+    That is the CPU's default already. It keeps 4-bit codes where it can, and rounds nothing below 8 bits.
+    """
+    if settings.precision is None and recipe.placement.devices[0] == "cuda" and checkpoint.quantisation():
+        return replace(recipe, precision="int8")
+    return recipe
 
 
 def _calibrate(threads: int | None, job: "CalibrationJob") -> Mapping[str, "Rounded"]:
@@ -214,5 +227,8 @@ def export(
     recipe = recipe_for(settings, settings.target, text_only=settings.text_only, buckets=buckets)
     if is_folder(user_path(source)):
         raise ModelError(f"{source} is already compiled. Export from its checkpoint, or copy the folder.")
-    compile_folder(located(settings), user_path(folder), recipe, partial(_calibrate, None))
+    checkpoint = located(settings)
+    compile_folder(
+        checkpoint, user_path(folder), suited(recipe, settings, checkpoint), partial(_calibrate, None)
+    )
     return user_path(folder)

@@ -8,11 +8,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from foveal.checkpoint.lora import ADAPTER_CONFIG
+from foveal.checkpoint.quantised.settings import converted
 from foveal.errors import ModelError, writing
 from foveal.progress.bars import Bar, Hidden
+
+
+def is_gguf(name: str) -> bool:
+    """A file's name, or a repository's with the tag by which llama.cpp picks a file, such as -GGUF:Q4_K_M."""
+    return bool(re.search(r"(?i)\.gguf$|gguf:\w+$", name))
 
 
 @dataclass(frozen=True)
@@ -27,10 +40,20 @@ class Repository:
         with self._explained():
             try:
                 return self._download(self.revision, "config.json").parent
-            except errors.EntryNotFoundError:
+            except errors.EntryNotFoundError as error:
                 with suppress(errors.EntryNotFoundError):
                     return self._download(self.revision, ADAPTER_CONFIG).parent
+                is_absent = isinstance(error, errors.RemoteEntryNotFoundError)
+                if is_absent and any(map(is_gguf, self.files(self.revision))):
+                    raise converted(self.name, "GGUF") from error
                 raise
+
+    def files(self, revision: str | None) -> list[str]:
+        """The names of its files. They only improve a refusal, so a failure gives an empty list."""
+        if not self.offline:
+            with suppress(httpx2.HTTPError, OSError):
+                return HfApi(token=self.token).list_repo_files(self.name, revision=revision)
+        return []
 
     def fetch_small(self, commit: str, names: Sequence[str]) -> None:
         """Download those of `names` that the repository has, in parallel and without a progress bar."""

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -19,7 +19,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TRAINED_BESIDE = "non_lora_trainables.bin"  # whole tensors, as VideoChat-Flash's trainer saves them
 PEFT_PREFIX = "base_model.model."
-BASE_ADVICE = "Give the unquantised checkpoint that the adapter was trained on with --base (base= in Python)."
+BASE_ADVICE = "Give the checkpoint that the adapter was trained on with --base (base= in Python)."
 
 Number = TypeVar("Number", int, float)
 
@@ -121,7 +121,7 @@ class Change:
 
             return weight.map_rows(merged).chunks()
 
-        return Weight(weight.name, weight.shape, chunks)
+        return replace(weight, chunks=chunks)
 
     def _part(self, part: str, *shape: int) -> Weight:
         if part not in self.parts:

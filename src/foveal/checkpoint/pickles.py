@@ -26,8 +26,7 @@ from foveal.errors import MediaError, ModelError, explain
 
 _MAX_PICKLE_BYTES = 64 << 20  # each tensor takes about a hundred bytes of the pickle
 _MAX_SINGLE_PICKLE_BYTES = 4096
-_STORAGES = {"Float": "F32", "Half": "F16", "BFloat16": "BF16"}
-_INTEGERS: dict[str, Any] = {"Long": np.dtype(np.int64), "Int": np.dtype(np.int32)}
+_STORAGES = {"Float": "F32", "Half": "F16", "BFloat16": "BF16", "Long": "I64", "Int": "I32"}
 _NAME_LENGTHS = struct.Struct("<26xHH")  # a zip member's header: the lengths of its name and its extra field
 
 
@@ -84,9 +83,7 @@ def lone_tensor(data: bytes, name: str) -> NDArray[Any]:
             members, listed = _contents(archive, _MAX_SINGLE_PICKLE_BYTES)
             view = _View.model_validate(listed)
             storage = archive.read(members[f"data/{view.storage}"])
-        tensor = _viewed(
-            storage, view, _INTEGERS[view.dtype] if view.dtype in _INTEGERS else numpy_type(view.dtype)
-        )
+        tensor = _viewed(storage, view, numpy_type(view.dtype))
         if tensor.nbytes > len(storage):
             raise ValueError("it repeats its values")
     except Exception as error:  # a damaged pickle can raise any kind

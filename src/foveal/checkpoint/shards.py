@@ -1,11 +1,13 @@
 """The tensors of a checkpoint's weight files."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -19,26 +21,40 @@ def list_tensors(shards: Sequence[Path]) -> Iterator[Stored]:
         yield from list_pickled(shard) if shard.suffix == ".bin" else _list_safetensors(shard)
 
 
+def is_from_mlx(shard: Path) -> bool:
+    if shard.suffix == ".bin":
+        return False
+    with _explained(shard), safe_open(shard, framework="numpy") as file:
+        return bool((file.metadata() or {}).get("format") == "mlx")
+
+
 def _list_safetensors(shard: Path) -> Iterator[Stored]:
-    with _opened(shard) as file:
-        for name in file.keys():  # noqa: SIM118  (not a dict)
-            view = file.get_slice(name)
-            yield Stored(name, shard, tuple(view.get_shape()), view.get_dtype(), partial(_read, shard, name))
+    """The safetensors library checks the file, and its values are then read directly.
+
+    The library cannot give FP8 to NumPy. It also keeps the pages that it has read in memory until the file
+    closes, and parses the header at each opening, which is slow for a mixture's thousands of tensors.
+    """
+    with _explained(shard), safe_open(shard, framework="numpy") as checked, shard.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        for name in checked.keys():  # noqa: SIM118  (not a dict)
+            view = checked.get_slice(name)
+            shape, dtype = tuple(view.get_shape()), view.get_dtype()
+            start = file.tell() + header[name]["data_offsets"][0]
+            yield Stored(name, shard, shape, dtype, partial(_read, shard, start, shape[1:], dtype))
 
 
-def _read(shard: Path, name: str, rows: slice) -> NDArray[Any]:
-    numpy_type("BF16")  # safetensors looks that type up by its name
-    # Mapped pages count as this process's memory until the file closes, so it is opened for each chunk.
-    with _opened(shard) as file:
-        view = file.get_slice(name)
-        values: NDArray[Any] = view[rows] if view.get_shape() else file.get_tensor(name).reshape(1)
+def _read(shard: Path, start: int, row: tuple[int, ...], dtype: str, rows: slice) -> NDArray[Any]:
+    values = np.empty((rows.stop - rows.start, *row), numpy_type(dtype))
+    with _explained(shard), shard.open("rb") as file:
+        file.seek(start + rows.start * values[:1].nbytes)
+        if file.readinto(values.view(np.uint8).data) != values.nbytes:
+            raise OSError("it ends too soon")
     return values
 
 
 @contextmanager
-def _opened(shard: Path) -> Iterator[Any]:
+def _explained(shard: Path) -> Iterator[None]:
     try:
-        with safe_open(shard, framework="numpy") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
+        yield
+    except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise ModelError(f"{shard} is not a whole safetensors file ({error}). Fetch it again.") from error

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from foveal.checkpoint.hub import Repository
+from foveal.checkpoint.hub import Repository, is_gguf
 from foveal.checkpoint.lora import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -23,6 +23,8 @@ from foveal.checkpoint.lora import (
     Adapter,
     LoraSettings,
 )
+from foveal.checkpoint.quantised.listing import joined
+from foveal.checkpoint.quantised.settings import MODELOPT_CONFIG, Quantisation, converted, read_quantisation
 from foveal.checkpoint.shards import list_tensors
 from foveal.errors import ModelError, explain
 from foveal.paths import is_directory, is_file, user_path
@@ -38,6 +40,7 @@ _SMALL_FILES = (
     _INDEX,
     ADAPTER_CONFIG,
     TRAINED_BESIDE,
+    MODELOPT_CONFIG,
     "1_Pooling/config.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -134,9 +137,30 @@ class Checkpoint:
         whole = (self.root / _SINGLE).is_file() or self.file(_INDEX)
         return not whole and self.file(ADAPTER_CONFIG) is not None
 
-    def is_quantised(self) -> bool:
-        """Whether the base weights are quantised. An adapter's own config only says how it was trained."""
-        return bool(self.layers()[-1].json("config.json").get("quantization_config"))
+    def quantisation(self) -> Quantisation | None:
+        """How the base weights are quantised, if they are. A format that Foveal cannot read is refused.
+
+        An adapter's own config only says how it was trained.
+        """
+        base = self.layers()[-1]
+        if base._holds_only_gguf():
+            raise converted(base.name, "GGUF")
+        return read_quantisation(base.name, base.json("config.json"), base.json(MODELOPT_CONFIG))
+
+    def _holds_only_gguf(self) -> bool:
+        """Some GGUF repositories keep the original's config.json. Those with no tokenizer are looked into."""
+        files = [path.name for path in self.root.iterdir()]
+        if self.repository and not self._small_files & {_INDEX, "tokenizer_config.json"}:
+            files += self.repository.files(self.revision)
+        return not set(files) & set(_WEIGHTS) and any(map(is_gguf, files))
+
+    def has_weights_at_hand(self) -> bool:
+        """Whether all the base's weight files are on disk."""
+        try:
+            replace(self.layers()[-1], repository=None).shards()
+        except ModelError:
+            return False
+        return True
 
     def lora(self) -> LoraSettings | None:
         present = self.file(ADAPTER_CONFIG)
@@ -184,6 +208,9 @@ class Checkpoint:
         for path in sorted(files):
             with suppress(ModelError):  # if the model needs a damaged file, compiling says so
                 shapes |= {each.name.removeprefix(PEFT_PREFIX): each.shape for each in list_tensors([path])}
+        with suppress(ModelError):
+            if (settings := self.quantisation()) and self.has_weights_at_hand():
+                shapes |= {each.name: each.shape for each in joined(list_tensors(self.shards()), settings)}
         return shapes
 
     def _has(self, name: str) -> bool:
@@ -252,8 +279,7 @@ def _with_base(
         base = find_alone(directory or name, revision, token, offline)
         if (base.root / ADAPTER_CONFIG).is_file():
             raise ModelError("It is an adapter too, so merge it with PEFT first.")
-        if base.is_quantised():
-            raise ModelError("It is already quantised.")
+        base.quantisation()
     except ModelError as error:
         origin = "given by --base" if chosen else f"named by base_model_name_or_path in its {ADAPTER_CONFIG}"
         raise ModelError(
@@ -265,6 +291,8 @@ def _with_base(
 def find_alone(source: str | Path, revision: str | None, token: str | None, offline: bool) -> Checkpoint:
     """Like `locate`, but without looking for an adapter's base model."""
     path = user_path(source)
+    if is_gguf(str(source)) and not is_directory(path):
+        raise converted(str(source), "GGUF")
     if is_file(path):
         raise ModelError(f"{source} is a file. Give the checkpoint's directory, or a hub id.")
     if not is_directory(path):
@@ -274,6 +302,8 @@ def find_alone(source: str | Path, revision: str | None, token: str | None, offl
     if revision is not None:
         raise ModelError(f"{source} is a directory, so it has no revisions. Leave the revision out.")
     if not (path / "config.json").is_file() and not (path / ADAPTER_CONFIG).is_file():
+        if any(path.glob("*.gguf")):
+            raise converted(str(source), "GGUF")
         raise ModelError(f"{source} has no config.json and no foveal.json, so it holds no model.")
     root = path.resolve()
     return Checkpoint(root.name, _fingerprint(root), root)

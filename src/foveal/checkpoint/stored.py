@@ -10,18 +10,50 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.checkpoint.weight import Floats, Weight
+from foveal.checkpoint.weight import Floats, Seekable, Weight
 from foveal.errors import ModelError
 
 _CHUNK_VALUES = 1 << 21
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_OF_QUANTISED = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "U8": "uint8",
+    "I8": "int8",
+    "I32": "int32",
+    "I64": "int64",
+}
 
 
 def numpy_type(stored: str) -> np.dtype[Any]:
     """Importing ml_dtypes adds bfloat16 to NumPy. That can take a second, so it is done on first use."""
     import ml_dtypes  # noqa: F401
 
-    return np.dtype(DTYPES[stored])
+    return np.dtype((DTYPES | _OF_QUANTISED)[stored])
+
+
+def chunk_rows(shape: tuple[int, ...], rows: slice = slice(None), multiple: int = 1) -> list[slice]:
+    """Cuts some of a tensor's rows into chunks. Each but the last has a `multiple` of them."""
+    first, stop, _ = rows.indices(shape[0])
+    step = max(1, _CHUNK_VALUES // (multiple * math.prod(shape[1:]))) * multiple
+    return [slice(start, min(start + step, stop)) for start in range(first, stop, step)]
+
+
+def check_shape(name: str, stored: tuple[int, ...], needed: tuple[int, ...]) -> None:
+    if stored != needed:
+        raise ModelError(
+            f"The tensor {name} has shape {list(stored)}, but the config needs {list(needed)}. "
+            "Check that config.json belongs to these weights."
+        )
+    if 0 in stored:
+        raise ModelError(f"The tensor {name} has no rows of values. The checkpoint is damaged.")
+
+
+def finite(name: str, values: NDArray[Any]) -> Floats:
+    floats = values.astype(np.float32, copy=False)
+    if not np.isfinite(floats).all():
+        raise ModelError(f"The tensor {name} holds NaN or infinity. The checkpoint is damaged.")
+    return floats
 
 
 @dataclass(frozen=True)
@@ -38,33 +70,27 @@ class Stored:
         """The tensor, which must have the shape that the config gives it."""
         if self.dtype not in DTYPES:
             raise ModelError(
-                f"The tensor {self.name} is {self.dtype}, and Foveal reads {', '.join(DTYPES)}. "
-                "Use the unquantised checkpoint."
+                f"The tensor {self.name} is {self.dtype}, and no quantization_config in config.json says how "
+                "to read it. Use the unquantised checkpoint."
             )
-        if self.shape != shape:
-            raise ModelError(
-                f"The tensor {self.name} has shape {list(self.shape)}, but the config needs {list(shape)}. "
-                "Check that config.json belongs to these weights."
-            )
-        if 0 in shape:
-            raise ModelError(f"The tensor {self.name} has no rows of values. The checkpoint is damaged.")
-        return Weight(self.name, shape, lambda: map(self._checked, self._chunks()))
+        check_shape(self.name, self.shape, shape)
+        floats = Seekable(lambda rows: map(self._checked, self.chunks(rows)), shape[0] if shape else 1)
+        return Weight(self.name, shape, floats)
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
-        for rows in self._chunks():
+        for rows in self.chunks():
             digest.update(rows.view(np.uint8).data)
         return digest.digest()
 
-    def _chunks(self) -> Iterator[NDArray[Any]]:
-        step = max(1, _CHUNK_VALUES // math.prod(self.shape[1:]))
-        count = self.shape[0] if self.shape else 1
-        for start in range(0, count, step):
-            yield self.read(slice(start, min(start + step, count)))
+    def chunks(self, rows: slice = slice(None)) -> Iterator[NDArray[Any]]:
+        """The values in their stored type. A single number counts as one row."""
+        return map(self.read, chunk_rows(self.shape or (1,), rows))
+
+    def whole(self) -> NDArray[Any]:
+        return np.concatenate(list(self.chunks()))
 
     def _checked(self, rows: NDArray[Any]) -> Floats:
         floats = rows.astype(np.float32, copy=False)
         # A lone number is a bound of a clamp, and is infinite where there is no limit.
-        if not (np.isfinite(floats) if self.shape else ~np.isnan(floats)).all():
-            raise ModelError(f"The tensor {self.name} holds NaN or infinity. The checkpoint is damaged.")
-        return floats
+        return floats if not self.shape and np.isinf(floats).all() else finite(self.name, floats)

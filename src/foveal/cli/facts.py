@@ -9,6 +9,8 @@ def render(facts: Mapping[str, Any], *, as_json: bool) -> str:
     if as_json:
         return json.dumps(facts)
     rows = [(name, each) for name, value in facts.items() for each in (value if name == "media" else [value])]
+    if quantisation := facts.get("quantisation"):
+        rows[rows.index(("quantisation", quantisation))] = ("quantisation", quantisation["summary"])
     return "\n".join(f"{name:16}{_phrase(value)}" for name, value in rows)
 
 

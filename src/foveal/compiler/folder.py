@@ -12,6 +12,7 @@ from foveal.checkpoint.tensors import Tensors
 from foveal.checksums import hash_file, remember
 from foveal.compiler.genai.files import Genai
 from foveal.compiler.graphs import write_graphs
+from foveal.compiler.outcome import Outcome
 from foveal.compiler.recipe import Recipe
 from foveal.compiler.staging import scratch_beside, staged
 from foveal.errors import FovealError, ModelError
@@ -43,11 +44,7 @@ def compile_folder(
     if "cuda" in recipe.placement.devices and precision == "f32":
         raise FovealError("ONNX Runtime has no f32 attention on CUDA. Choose f16, int8 or int4, or the CPU.")
     # Whatever can be refused without the weights is refused before they are downloaded.
-    family = family_of(checkpoint)
-    if checkpoint.is_quantised():
-        raise ModelError(
-            f"{checkpoint.name} is already quantised. Give the checkpoint that it was made from."
-        )
+    quantisation, family = recipe.quantisation_of(checkpoint), family_of(checkpoint)
     blueprint = _blueprint(family, checkpoint, recipe)
     genai = Genai.of(family, blueprint) if target == "genai" else None
     blueprint = genai.blueprint if genai else blueprint
@@ -69,7 +66,7 @@ def compile_folder(
             blueprint = _blueprint(family, checkpoint, recipe)
         if recipe.buckets:
             recipe = replace(recipe, buckets=_buckets(recipe.buckets, blueprint))
-        tensors = Tensors(shards, blueprint.naming, adapter)
+        tensors = Tensors(shards, blueprint.naming, adapter, quantisation)
         rounded: Mapping[str, Rounded] = {}
         if recipe.calibrate:
             assert calibrator is not None
@@ -86,7 +83,7 @@ def compile_folder(
         files = sorted(draft.iterdir())
         hashed = {path.name: hash_file(path) for path in files}
         manifest.Manifest(
-            format=_oldest_format(blueprint, recipe),
+            format=_oldest_format(blueprint, recipe, written.outcome),
             edition=manifest.EDITION,
             source=checkpoint.name,
             revision=checkpoint.revision,
@@ -94,6 +91,7 @@ def compile_folder(
             family=family.name,
             precision=precision,
             calibrated=recipe.calibrate,
+            quantisation=written.outcome.facts() if written.outcome else None,
             target=target,
             parameters=tensors.parameters,
             **blueprint.manifest_fields(),
@@ -130,8 +128,10 @@ def _blueprint(family: Family, checkpoint: Checkpoint, recipe: Recipe) -> Bluepr
     return blueprint.in_stages(len(recipe.placement.stages))
 
 
-def _oldest_format(blueprint: Blueprint, recipe: Recipe) -> int:
+def _oldest_format(blueprint: Blueprint, recipe: Recipe, outcome: Outcome | None) -> int:
     """The oldest folder format that supports the model and the options used."""
+    if outcome and outcome.kept:  # earlier kernels know no zero points, and rotate every input
+        return 5
     if blueprint.decoder.special_part or (blueprint.retrieval and blueprint.retrieval.pooled):
         return 5
     if blueprint.shape.is_recurrent:

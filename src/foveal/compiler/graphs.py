@@ -7,6 +7,7 @@ from pathlib import Path
 from foveal import manifest
 from foveal.buckets import GraphSettings
 from foveal.checkpoint.tensors import Tensors
+from foveal.compiler.outcome import Outcome, outcome_of
 from foveal.compiler.parts import Part, parts
 from foveal.compiler.recipe import Recipe
 from foveal.compiler.variants import variants
@@ -18,15 +19,28 @@ from foveal.progress import bar
 
 
 @dataclass(frozen=True)
+class Sketch:
+    files: dict[str, int]  # the size of each weights file
+    outcome: Outcome | None  # for a quantised checkpoint
+
+
+@dataclass(frozen=True)
 class Written:
+    outcome: Outcome | None  # for a quantised checkpoint
     fingerprint: str  # of the weights
     settings: dict[str, GraphSettings]  # of each static graph
 
 
 def sketch_graphs(blueprint: Blueprint, tensors: Tensors, recipe: Recipe) -> dict[str, int]:
     """The size of each weights file. Nothing is read or written."""
+    return sketch(blueprint, tensors, recipe).files
+
+
+def sketch(blueprint: Blueprint, tensors: Tensors, recipe: Recipe) -> Sketch:
+    """What compiling would give. No weights are read or written."""
     built = _built(blueprint, tensors, Path(), recipe, {})
-    return {data_file(Path(name)).name: graphs[0].data_bytes for name, graphs in built.items()}
+    files = {data_file(Path(name)).name: graphs[0].data_bytes for name, graphs in built.items()}
+    return Sketch(files, outcome_of(tensors, [graphs[0] for graphs in built.values()], recipe.precision))
 
 
 def write_graphs(
@@ -34,6 +48,8 @@ def write_graphs(
 ) -> Written:
     """`rounded` has the weights that calibration has quantised, by their names."""
     built = _built(blueprint, tensors, folder, recipe, rounded).values()
+    if outcome := outcome_of(tensors, [graphs[0] for graphs in built], recipe.precision):
+        outcome.report()
     with (
         bar("Compiling", sum(graphs[0].data_bytes for graphs in built)) as progress,
         writing_all([each for graphs in built for each in graphs[0].pending], progress.update),
@@ -42,7 +58,8 @@ def write_graphs(
     every = [graph for graphs in built for graph in graphs]
     for graph in every:
         graph.save()
-    return Written(fingerprint, {g.path.name: GraphSettings(**g.settings) for g in every if g.static})
+    settings = {g.path.name: GraphSettings(**g.settings) for g in every if g.static}
+    return Written(outcome, fingerprint, settings)
 
 
 def _built(

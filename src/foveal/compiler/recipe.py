@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from foveal.buckets import Buckets
 from foveal.errors import ModelError
@@ -10,6 +11,10 @@ from foveal.families.family import Blueprint
 from foveal.manifest import Manifest
 from foveal.options import Form, Precision, Target
 from foveal.placement import ON_CPU, Place, Placement, usual
+
+if TYPE_CHECKING:
+    from foveal.checkpoint.quantised.settings import Quantisation
+    from foveal.checkpoint.source import Checkpoint
 
 _STATIC_STEP = 64  # a static graph pads a product to a multiple of this, and calibration does not
 
@@ -48,6 +53,17 @@ class Recipe:
         if self.calibrate:
             self._check_calibration(blueprint)
         return blueprint
+
+    def quantisation_of(self, checkpoint: "Checkpoint") -> "Quantisation | None":
+        """How the checkpoint is quantised. Whatever this recipe cannot do with that is refused."""
+        stated = checkpoint.quantisation()
+        keeps_all = stated and stated.schemes and not any(each.obstacle for each in stated.schemes)
+        if self.calibrate and keeps_all and not checkpoint.lora():
+            raise ModelError(
+                f"{checkpoint.name} keeps its own 4-bit weights, so there is no rounding to calibrate. "
+                "Leave --calibrate out."
+            )
+        return stated
 
     def _check_calibration(self, blueprint: Blueprint) -> None:
         config = blueprint.decoder

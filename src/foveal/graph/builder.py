@@ -61,6 +61,9 @@ class Graph:
         self.probing = probing
         self.probes: list[Probe] = []
         self.rounded = rounded or {}
+        # The checkpoint's quantised tensors that are stored with their own codes, and those stored as floats.
+        self.kept: set[str] = set()
+        self.in_floats: set[str] = set()
         self.form = form
         self.static = form == "static"
         self.settings = dict(settings or {})
@@ -145,6 +148,7 @@ class Graph:
     def floats(self, weight: Weight, dtype: DTypeLike | None = None) -> Value:
         """Store a weight unquantised. Without a `dtype`, the result has the type of the activations."""
         kind = self.stored if dtype is None else np.dtype(dtype)
+        self.in_floats.update(weight.sources)
 
         def chunks() -> Iterator[list[NDArray[Any]]]:
             for rows in weight.chunks():

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.checkpoint.codes import pack_nibbles
 from foveal.checkpoint.weight import Floats
 
 _CHUNK_VALUES = 1 << 16  # values, so that every pass over them stays in the CPU's cache
@@ -34,7 +35,7 @@ def to_blocks(rows: Floats, bits: int, block: int) -> tuple[NDArray[np.uint8], F
 
 def packed(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     """Two neighbouring 4-bit codes share a byte, with the first in its low half."""
-    return np.asarray(codes[..., 0::2] | (codes[..., 1::2] << 4) if bits == 4 else codes, np.uint8)
+    return pack_nibbles(codes) if bits == 4 else codes
 
 
 def _levels(normalised: Floats, peak_code: float | Floats, half: int) -> Floats:

@@ -16,7 +16,8 @@ class Shortcut:
 
     result: ir.Value
     kind: str
-    inputs: Sequence[ir.Value | None]  # of a product with weights: x, codes, scales and bias
+    # Of a product with weights: x, codes, scales and bias. Zero points follow three inputs that fusion fills.
+    inputs: Sequence[ir.Value | None]
     attributes: Mapping[str, int]
 
     def is_exact(self) -> bool:
@@ -25,13 +26,14 @@ class Shortcut:
 
 
 def _block_product(shortcut: Shortcut) -> list[Op]:
-    _, codes, scales, bias = shortcut.inputs
+    _, codes, scales, bias, *rest = shortcut.inputs
+    zeros = rest[-1] if rest else None
     x, width = _rotated(shortcut)
     bits = shortcut.attributes["bits"]
     form = {"K": width, "N": anything, "bits": bits, "block_size": 8 * bits, "accuracy_level": 4}
 
     def product(bias: ir.Value | None) -> Op:
-        return _contrib("MatMulNBits", x, codes, scales, None, None, bias, **form)
+        return _contrib("MatMulNBits", x, codes, scales, zeros, None, bias, **form)
 
     return [product(bias), _plus(product(None), bias)]
 
@@ -65,11 +67,13 @@ def _table_product(shortcut: Shortcut) -> list[Op]:
     return [_contrib("FusedMatMul", x, held, transB=shortcut.attributes["transposed"])]
 
 
-def _rotated(shortcut: Shortcut) -> tuple[Op, int]:
+def _rotated(shortcut: Shortcut) -> tuple[object, int]:
     """A product's input after its padding and its Hadamard rotation, and its width by then."""
     inputs, size = shortcut.attributes["inputs"], shortcut.attributes["rotation"]
     extra = -inputs % size
     x: object = shortcut.inputs[0]
+    if size == 1:
+        return x, inputs
     if extra:
         x = Op("Pad", x, np.array([0, 0, 0, 0, 0, extra]))
     groups, rotation = Op("Reshape", x, np.array([0, 0, (inputs + extra) // size, size])), hadamard(size)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.checkpoint.codes import pack_nibbles
 from foveal.checkpoint.weight import Floats, Weight, stack
 from foveal.graph import quantize
 from foveal.graph.builder import FUSED, Graph, Value, narrow
@@ -23,7 +25,7 @@ ROTATION = 64
 # A decoder narrower than this feels rounding the most and costs the least, so its inputs keep 16 bits.
 _NARROW = 1024
 
-Stored = Sequence[Value]  # codes and scales
+Stored = Sequence[Value]  # codes and scales, and then any zero points
 Sizes = Callable[[], Floats] | None  # an estimate of the relative size of each input channel
 
 
@@ -80,10 +82,15 @@ def balanced_norm(
     Small columns of weights tend to meet large activations. Before they are quantised, the norm's
     gain takes over part of the size of each column of `weight`, which evens out both at no cost to a run.
     """
-    if not g.quantised:
+    if not may_balance(g, weight):
         return stream.rms_norm(norm), lambda each: each
     balance = cache(lambda: quantize.column_balance(weight.chunks(), sizes() if sizes else 1))
     return stream.rms_norm(norm, balance), lambda each: each.map(lambda rows: rows / balance())
+
+
+def may_balance(g: Graph, *weights: Weight) -> bool:
+    """Whether to rescale these weights before they are rounded. That would lose a checkpoint's own codes."""
+    return g.quantised and not any(each.codes for each in weights)
 
 
 def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role) -> Value:
@@ -93,6 +100,8 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
     offset = None if bias is None else g.floats(bias)
     if not g.quantised or role is Role.EXACT:
         return _float_product(g, x, weight, offset)
+    if weight.codes:
+        return _float_product(g, x, weight, offset) if g.probing else _kept_product(g, x, weight, offset)
     form = {"inputs": weight.shape[-1]}
     rotated, weight = hadamard_rotate(g, x, weight, ROTATION)
     form["rotation"] = math.gcd(weight.shape[-1], ROTATION)
@@ -105,6 +114,16 @@ def product(g: Graph, x: Value, weight: Weight, bias: Weight | None, role: Role)
     stored = store_blocks(g, weight, bits, BLOCK[bits])
     y = _block_product(g, rotated, weight, stored, offset, bits)
     g.offer(Shortcut(y, "BlockProduct", (x, *stored, offset), form))
+    return y
+
+
+def _kept_product(g: Graph, x: Value, weight: Weight, offset: Value | None) -> Value:
+    """With the checkpoint's own 4-bit codes, in int8 too. They are not rotated, so neither is the input."""
+    codes, scales, *zeros = stored = store_codes(g, weight)
+    y = _block_product(g, x, weight, stored, offset, 4)
+    form = {"inputs": weight.shape[-1], "rotation": 1, "bits": 4, "zero_points": len(zeros)}
+    inputs = (x, codes, scales, offset, None, None, None, zeros[0] if zeros else None)
+    g.offer(Shortcut(y, "BlockProduct", inputs, form))
     return y
 
 
@@ -142,12 +161,44 @@ def store_blocks(g: Graph, weight: Weight, bits: int, block: int, *, flat: bool 
     return codes, g.widened(scales)
 
 
+def store_codes(g: Graph, weight: Weight, *, flat: bool = False) -> Stored:
+    """Like `store_blocks`, for a weight that has the checkpoint's own codes. Nothing is rounded."""
+    assert weight.codes is not None
+    own, (*outer, inputs) = weight.codes, weight.shape
+    blocks = inputs // BLOCK[4]
+    row = (inputs // 2,) if flat else (blocks, BLOCK[4] // 2)
+    forms = [
+        (weight.name, (*outer, *row), np.dtype(np.uint8)),
+        (f"{weight.name}.scales", (*outer, blocks), g.stored),
+        (f"{weight.name}.zeros", (*outer, math.ceil(blocks / 2)), np.dtype(np.uint8)),
+    ][: 3 if own.has_zeros else 2]
+
+    def chunks() -> Iterator[Sequence[NDArray[Any]]]:
+        for each in own.blocks():
+            pieces = each["codes"], narrow(weight.name, each["scale"], g.stored), pack_nibbles(each["zero"])
+            yield pieces[: len(forms)]
+
+    g.kept.update(weight.sources)
+    codes, scales, *zeros = g.store(chunks(), *forms)
+    return codes, g.widened(scales), *zeros
+
+
+def kept_experts(g: Graph, gate_up: Weight, down: Weight) -> Sequence[Value | None] | None:
+    """QMoE's inputs after the scores, in 4-bit blocks of BLOCK[4], if both can keep their own codes."""
+    if not (gate_up.codes and down.codes):
+        return None
+    if g.form == "cuda" and (gate_up.codes.has_zeros or down.codes.has_zeros):
+        return None  # QMoE's results with zero points have been checked only on a CPU
+    first, second = ([*store_codes(g, each, flat=True), None] for each in (gate_up, down))
+    return [*first[:2], None, *second[:2], *[None] * 4, first[2], second[2]]
+
+
 def _block_product(
     g: Graph, x: Value, weight: Weight, stored: Stored, offset: Value | None, bits: int
 ) -> Value:
     """Weights and activations both get a scale for each block of a row, so no row affects another."""
     outputs, inputs = weight.shape
     inside, after = (None, offset) if g.static else (offset, None)  # QNN takes no bias in the operator
-    rest: Sequence[Value | None] = () if inside is None else (None, None, inside)
+    rest: Sequence[Value | None] = () if inside is None else (*[None] * (4 - len(stored)), inside)
     sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": BLOCK[bits]}
     return g.plus(g.op("MatMulNBits", x, *stored, *rest, domain=FUSED, accuracy_level=4, **sizes), after)
