@@ -32,10 +32,13 @@ def numpy_type(stored: str) -> np.dtype[Any]:
     return np.dtype((DTYPES | _OF_QUANTISED)[stored])
 
 
-def chunk_rows(shape: tuple[int, ...], rows: slice = slice(None), multiple: int = 1) -> list[slice]:
+def chunk_rows(
+    shape: tuple[int, ...], rows: slice = slice(None), *, multiple: int = 1, quantised: bool = False
+) -> list[slice]:
     """Cuts some of a tensor's rows into chunks. Each but the last has a `multiple` of them."""
     first, stop, _ = rows.indices(shape[0])
-    step = max(1, _CHUNK_VALUES // (multiple * math.prod(shape[1:]))) * multiple
+    values = _CHUNK_VALUES // 2 if quantised else _CHUNK_VALUES  # widening takes memory of its own
+    step = max(1, values // (multiple * math.prod(shape[1:]))) * multiple
     return [slice(start, min(start + step, stop)) for start in range(first, stop, step)]
 
 

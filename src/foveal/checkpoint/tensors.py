@@ -102,7 +102,7 @@ class Tensors:
 
     def check_all_taken(self) -> None:
         unread = self._stored.keys() - self._taken.keys() - self._skipped
-        if left := [name for name in unread if not self._is_filler(name)]:
+        if left := {name for name in unread if not self._is_filler(name)}:
             self._refuse_mlx()
             raise ModelError(
                 f"The tensor {_first_of([self._stored[name] for name in left])} is left over: the model that "

@@ -11,10 +11,10 @@ from foveal.checkpoint.codes import unpack
 from foveal.checkpoint.quantised.parts import check_part, misfit, missing, span
 from foveal.checkpoint.quantised.settings import Quantisation, Scheme
 from foveal.checkpoint.quantised.tensor import Layout, Levels, Quantised
-from foveal.checkpoint.stored import DTYPES, Stored, chunk_rows
+from foveal.checkpoint.stored import DTYPES, Stored, chunk_rows, numpy_type
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # in a word, of eight neighbouring outputs
-_CHUNKS_AT_ONCE = 16  # each pass over the file collects the columns of this many, which take 16 MB at 4 bits
+_CHUNKS_AT_ONCE = 16  # each pass over the file collects the columns of this many, which take 8 MB at 4 bits
 
 
 def find(stored: Mapping[str, Stored], settings: Quantisation) -> Iterator[Quantised]:
@@ -73,7 +73,10 @@ def _levels(
 ) -> Iterator[Levels]:
     per_word, is_awq = 32 // bits, settings.method == "AWQ"
     assert rows.start % per_word == rows.stop % per_word == 0, "a word cannot be cut"
-    chunks, packing = chunk_rows(shape, rows, per_word), (per_word if is_awq else 1, per_word, 1)
+    chunks, packing = (
+        chunk_rows(shape, rows, multiple=per_word, quantised=True),
+        (per_word if is_awq else 1, per_word, 1),
+    )
     for first in range(0, len(chunks), _CHUNKS_AT_ONCE):
         some = chunks[first : first + _CHUNKS_AT_ONCE]
         read = (_columns(*each, some) for each in zip((words, zeros, scales), packing, strict=True))
@@ -85,7 +88,9 @@ def _levels(
 def _columns(tensor: Stored, packing: int, outputs: list[slice]) -> list[NDArray[Any]]:
     """For each run of outputs, its columns of the tensor. One column holds `packing` outputs."""
     start, stop = outputs[0].start // packing, outputs[-1].stop // packing
-    columns = np.concatenate([rows[:, start:stop].copy() for rows in tensor.chunks()])
+    columns = np.empty((tensor.shape[0], stop - start), numpy_type(tensor.dtype))
+    for rows in chunk_rows(tensor.shape, quantised=True):
+        columns[rows] = tensor.read(rows)[:, start:stop]
     return np.split(columns, [each.start // packing - start for each in outputs[1:]], axis=1)
 
 

@@ -91,7 +91,7 @@ def _layout(parts: _Parts, shape: tuple[int, ...], scheme: Scheme, settings: Qua
     middle = np.uint8(1 << (scheme.bits - 1) if scheme.kind == "int" else 0)
 
     def levels(wanted: slice) -> Iterator[Levels]:
-        for rows in chunk_rows(shape, wanted):
+        for rows in chunk_rows(shape, wanted, quantised=True):
             own = scales(rows).astype(np.float32)
             with np.errstate(all="ignore"):  # a damaged scale is reported with the weights that it spoils
                 for role, factor in factors.items():
@@ -121,8 +121,8 @@ def _byte_table(kind: str) -> Floats:
 
     every = np.arange(256, dtype=np.uint8)[:, None]
     if kind == "fp8":
-        return every.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-    return unpack(every, 4).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+        return np.asarray(every.view(ml_dtypes.float8_e4m3fn), np.float32)
+    return np.asarray(unpack(every, 4).view(ml_dtypes.float4_e2m1fn), np.float32)
 
 
 def _zero_points(zeros: Stored, scale: Stored, scheme: Scheme) -> Stored:
@@ -159,7 +159,9 @@ def _for_each_row(part: Stored, shape: tuple[int, ...], blocks: list[tuple[int, 
     def read(rows: slice) -> NDArray[Any]:
         cells = np.arange(rows.start, rows.stop) // spans[0]
         first = int(cells[0])
-        values = part.read(slice(first, int(cells[-1]) + 1)).reshape(-1, *grid[1:])[cells - first]
-        return values[:, np.arange(shape[1]) // spans[1]] if len(shape) == 3 else values
+        values: NDArray[Any] = part.read(slice(first, int(cells[-1]) + 1)).reshape(-1, *grid[1:])[
+            cells - first
+        ]
+        return values.take(np.arange(shape[1]) // spans[1], axis=1) if len(shape) == 3 else values
 
     return read, spans[-1]

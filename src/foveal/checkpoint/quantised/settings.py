@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from foveal.checkpoint.codes import BLOCK_SIZE
 from foveal.errors import ModelError, explain
@@ -69,7 +69,11 @@ class Quantisation:
         return f"{self.method} {kinds}".strip()
 
 
-class _Awq(BaseModel):
+class _Stated(BaseModel):
+    model_config = ConfigDict(defer_build=True)  # most checkpoints need none of these
+
+
+class _Awq(_Stated):
     bits: Literal[4] = 4
     group_size: _GroupSize = 128
     zero_point: Literal[True] = True
@@ -83,11 +87,11 @@ class _Awq(BaseModel):
         return Quantisation("AWQ", (scheme,), self.modules_to_not_convert or (), with_head=False)
 
 
-class _GptqOverride(BaseModel):
+class _GptqOverride(_Stated):
     bits: _Bits | None = None
 
 
-class _Gptq(BaseModel):
+class _Gptq(_Stated):
     bits: _Bits
     group_size: _GroupSize = 128
     sym: bool = True
@@ -114,7 +118,7 @@ class _Gptq(BaseModel):
         return Quantisation("GPTQ", (scheme,), ignored, self.lm_head, "by word" if by_word else "by field")
 
 
-class _Fp8(BaseModel):
+class _Fp8(_Stated):
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = (128, 128)
     fmt: Literal["e4m3"] = "e4m3"
     expert_dtype: Literal["fp8"] | None = None
@@ -137,7 +141,7 @@ _Format = Literal[
 ]
 
 
-class _Weights(BaseModel):
+class _Weights(_Stated):
     type: Literal["int", "float"] = "int"
     num_bits: _Bits = 8
     symmetric: bool = True
@@ -147,17 +151,17 @@ class _Weights(BaseModel):
     actorder: Literal["weight", "static", False] | None = None  # the library has dropped "group"
 
 
-class _Group(BaseModel):
+class _Group(_Stated):
     targets: tuple[str, ...] = ("Linear",)
     weights: _Weights | None = None
     format: _Format | Literal["dense"] | None = None
 
 
-class _Sparsity(BaseModel):
+class _Sparsity(_Stated):
     format: Literal["dense"] = "dense"
 
 
-class _CompressedTensors(BaseModel):
+class _CompressedTensors(_Stated):
     format: _Format | Literal["dense"] | None = None
     config_groups: dict[str, _Group] | None = None
     ignore: tuple[str, ...] | None = None
@@ -184,11 +188,11 @@ class _CompressedTensors(BaseModel):
         return Scheme("nvfp4", 4, block, targets=group.targets)
 
 
-class _ModelOptLayer(BaseModel):
+class _ModelOptLayer(_Stated):
     quant_algo: _Algorithm
 
 
-class _ModelOpt(BaseModel):
+class _ModelOpt(_Stated):
     quant_algo: Literal[_Algorithm, "MIXED_PRECISION"] | None  # None if only the KV cache is quantised
     quantized_layers: dict[str, _ModelOptLayer] = {}
     ignore: tuple[str, ...] | None = None
