@@ -60,7 +60,7 @@ def test_each_base_has_its_own_compiled_model(sound, llama, tmp_path, caplog):
 
 def test_the_error_blames_the_base_and_suggests_the_flag(adapter, sound, quantised, folder, tmp_path):
     for base, cause in (
-        (quantised, "already quantised"),
+        (quantised, "bitsandbytes"),
         (GONE, "no such directory"),
         (r"C:\models\base", "neither a directory nor a hub id"),
         ("owner/never-downloaded", "offline"),
@@ -82,6 +82,9 @@ def test_a_base_of_another_size(adapter, tmp_path):
 def test_a_base_with_no_weights_that_foveal_reads(adapter, llama, tmp_path):
     base = copy(llama, tmp_path / "llama-GGUF")
     (base / "model.safetensors").rename(base / "model.gguf")
+    with pytest.raises(foveal.ModelError, match=r"llama-GGUF is in GGUF format.* with --base"):
+        foveal.load(adapter, base=base)
+    (base / "model.gguf").unlink()
     with pytest.raises(foveal.ModelError, match=r"llama-GGUF has no .* base of adapter.* --base"):
         foveal.load(adapter, base=base)
 

@@ -15,6 +15,7 @@ import foveal.checkpoint.hub
 from tests.support.adapters import train
 from tests.support.checkpoints import text_checkpoint
 from tests.support.helpers import assert_refused, cli, cli_process
+from tests.support.quantised_checkpoints import FORMATS, quantise
 from tests.support.remote_checkpoints import QWEN_VL, write_adapter
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -127,6 +128,33 @@ def test_a_download_takes_only_what_it_needs_and_then_works_offline(hub):
     assert hub.cli(*ask, "--offline").stdout == online.stdout
     assert hub.cli(*ask, "--offline", "--precision", "f32").returncode == 0
     assert not hub.served
+
+
+def test_other_formats_are_refused_before_their_weights_are_fetched(hub):
+    weights = {name for name in hub.files if name.endswith(".safetensors")} | {"model-Q4_K_M.gguf"}
+    plain, gguf = hub.files["config.json"], {"model-Q4_K_M.gguf": b"GGUF"}
+    in_bnb = json.dumps(json.loads(plain) | {"quantization_config": {"quant_method": "bitsandbytes"}})
+    for name, files, words in (
+        ("bnb", hub.files | {"config.json": in_bnb.encode()}, "bitsandbytes"),
+        ("bare", gguf, "GGUF format"),
+        ("with-config", gguf | {"config.json": plain}, "GGUF format"),
+    ):
+        hub.files = files
+        for command in (["run", "Hello", "-m"], ["inspect"]):
+            assert_refused(hub.cli(*command, f"owner/{name}"), words, "AWQ, GPTQ")
+    assert not hub.served & weights
+
+
+def test_inspect_estimates_a_quantised_checkpoint_until_it_is_downloaded(hub, llama, tmp_path):
+    quantised, _ = quantise(llama, tmp_path, FORMATS["awq"])
+    hub.files = {path.name: path.read_bytes() for path in quantised.iterdir()}
+    before = json.loads(hub.cli("inspect", "owner/open", "--json").stdout)
+    assert before["quantisation"]["estimated"] and not any(
+        each.endswith(".safetensors") for each in hub.served
+    )
+    assert "keep their own codes" in hub.cli("run", "Hello", "-m", "owner/open", "--max-tokens", 2).stderr
+    after = json.loads(hub.cli("inspect", "owner/open", "--json", "--offline").stdout)
+    assert not after["quantisation"]["estimated"] and after["bytes"] == before["bytes"]
 
 
 def test_pickled_shards_and_a_tiktoken_file_are_fetched_and_then_work_offline(hub, qwen):

@@ -18,6 +18,7 @@ from foveal.runtime.devices import BACKENDS
 from tests.support.adapters import train
 from tests.support.checkpoints import copy, edit_json, noise
 from tests.support.engine import forced_together
+from tests.support.gemma_decoders import DECODERS, gemma_decoder
 from tests.support.helpers import PUBLISHED, ROOT, assert_refused, assert_same_model, cli, needs_published
 from tests.support.oracle import Oracle, user_turn
 from tests.support.quantised_checkpoints import (
@@ -59,6 +60,8 @@ def quantised(llama, vlm, qwen, tmp_path_factory):
             return qwen3_5_checkpoint(
                 tmp_path_factory.mktemp(kind), kind, {"shared_expert_intermediate_size": 64}
             )
+        if kind in DECODERS:
+            return gemma_decoder(tmp_path_factory.mktemp(kind), kind)
         return {"llama": llama, "idefics3": vlm}.get(kind) or qwen(kind)
 
     @cache
@@ -119,6 +122,15 @@ def test_each_family_from_the_picture_to_the_logits(kind, name, quantised):
     checkpoint, widened = quantised(name, kind, rf"{IN_DECODER}|.*vis.*attn\.(qkv|q_proj)\.weight")
     with foveal.load(checkpoint, precision="f32") as model:
         assert_same_model(model, Oracle(widened), [user_turn("Why?", [noise(90, 70)])], tokens=3)
+
+
+@pytest.mark.parametrize("kind", cases(DECODERS))
+def test_gemma_decoders(kind, quantised):
+    checkpoint, widened = quantised("packed, zero points", kind)
+    with foveal.load(checkpoint, precision="f32") as model:
+        assert_same_model(model, Oracle(widened), HELLO, tokens=4)
+    assert inspected(checkpoint)["quantisation"]["rounded_again"] == 0
+    assert_as_good_as_int8(logits(checkpoint), widened)
 
 
 @pytest.mark.parametrize("kind", cases(WRITERS))

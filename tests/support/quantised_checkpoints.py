@@ -24,7 +24,9 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from tests.support.checkpoints import copy, edit_json
 
-IN_DECODER = r"(?!.*vis(ual|ion)).*\.(layers|h)\.\d+\..*(proj(_qkv|_z)?(\.weight)?|(c_attn|w1|w2)\.weight)$"
+IN_DECODER = (
+    r"(?!.*(vis(ual|ion)|router)).*\.(layers|h)\.\d+\..*(proj(_qkv|_z)?(\.weight)?|(c_attn|w1|w2)\.weight)$"
+)
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,9 @@ def compressed(storage, scale_type=torch.bfloat16, **settings):
     compressor = BaseCompressor.get_value_from_registry(storage)
 
     def encode(name, weight):
+        if weight.ndim == 3:
+            parts, widened = zip(*(encode(name, each) for each in weight), strict=True)
+            return {key: torch.stack([each[key] for each in parts]) for key in parts[0]}, torch.stack(widened)
         whole = {"tensor": weight.shape, "channel": (1, weight.shape[1])}
         low, high = _ranges(weight, *whole.get(args.strategy, args.block_structure or (1, args.group_size)))
         if args.strategy == "tensor":
