@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 # a new part of its frame stack.
 import numpy  # noqa: F401
 
+from foveal.allocator import release_freed
 from foveal.api.choices import check_choices, placed_folder, recipe_for, started
 from foveal.api.collector import collection_paused
 from foveal.api.settings import ExportSettings, LoadSettings
@@ -25,7 +26,6 @@ from foveal.paths import is_directory, user_path
 from foveal.placement import Places
 from foveal.progress import log
 from foveal.runtime.graphs import Graphs
-from foveal.runtime.host import release_freed
 from foveal.runtime.threads import begin
 
 Sizes = Sequence[int] | str  # a string lists them with commas

@@ -59,7 +59,7 @@ def finite(name: str, values: NDArray[Any]) -> Floats:
     return floats
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)  # a quantised mixture has a hundred thousand
 class Stored:
     """A tensor, as its file's header describes it."""
 

@@ -72,9 +72,9 @@ class Weight:
 
         def reordered(chunks: _Chunks) -> Iterator[NDArray[Any]]:
             if len(self.shape) == 3:
-                yield from (matrices[:, order] for matrices in chunks())
+                yield from map(partial(np.take, indices=order, axis=1), chunks())
             else:
-                yield np.concatenate(list(chunks()))[order]
+                yield _whole(chunks)[order]
 
         return _moved([self], self.name, self.shape, lambda each: partial(reordered, each))
 
@@ -83,7 +83,7 @@ class Weight:
         return self.map(lambda rows: rows.reshape(-1, columns), (self.shape[0], columns))
 
     def whole(self) -> Floats:
-        return np.concatenate(list(self.chunks()))
+        return _whole(self.chunks)
 
     def equals(self, other: "Weight") -> bool:
         return self.shape == other.shape and all(map(np.array_equal, self.chunks(), other.chunks()))
@@ -100,9 +100,7 @@ def gather(name: str, parts: Sequence[Weight]) -> Weight:
     """Matrices of one shape along a new first axis. Each is one chunk."""
 
     def together(*each: _Chunks) -> _Chunks:
-        return Seekable(
-            lambda some: (np.concatenate(list(chunks()))[None] for chunks in each[some]), len(each)
-        )
+        return Seekable(lambda some: (_whole(chunks)[None] for chunks in each[some]), len(each))
 
     return _moved(parts, name, (len(parts), *parts[0].shape), together)
 
@@ -117,6 +115,10 @@ def _moved(
         return Weight(name, shape, move(*(part.chunks for part in parts)), sources)
     moved = Codes(move(*(each.blocks for each in codes)), any(each.has_zeros for each in codes))
     return Weight(name, shape, moved, sources)
+
+
+def _whole(chunks: _Chunks) -> NDArray[Any]:
+    return np.concatenate(list(chunks()))
 
 
 def _cut(chunks: _Chunks, start: int, stop: int) -> Iterator[NDArray[Any]]:

@@ -60,6 +60,9 @@ def compile_folder(
         genai.add_tokens(tokenizer)
 
     with staged(folder) as draft:
+        (draft / manifest.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
+        if not genai:
+            del tokenizer  # a large one takes over 100 MB
         log.info("%s the weights of %s", "Fetching" if checkpoint.repository else "Reading", checkpoint.name)
         shards, adapter = checkpoint.shards(), checkpoint.adapter()
         if family.retriever and not genai:  # only the weights tell for sure whether it is one, and how wide
@@ -77,7 +80,6 @@ def compile_folder(
         written = write_graphs(blueprint, tensors, draft, recipe, rounded)
         if genai:
             genai.write(draft, checkpoint, tokenizer, stops, generation.sampling)
-        (draft / manifest.TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
         if template is not None and not blueprint.retrieval:
             (draft / manifest.CHAT_TEMPLATE).write_text(template, encoding="utf-8", newline="\n")
         files = sorted(draft.iterdir())

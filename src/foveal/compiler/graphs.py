@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foveal import manifest
+from foveal.allocator import release_freed
 from foveal.buckets import GraphSettings
 from foveal.checkpoint.tensors import Tensors
 from foveal.compiler.outcome import Outcome, outcome_of
@@ -50,6 +51,7 @@ def write_graphs(
     built = _built(blueprint, tensors, folder, recipe, rounded).values()
     if outcome := outcome_of(tensors, [graphs[0] for graphs in built], recipe.precision):
         outcome.report()
+    release_freed()  # or what the tokenizer and the files' headers took would add to the threads' chunks
     with (
         bar("Compiling", sum(graphs[0].data_bytes for graphs in built)) as progress,
         writing_all([each for graphs in built for each in graphs[0].pending], progress.update),

@@ -17,7 +17,8 @@ _PEAK_CODES = (-8, -7.3, -8.7)
 def to_blocks(rows: Floats, bits: int, block: int) -> tuple[NDArray[np.uint8], Floats]:
     """Quantise in MatMulNBits' layout: unsigned codes [rows, blocks, bytes], and scales [rows, blocks]."""
     half = 1 << (bits - 1)
-    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(-1, block)
+    extra = -rows.shape[1] % block
+    blocks = (np.pad(rows, ((0, 0), (0, extra))) if extra else rows).reshape(-1, block)
     codes, scales = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), np.float32)
     for start in range(0, len(blocks), _CHUNK_VALUES // block):
         some = slice(start, start + _CHUNK_VALUES // block)
