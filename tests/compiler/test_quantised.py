@@ -12,11 +12,14 @@ import torch
 from compressed_tensors.entrypoints.convert.converters.moe_expert_packer import MoEExpertPacker
 
 import foveal
+from foveal.checkpoint.source import locate
 from foveal.manifest import read_manifest, tuned
 from foveal.runtime import kernels
 from foveal.runtime.devices import BACKENDS
 from tests.support.adapters import train
 from tests.support.checkpoints import copy, edit_json, noise
+from tests.support.document_checkpoints import KINDS as DOCUMENT_KINDS
+from tests.support.document_checkpoints import document_checkpoint
 from tests.support.engine import forced_together
 from tests.support.gemma_decoders import DECODERS, gemma_decoder
 from tests.support.helpers import PUBLISHED, ROOT, assert_refused, assert_same_model, cli, needs_published
@@ -26,6 +29,7 @@ from tests.support.quantised_checkpoints import (
     EXACT,
     FORMATS,
     IN_DECODER,
+    awq,
     quantise,
     read_weights,
     write_weights,
@@ -60,6 +64,8 @@ def quantised(llama, vlm, qwen, tmp_path_factory):
             return qwen3_5_checkpoint(
                 tmp_path_factory.mktemp(kind), kind, {"shared_expert_intermediate_size": 64}
             )
+        if kind in DOCUMENT_KINDS:
+            return document_checkpoint(tmp_path_factory.mktemp(kind), kind)
         if kind in DECODERS:
             return gemma_decoder(tmp_path_factory.mktemp(kind), kind)
         return {"llama": llama, "idefics3": vlm}.get(kind) or qwen(kind)
@@ -110,7 +116,7 @@ def test_f32_gives_the_logits_of_the_widened_checkpoint(name, quantised):
     cases(
         [
             (kind, name)
-            for kind in ("idefics3", *FAMILIES, DENSE, MIXTURE)
+            for kind in ("idefics3", *FAMILIES, DENSE, MIXTURE, *DOCUMENT_KINDS)
             for name in ("gptq", "fp8")
             if (kind, name) != STACKED_GPTQ
         ],
@@ -379,3 +385,32 @@ def test_for_onnxruntime_genai(quantised, tmp_path, monkeypatch):
     (reply,) = json.loads(subprocess.run(command, input=request, capture_output=True, text=True).stdout)
     monkeypatch.setenv("FOVEAL_KERNELS", "off")  # so both run ONNX Runtime's own operators
     np.testing.assert_allclose(reply["logits"][0], foveal.load(checkpoint).logits(HELLO), atol=1e-3)
+
+
+@proof
+def test_on_trained_weights_keeping_the_codes_beats_rounding_them_again(tmp_path):
+    """With -s, it prints the figures in docs/quantised.md."""
+    (weights,) = locate("HuggingFaceTB/SmolLM2-135M-Instruct").shards()
+    checkpoint, widened = quantise(weights.parent, tmp_path, awq(64))
+    questions = [
+        "Explain why the sky is blue.",
+        "Write a Python function that reverses a string.",
+        "List three facts about Paris.",
+        "What is 12 times 14? Show the steps.",
+    ]
+    with foveal.load(widened, precision="f32") as model:
+        answers = {each: model.generate(each, max_tokens=48, temperature=0).token_ids for each in questions}
+
+    def log_probabilities(source, precision):
+        with foveal.load(source, precision=precision) as model:
+            steps = [model._forced(question, [], {}, answer) for question, answer in answers.items()]
+        return torch.from_numpy(np.concatenate(steps)).double().log_softmax(-1)
+
+    exact, divergences = log_probabilities(widened, "f32"), []
+    assert torch.equal(log_probabilities(checkpoint, "f32"), exact)
+    for source, precision in ((checkpoint, "int8"), (widened, "int8"), (widened, "int4")):
+        ours = log_probabilities(source, precision)
+        divergences.append((exact.exp() * (exact - ours)).sum(-1).mean())
+        same = (ours.argmax(-1) == exact.argmax(-1)).double().mean()
+        print(f"{source.name} in {precision}: KL {divergences[-1]:.4f}, same top token {same:.1%}")
+    assert divergences[0] < divergences[2] / 10
