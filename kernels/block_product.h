@@ -42,6 +42,8 @@ class BlockProduct {
   }
 
  private:
+  enum { ZERO_POINTS = ADDEND + 1 };
+
   // 4-bit weights; 4-bit weights with zero points; 8-bit weights; 8-bit weights with 16-bit inputs.
   enum Kind { NIBBLES, SHIFTED, BYTES, FINE };
 

@@ -6,7 +6,7 @@
 
 #include "loading.h"
 
-enum ProductInput { X, CODES, SCALES, BIAS, GAIN, SHIFT, ADDEND, ZERO_POINTS };
+enum ProductInput { X, CODES, SCALES, BIAS, GAIN, SHIFT, ADDEND };
 
 // What is applied to the input. graph/fusion.py writes these numbers in the `before` attribute.
 enum class Before { NOTHING, RMS_NORM, LAYER_NORM, ACTIVATION, GATED_ACTIVATION };

@@ -21,6 +21,8 @@ from tests.support.checkpoints import copy, edit_json, noise
 from tests.support.document_checkpoints import KINDS as DOCUMENT_KINDS
 from tests.support.document_checkpoints import document_checkpoint
 from tests.support.engine import forced_together
+from tests.support.gemma_checkpoints import KINDS as GEMMAS
+from tests.support.gemma_checkpoints import GemmaOracle, gemma_checkpoint
 from tests.support.gemma_decoders import DECODERS, gemma_decoder
 from tests.support.helpers import PUBLISHED, ROOT, assert_refused, assert_same_model, cli, needs_published
 from tests.support.oracle import Oracle, user_turn
@@ -137,6 +139,19 @@ def test_gemma_decoders(kind, quantised):
         assert_same_model(model, Oracle(widened), HELLO, tokens=4)
     assert inspected(checkpoint)["quantisation"]["rounded_again"] == 0
     assert_as_good_as_int8(logits(checkpoint), widened)
+
+
+@pytest.mark.parametrize("kind", cases(GEMMAS))
+def test_gemma_with_a_picture(kind, tmp_path):
+    checkpoint, widened = quantise(
+        gemma_checkpoint(tmp_path / kind, kind),
+        tmp_path,
+        FORMATS["modelopt nvfp4"],
+        f"(?!.*experts){IN_DECODER}",
+    )
+    messages = [user_turn("Why?", [noise(90, 70)])]
+    with foveal.load(checkpoint, precision="f32") as model:
+        assert_same_model(model, GemmaOracle(widened), messages, tokens=3)
 
 
 @pytest.mark.parametrize("kind", cases(WRITERS))
