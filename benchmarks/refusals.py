@@ -9,7 +9,8 @@ import psutil
 import foveal
 from benchmarks.figures import table
 from benchmarks.machine import describe_machine
-from foveal.runtime.host import peak_bytes, release_freed
+from foveal.allocator import release_freed
+from foveal.runtime.host import peak_bytes
 from tests.support.oversized import oversized
 
 

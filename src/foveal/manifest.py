@@ -261,6 +261,7 @@ class Manifest(BaseModel):
     retrieval: RetrievalPrompts | None = None
     base: str | None = None  # of an adapter, if the user chose it: a hub id, or a directory's name
     calibrated: bool = False  # the decoder's layers were rounded to suit the model's own samples
+    quantisation: dict[str, Any] | None = None  # what became of a quantised checkpoint's weights
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

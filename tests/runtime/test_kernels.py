@@ -31,7 +31,7 @@ def session(build, kind, inputs, attributes, outputs=(np.float32,), cores=2):
 
     The kernels cut their work for `cores`, and two threads do it.
     """
-    values, constants = {}, {"codes", "scales"} & inputs.keys()
+    values, constants = {}, {name for name in ("codes", "scales", "zeros") if inputs.get(name) is not None}
     for name, array in inputs.items():
         if array is not None:
             tensor = ir.tensor(array, name=name)
@@ -125,6 +125,43 @@ def test_a_product_is_within_the_rounding_of_its_input(build, random, sizes, for
     levels = 127 * (256 if "fine" in form else 1)
     deviation = np.abs(x).max(axis=-1, keepdims=True) / levels / 12**0.5 * np.linalg.norm(weights, axis=-1)
     assert (np.abs(ours - exact) <= 6 * deviation + 1e-6 * np.abs(exact) + 1e-6).all()
+
+
+@settings(max_examples=40)
+@given(
+    random=seeds,
+    sizes=st.tuples(st.sampled_from([1, 7, 23, 101]), st.integers(1, 9), st.integers(1, 300)),
+    has_zeros=st.booleans(),
+)
+def test_a_checkpoints_own_codes_give_the_exact_product(build, random, sizes, has_zeros):
+    """The inputs are whole numbers that peak at 127 in each block, so they are not rounded."""
+    rows, blocks, outputs = sizes
+    x = random.integers(-127, 128, (1, rows, blocks, 32)).astype(np.float32)
+    x[..., 5], x[0, 0] = 127, -127
+    levels = random.integers(0, 16, (outputs, blocks, 32), np.uint8)
+    levels[0] = 15  # with the first row, the largest sum there is
+    zeros = (
+        random.integers(0, 16, (outputs, blocks), np.uint8) if has_zeros else np.full((outputs, blocks), 8)
+    )
+    scales = normal(random, outputs, blocks).astype(np.float16).astype(np.float32)
+    weights = ((levels - zeros[..., None].astype(float)) * scales[..., None]).reshape(outputs, -1)
+
+    def multiplied(x):
+        inputs = {"x": x, "codes": quantize.packed(levels, 4), "scales": scales}
+        inputs |= dict.fromkeys(["bias", "gain", "shift", "addend"])
+        inputs["zeros"] = quantize.packed(zeros, 4) if has_zeros else None
+        form = {
+            "inputs": 32 * blocks,
+            "rotation": 1,
+            "before": NOTHING,
+            "bits": 4,
+            "zero_points": int(has_zeros),
+        }
+        return run(build, "BlockProduct", inputs, form)
+
+    together = multiplied(x := x.reshape(1, rows, -1))
+    assert (np.abs(together - x @ weights.T) <= 5e-7 * (np.abs(x) @ np.abs(weights).T)).all()
+    assert np.array_equal(multiplied(x[:, -1:]), together[:, -1:])
 
 
 @pytest.mark.parametrize("form", FORMS)

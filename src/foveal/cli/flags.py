@@ -206,7 +206,14 @@ SINGLE_ANSWER = _group(
 )
 
 PRECISION = _group(
-    [_flag("precision", Precision, "The type of the weights. Default: int8, or f16 on cuda and qnn.")]
+    [
+        _flag(
+            "precision",
+            Precision,
+            "The type of the weights. Default: int8, or f16 on qnn, and on cuda "
+            "unless the checkpoint is quantised.",
+        )
+    ]
 )
 DEVICES = _group(
     [

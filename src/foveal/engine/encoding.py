@@ -7,13 +7,13 @@ from itertools import islice
 
 import numpy as np
 
+from foveal.allocator import release_freed
 from foveal.cancellation import Cancelled, cancelled_when, check_cancelled
 from foveal.engine.prompt_job import PromptJob
 from foveal.media.resizing import resizing_on
 from foveal.notices import collected_warnings
 from foveal.prompt.inputs import Feed
 from foveal.runtime.devices.backend import Array
-from foveal.runtime.host import release_freed
 from foveal.runtime.threads import ThreadPool
 
 _MOST_RESIZERS = 8  # each holds a strip of the picture

@@ -77,7 +77,8 @@ def fuse(model: ir.Model, shortcuts: Sequence[Shortcut]) -> bool:
     for each in reversed(exact):  # one can read the result of the one before
         inputs, attributes = each.inputs, each.attributes
         if each.kind in _PRODUCTS:
-            inputs, attributes = [*inputs, None, None, None], {**attributes, "before": _Before.NOTHING.value}
+            inputs = [*inputs, *[None] * (_ADDEND + 1 - len(inputs))]
+            attributes = {**attributes, "before": _Before.NOTHING.value}
         replace(_maker(each.result), each.kind, inputs, attributes)
     _replace_recurrent_layers(graph)
     for rewrite in _REWRITES:

@@ -128,6 +128,8 @@ def _head_weight(g: Graph, config: DecoderConfig, names: DecoderNames) -> Weight
         tied = g.tensors.take(name, *shape, tied_to=names.table)
         return replace(tied, name=f"{tied.name} as the head")  # one graph can hold both
     stored = g.tensors.take(name, *shape)
+    if stored.sources:  # a quantised head keeps its codes, and cannot equal the embeddings
+        return stored
 
     def chunks() -> Iterator[Floats]:
         if config.tied_head and not stored.equals(g.tensors.take(names.table, *shape)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from foveal.architecture import Activation, DecoderConfig, DecoderNames, Experts
-from foveal.checkpoint.weight import Floats, Weight, stack
+from foveal.checkpoint.weight import Floats, Weight, gather, stack
 from foveal.errors import ModelError
 from foveal.graph.builder import FUSED, Graph, Value
 from foveal.layers.activations import gate
@@ -14,6 +14,7 @@ from foveal.layers.linear import (
     BLOCK,
     ROTATION,
     Role,
+    kept_experts,
     linear,
     product,
     store_blocks,
@@ -87,7 +88,7 @@ def _routed(
         return _masked(g, x, scores, gate_up, down, config, activation)
     # The CPU kernel wants each gate row followed by its up row.
     order = np.arange(2 * config.width).reshape(2, -1).T.ravel()
-    gate_up = gate_up.map(lambda some: some[:, order])
+    gate_up = gate_up.reorder_rows(order)
     form = {
         "k": config.chosen,
         "normalize_routing_weights": 1,
@@ -107,9 +108,12 @@ def _routed(
             f"Experts of {width} by {config.width} cannot be quantised for {g.form}: both sizes must be "
             f"multiples of {_SIZE_STEPS[g.form]}. Use f16."
         )
+    form |= {"accuracy_level": 4, "weights_prepacked": 0}
+    if kept := kept_experts(g, gate_up, down):
+        return g.op("QMoE", x, scores, *kept, domain=FUSED, expert_weight_bits=4, block_size=BLOCK[4], **form)
     x, gate_up = hadamard_rotate(g, x, gate_up, ROTATION)
     packed = [store_blocks(g, each, bits, block, flat=True) for each in (gate_up, down)]
-    form |= {"expert_weight_bits": bits, "block_size": block, "accuracy_level": 4, "weights_prepacked": 0}
+    form |= {"expert_weight_bits": bits, "block_size": block}
     return g.op("QMoE", x, scores, *packed[0], None, *packed[1], domain=FUSED, **form)
 
 
@@ -162,5 +166,4 @@ def _gathered(g: Graph, name: str, parts: Sequence[str], count: int, outputs: in
         stack([g.tensors.take(f"{name}.{index}.{part}.weight", outputs, inputs) for part in parts])
         for index in range(count)
     ]
-    shape = (count, *experts[0].shape)
-    return Weight(f"{name}.*.{'+'.join(parts)}", shape, lambda: (each.whole()[None] for each in experts))
+    return gather(f"{name}.*.{'+'.join(parts)}", experts)

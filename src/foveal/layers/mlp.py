@@ -9,7 +9,7 @@ from foveal.checkpoint.weight import Floats, Weight
 from foveal.graph import quantize
 from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import gate
-from foveal.layers.linear import Role, linear, normed_product, product, stacked
+from foveal.layers.linear import Role, linear, may_balance, normed_product, product, stacked
 from foveal.layers.residual import Residual
 
 _FEWEST_LAYERS = 10  # for any MLP to keep 8 bits
@@ -59,7 +59,7 @@ def _weights(
         g, dict.fromkeys(first, 2 * inner // len(first)), config.width, bias=config.mlp_bias
     )
     down, down_bias = stacked(g, {last: config.width}, inner, bias=config.mlp_bias)
-    if g.quantised:
+    if may_balance(g, both, down):
         both, both_bias, down = _balanced(both, both_bias, down)
     return (both, both_bias), (down, down_bias)
 

@@ -39,18 +39,12 @@ def sorted_experts(
 
     results = []
     for index, own in enumerate(g.ops("Split", rows, lengths, count=count, axis=1)):
-        both = product(g, own, _of_expert(gate_up, index), None, Role.DECODER)
-        results.append(
-            product(g, gate(g, both, inner, activation), _of_expert(down, index), None, Role.DECODER)
-        )
+        both = product(g, own, gate_up.matrix(index), None, Role.DECODER)
+        results.append(product(g, gate(g, both, inner, activation), down.matrix(index), None, Role.DECODER))
 
     by_token = g.op("Gather", g.op("Concat", *results, axis=1), _ascending_order(g, order), axis=1)
     mixed = g.op("MatMul", g.reshape(shares, -1, 1, chosen), g.reshape(by_token, -1, chosen, width))
     return g.op("Reshape", mixed, g.op("Shape", x), allowzero=1)
-
-
-def _of_expert(weight: Weight, index: int) -> Weight:
-    return weight.rows(index, index + 1).map(lambda some: some[0], weight.shape[1:])
 
 
 def _ascending_order(g: Graph, values: Value) -> Value:

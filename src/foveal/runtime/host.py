@@ -1,10 +1,8 @@
 """The cores and the main memory that this process has."""
 
-import ctypes
 import math
 import os
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,8 @@ from weakref import WeakValueDictionary
 
 import psutil
 from numpy.typing import NDArray
+
+from foveal.allocator import call_glibc
 
 _CGROUP = Path("/sys/fs/cgroup")
 _M_ARENA_MAX = -8
@@ -49,16 +49,7 @@ def available_bytes() -> int:
 def share_one_heap() -> None:
     """For the whole process, before it has threads. glibc would give each a heap that keeps its peak."""
     if "MALLOC_ARENA_MAX" not in os.environ:
-        _call_glibc("mallopt", _M_ARENA_MAX, 1)
-
-
-def release_freed() -> None:
-    _call_glibc("malloc_trim", 0)
-
-
-def _call_glibc(name: str, *arguments: int) -> None:
-    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
-        function(*arguments)
+        call_glibc("mallopt", _M_ARENA_MAX, 1)
 
 
 def peak_bytes() -> int:

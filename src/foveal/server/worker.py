@@ -6,11 +6,11 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, suppress
 
+from foveal.allocator import release_freed
 from foveal.engine.engine import Engine
 from foveal.engine.prompt_job import PromptJob
 from foveal.errors import FovealError
 from foveal.progress import log
-from foveal.runtime.host import release_freed
 from foveal.runtime.threads import ThreadPool
 from foveal.server.metrics import Metrics
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from foveal.api.loading import load, located, prepared
 from foveal.api.model import Model
 from foveal.api.settings import LoadSettings
+from foveal.checkpoint.quantised.widened import widened
 from foveal.checkpoint.source import Checkpoint, find_alone, locate
 from foveal.compiler.cache import compiled
 from foveal.compiler.recipe import Recipe, has_prefill_strategy
@@ -141,12 +142,14 @@ def _reference(checkpoint: Checkpoint, manifest: Manifest) -> tuple[str, Callabl
         from foveal.verify.transformers_retriever import TransformersRetriever
         from foveal.verify.transformers_trace import Transformers
 
-        transformers = (
-            TransformersRetriever(checkpoint, blueprint)
-            if blueprint.retrieval
-            else Transformers(checkpoint, blueprint.reference, blueprint.vision)
-        )
-        return transformers.name, transformers.trace
+        with widened(checkpoint, blueprint.naming) as in_floats:
+            transformers = (
+                TransformersRetriever(in_floats, blueprint)
+                if blueprint.retrieval
+                else Transformers(in_floats, blueprint.reference, blueprint.vision)
+            )
+        how = "" if in_floats is checkpoint else ", on the quantised weights as Foveal widens them"
+        return transformers.name + how, transformers.trace
     log.warning("%s, so this checks only what %s changes.", reason, manifest.precision)
     exact = compiled(checkpoint, Recipe.exact(manifest))
     return "Foveal in f32", partial(FovealTrace, load(exact))

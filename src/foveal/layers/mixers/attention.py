@@ -78,7 +78,7 @@ class Attention:
         rotating, order = form.rope.channels, np.arange(weight.shape[0]).reshape(-1, form.head_size)
         heads = order[: self._config.heads + form.kv_heads]
         heads[:, :rotating] = heads[:, [*range(0, rotating, 2), *range(1, rotating, 2)]]
-        return Weight(weight.name, weight.shape, lambda: iter([weight.whole()[order.ravel()]]))
+        return weight.reorder_rows(order.ravel())
 
     def _split_off_gate(self, both: Value, form: AttentionForm) -> tuple[Value, Value]:
         """Each head has its query and then its gate."""
