@@ -27,7 +27,8 @@ from foveal.paths import is_file
 from foveal.placement import Placement, usual
 
 # Format 2 adds static shapes and stages, 3 retrievers, and 4 layers with a recurrent state.
-# Format 5 adds windows, shared caches, two-way pictures, per-layer embeddings and embedding models.
+# Format 5 adds windows, shared caches, two-way pictures, per-layer embeddings, embedding models, and a
+# checkpoint's own 4-bit codes.
 # Export writes the oldest format that supports the model and the options used.
 FORMAT = 5
 EDITION = 11  # raise it when the compiler's output changes, so that cached folders are compiled again

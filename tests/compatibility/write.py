@@ -12,14 +12,21 @@ import foveal
 from foveal.retrieval.record import VectorRecord
 from foveal.retrieval.store import Store
 from tests.support.checkpoints import edit_json, noise, vision_checkpoint
+from tests.support.embedding_checkpoints import embedding_checkpoint
 from tests.support.films import write_film
+from tests.support.gemma_checkpoints import SMALL, gemma_checkpoint
 from tests.support.page_models import text_pdf
+from tests.support.quantised_checkpoints import awq, quantise
 from tests.support.qwen3_5_checkpoints import qwen3_5_checkpoint
+from tests.support.qwen_checkpoints import qwen_checkpoint
 from tests.support.retriever_checkpoints import engine_layout
 
 STORED = Path(__file__).parent / "stored"
 PROMPT, QUERY = "What is in this picture?", "a cat"
 CONVERTING = {"detail": "low", "context": 256}
+# An earlier release did not store all of these.
+LATER_FOLDERS = {"recurrent": "recurrent layers", "windowed": "windows", "kept": "a checkpoint's own codes"}
+INDEXES = {"index": "retriever", "compact": "retriever", "pooled": "embedding"}
 
 
 def results(stored):
@@ -29,12 +36,14 @@ def results(stored):
         with foveal.load(stored / name) as model:
             found[f"{name} pages"] = model.logits(PROMPT, [pages], detail="low")
             found[f"{name} encoded"] = model.logits(PROMPT, sorted(stored.glob("*.safetensors")))
-    if (stored / "recurrent").is_dir():  # from format 4 on
-        with foveal.load(stored / "recurrent") as model:
-            found["folder with recurrent layers"] = model.logits(PROMPT, [pages], detail="low")
-    for name in ("index", "compact"):
-        with foveal.Index(stored / name, stored / "retriever") as index:
-            found[name] = np.array([(hit.page, hit.score) for hit in index.search(QUERY)])
+    for name, part in LATER_FOLDERS.items():
+        if (stored / name).is_dir():
+            with foveal.load(stored / name) as model:
+                found[f"folder with {part}"] = model.logits(PROMPT, [pages], detail="low")
+    for name, retriever in INDEXES.items():
+        if (stored / name).is_dir():
+            with foveal.Index(stored / name, stored / retriever) as index:
+                found[name] = np.array([(hit.page, hit.score) for hit in index.search(QUERY)])
     return found
 
 
@@ -45,14 +54,18 @@ def write(stored, scratch):
     foveal.export(checkpoint, stored / "static", precision="f16", target="static", **shapes)
     foveal.export(engine_layout(checkpoint, scratch / "col"), stored / "retriever", precision="f16")
     foveal.export(qwen3_5_checkpoint(scratch / "qwen3_5"), stored / "recurrent", precision="int8")
+    foveal.export(gemma_checkpoint(scratch / "gemma", SMALL), stored / "windowed", precision="int8")
+    foveal.export(quantise(checkpoint, scratch, awq(32))[0], stored / "kept", precision="int8")
+    embedding = embedding_checkpoint(qwen_checkpoint(scratch / "qwen3_vl", "qwen3_vl"), scratch / "embedding")
+    foveal.export(embedding, stored / "embedding", precision="f16")
 
     noise(30, 40).save(pages := stored / "pages.tif", append_images=[noise(40, 30, 1), noise(30, 30, 2)])
     with foveal.load(stored / "folder") as model:
         model.encode(noise(40, 30), detail="low").save(stored / "picture.safetensors")
         model.encode(write_film(scratch / "film.mp4", 20)).save(stored / "video.safetensors")
 
-    for name in ("index", "compact"):
-        with foveal.Index(stored / name, stored / "retriever") as index:
+    for name, retriever in INDEXES.items():
+        with foveal.Index(stored / name, stored / retriever) as index:
             index.update([pages], compact=name == "compact", detail="low")
         as_if_from_another_machine(stored / name)
     write_text_indexes_and_conversion(stored, scratch)
