@@ -9,6 +9,7 @@ import onnx_ir as ir
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 import foveal
 from foveal.checkpoint.source import Checkpoint
@@ -386,3 +387,15 @@ def test_settings_of_another_model_are_refused(name, change, message, saved, tmp
     edit_json((checkpoint := copy(saved(name), tmp_path / name)) / "config.json", **change)
     with pytest.raises(foveal.ModelError, match=message):
         foveal.export(checkpoint, tmp_path / "folder")
+
+
+def test_an_adapter_may_also_change_layers_that_never_run(saved, tmp_path):
+    oracle = train(saved("sharing"), tmp_path, target_modules=["q_proj", "k_proj"])
+    tensors = load_file(path := tmp_path / "adapter_model.safetensors")
+    own = {name: each for name, each in tensors.items() if "layers.0.self_attn.k_proj" in name}
+    idle = {name.replace("layers.0", "layers.3"): each.clone() for name, each in own.items()}
+    save_file(tensors | idle, path)
+    assert_same_model(foveal.load(tmp_path, precision="f32"), oracle, chat("Hello"), tokens=2)
+    save_file(idle, path)
+    with pytest.raises(foveal.ModelError, match="has no place in the base model"):
+        foveal.load(tmp_path, precision="f32")

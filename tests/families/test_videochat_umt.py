@@ -234,3 +234,7 @@ def test_the_recommended_hico_settings_fit_the_2b(saved, tmp_path):
     checkpoint = changed(saved(448), tmp_path, num_hidden_layers=28)
     facts = json.loads(cli("inspect", checkpoint, "--hico", "--json").stdout)
     assert [each["layer"] for each in facts["decoder"]["drops"]] == [4, 18]
+
+
+def test_an_earlier_release_is_kept_from_reading_larger_tiles(saved):
+    assert [exact(saved(side))._manifest.format for side in (224, 448)] == [1, 5]

@@ -72,7 +72,7 @@ def describe(loading: LoadSettings, media: Sequence[str], framing: Viewing, *, m
     if facts["kernels"] and (trial := kernels.trial()):
         facts["kernel_trial_gops"] = dict(trial.rates)
     weights = footprint.weight_bytes(files, facts["precision"], backend.name, decoder)
-    parts = {"process": footprint.PROCESS_BYTES, "weights": weights, **asdict(request)}
+    parts = {"process": footprint.process_bytes(decoder), "weights": weights, **asdict(request)}
     facts["memory"] = {
         "context": context,
         **{f"{name}_mb": size >> 20 for name, size in parts.items()},

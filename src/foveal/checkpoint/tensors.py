@@ -15,6 +15,7 @@ from foveal.checkpoint.shards import is_from_mlx, list_tensors
 from foveal.checkpoint.stored import DTYPES, Stored
 from foveal.checkpoint.weight import Weight
 from foveal.errors import ModelError
+from foveal.progress import log
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,17 @@ class Tensors:
                 f"The tensor {_first_of([self._stored[name] for name in left])} is left over: the model that "
                 "config.json describes has no place for it. Check that config.json belongs to these weights."
             )
-        if left := self._changes.keys() - self._applied:
+        left = self._changes.keys() - self._applied
+        # A layer that the model never runs, such as an audio encoder's, is the same with or without a change.
+        idle = {name for name in left if name in self._skipped or self._naming.skips(name)}
+        if left := left if idle == self._changes.keys() else left - idle:
             unused = [tensor for name in left for tensor in self._changes[name].parts.values()]
             raise ModelError(
                 f"The adapter's tensor {_first_of(unused)} has no place in the base model. {BASE_ADVICE}"
+            )
+        if idle:
+            log.info(
+                "The adapter also changes %d tensors that are never run, such as %s.", len(idle), min(idle)
             )
 
     def fingerprint(self) -> str:

@@ -1,5 +1,6 @@
 """The text side of a checkpoint, as transformers reads it: tokenizer, template and generation defaults."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterable
 from typing import Any
 
@@ -120,11 +121,11 @@ def read_tokenizer(checkpoint: Checkpoint, split_rule: str | None = None) -> Any
 
 
 def _stored_tokenizer(checkpoint: Checkpoint, class_name: str) -> Any:
-    if (text := checkpoint.text("tokenizer.json")) is not None:
-        try:
-            return Tokenizer.from_str(text)
+    if path := checkpoint.file("tokenizer.json"):
+        try:  # as a string, a large one would take four times the memory
+            return Tokenizer.from_buffer(path.read_bytes().removeprefix(BOM_UTF8))
         except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"{checkpoint.file('tokenizer.json')} is damaged: {error}.") from error
+            raise ModelError(f"{path} is damaged: {error}.") from error
     if class_name.startswith(("Qwen2Tokenizer", "Qwen3_5Tokenizer")):  # a slow tokenizer saves only these two
         vocabulary, merges = checkpoint.file("vocab.json"), checkpoint.file("merges.txt")
         if vocabulary and merges:

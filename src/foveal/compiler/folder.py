@@ -85,7 +85,7 @@ def compile_folder(
         files = sorted(draft.iterdir())
         hashed = {path.name: hash_file(path) for path in files}
         manifest.Manifest(
-            format=_oldest_format(blueprint, recipe, written.outcome),
+            format=max(blueprint.oldest_format, _oldest_format(blueprint, recipe, written.outcome)),
             edition=manifest.EDITION,
             source=checkpoint.name,
             revision=checkpoint.revision,

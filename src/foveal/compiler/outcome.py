@@ -10,7 +10,8 @@ from foveal.options import Precision
 from foveal.progress import log
 
 _OTHER_FORM = (
-    "their layer's product takes another form on this target, or includes weights that must be rounded"
+    "this target cannot keep them, as in a vision encoder or an embedding table, "
+    "or they share a product with weights that must be rounded"
 )
 
 

@@ -102,6 +102,7 @@ class Blueprint:
     splits: tuple[int, ...] = ()
     vector_width: int = 0  # of a retriever, whose `names.head` is its projection, or empty if it has none
     retrieval: RetrievalPrompts | None = None
+    oldest_format: int = 1  # of its folder, if an earlier release would misread the family's inputs
 
     def in_stages(self, count: int) -> "Blueprint":
         """Divide the layers evenly. The last stage also has the head, so it gets the fewest."""

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import AliasChoices, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
-from foveal.architecture import DecoderConfig, Experts
+from foveal.architecture import DecoderConfig
 from foveal.families.family import Blueprint, Family, ReferenceForm
 from foveal.families.pooled import is_pooled, pooled
+from foveal.families.qwen3_settings import EXPERT_COUNT, ExpertSettings
 from foveal.families.qwen_tower.qwen3_config import InterleavedSettings, VisionSettings, blueprint_of
 from foveal.families.qwen_tower.qwen_config import COLQWEN, Settings
 from foveal.families.qwen_tower.stamped_inputs import StampedInputs
@@ -56,7 +57,7 @@ class DenseSettings(InterleavedSettings):
         return replace(self._decoder(qkv_bias=biased, output_bias=biased, mlp_bias=False), head_norms=True)
 
 
-class MixtureSettings(DenseSettings):
+class MixtureSettings(DenseSettings, ExpertSettings):
     hidden_size: PositiveInt = 2048
     intermediate_size: PositiveInt = 5632
     num_hidden_layers: Count = 24
@@ -64,22 +65,13 @@ class MixtureSettings(DenseSettings):
     num_key_value_heads: PositiveInt | None = 16
     head_dim: PositiveInt | None = None
     hidden_act: Literal["silu"] = "silu"
-    num_experts: PositiveInt = Field(60, validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts: PositiveInt = Field(60, validation_alias=EXPERT_COUNT)
     num_experts_per_tok: PositiveInt = 4
     moe_intermediate_size: PositiveInt = 1408
-    decoder_sparse_step: PositiveInt = 1
-    mlp_only_layers: list[int] | None = None
-    norm_topk_prob: Literal[True] = True
+    norm_topk_prob: bool = True
 
     def decoder(self) -> DecoderConfig:
-        step = self.decoder_sparse_step
-        experts = Experts(
-            count=self.num_experts,
-            chosen=self.num_experts_per_tok,
-            width=self.moe_intermediate_size,
-            layers=frozenset(range(step - 1, self.num_hidden_layers, step)) - set(self.mlp_only_layers or ()),
-        )
-        return replace(super().decoder(), experts=experts)
+        return self.with_experts(super().decoder())
 
 
 class Qwen3Inputs(StampedInputs):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.checkpoint.codes import pack_nibbles
+from foveal.checkpoint.codes import BLOCK_SIZE, pack_nibbles
 from foveal.checkpoint.weight import Floats, Weight, stack
 from foveal.graph import quantize
 from foveal.graph.builder import FUSED, Graph, Value, narrow
@@ -20,7 +20,7 @@ from foveal.layers.rotation import hadamard_rotate
 from foveal.layers.row_product import row_product
 
 # Blocks of 128 prefill a little faster, but their kernel rounds a row differently alone and in a batch.
-BLOCK = {8: 64, 4: 32}
+BLOCK = {8: 64, 4: BLOCK_SIZE}
 ROTATION = 64
 # A decoder narrower than this feels rounding the most and costs the least, so its inputs keep 16 bits.
 _NARROW = 1024

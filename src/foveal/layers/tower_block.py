@@ -1,13 +1,13 @@
 """The pre-norm transformer block that every vision encoder is made of."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from foveal.architecture import TowerConfig
-from foveal.checkpoint.weight import Floats, Weight, stack
+from foveal.checkpoint.weight import Weight, stack
 from foveal.graph.builder import Graph, Value
 from foveal.layers.activations import activate, gate
 from foveal.layers.linear import Role, linear, product, stacked, stacked_linear
@@ -142,16 +142,8 @@ def _paired_by_halves(weight: Weight, head_size: int) -> Weight:
 
     The query and the key are reordered alike, which leaves the scores as they were.
     """
-
-    def chunks() -> Iterator[Floats]:
-        yield (
-            weight.whole()
-            .reshape(-1, 2, 2, head_size // 4, *weight.shape[1:])
-            .swapaxes(1, 2)
-            .reshape(weight.shape)
-        )
-
-    return Weight(weight.name, weight.shape, chunks)
+    quarters = np.arange(weight.shape[0]).reshape(-1, 2, 2, head_size // 4)
+    return weight.reorder_rows(quarters.swapaxes(1, 2).ravel())
 
 
 def _mlp(g: Graph, x: Value, names: Sequence[str], config: TowerConfig, layout: BlockLayout) -> Value:

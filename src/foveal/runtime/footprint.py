@@ -10,7 +10,9 @@ from foveal.prompt.inputs import Layout
 from foveal.runtime.devices.backend import Backend
 from foveal.runtime.state.memory import window_of
 
-PROCESS_BYTES = 200 << 20  # Python, the libraries and a large tokenizer
+_PROCESS_BYTES = 200 << 20  # Python, the libraries, and a tokenizer of up to `_USUAL_VOCABULARY` tokens
+_USUAL_VOCABULARY = 152_064
+_TOKEN_BYTES = 2300  # for each further token, with its merges, while the tokenizer is read
 # A CPU widens f16 weights, and keeps a sum beside each block of quantised ones.
 _REPACKED: dict[Precision, float] = {"f32": 1, "f16": 2, "int8": 1.1, "int4": 1.2}
 
@@ -56,6 +58,10 @@ def request_footprint(
         tower=patches * tower_row * size,
         prefill=min(tokens, window.longest_step if window else backend.prefill_chunk) * prefill_row * size,
     )
+
+
+def process_bytes(decoder: DecoderShape) -> int:
+    return _PROCESS_BYTES + max(0, decoder.vocabulary - _USUAL_VOCABULARY) * _TOKEN_BYTES
 
 
 def weight_bytes(

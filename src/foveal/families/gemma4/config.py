@@ -13,7 +13,7 @@ from foveal.families.family import Blueprint, ReferenceForm, TextForm, Vision
 from foveal.families.gemma4.inputs import Budget, BudgetInputs, Sizing
 from foveal.families.gemma_text import Gemma4TextSettings, UnifiedTextSettings, decoder_names, gemma_tokenizer
 from foveal.families.processor_settings import ColourSettings
-from foveal.families.rope_settings import gather_rope_settings, plain_frequencies
+from foveal.families.rope_settings import AxialRope, gather_rope_settings, plain_frequencies
 from foveal.families.text_settings import Section
 from foveal.manifest import Count
 from foveal.media.videos import MAX_FRAMES
@@ -32,11 +32,6 @@ _NAMING = Naming(
 class PatchSettings(CheckpointSettings):
     patch_size: Count = 16
     pooling_kernel_size: Count = 3
-
-
-class AxialRope(CheckpointSettings):
-    rope_theta: PositiveFloat
-    rope_type: Literal["default", "axial"]
 
 
 class TowerSettings(PatchSettings):

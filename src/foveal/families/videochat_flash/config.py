@@ -170,4 +170,5 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
         reference=None,
         prefill=stated.strategy() if stated else None,
         optional_prefill=(stated or RECOMMENDED).strategy(),
+        oldest_format=1 if settings.encoder.side == _UMT.side else 5,
     )

@@ -11,9 +11,8 @@ from foveal.runtime.state.pages import Window
 Growth = Mapping[int, int]  # every running sequence, and how many tokens it is about to gain
 
 LONGEST_TWO_WAY_RUN = 1280  # visual tokens that see each other, and so must run in one step
-_STEP_SLACK = (
-    4  # a step takes a few tokens more than its size, sooner than leave them for a step of their own
-)
+# A step takes a few tokens more than its size, rather than leave them for a step of their own.
+_STEP_SLACK = 4
 
 
 def window_of(shape: DecoderShape, prefill_chunk: int) -> Window | None:
