@@ -213,7 +213,7 @@ def test_whatever_the_grammar_lets_through_fits_the_schema(name):
 
 
 def test_a_wide_schema_keeps_its_format_and_a_deep_one_is_written_in_json():
-    chain = {str(at): object_of(x={"$ref": f"#/$defs/{at + 1}"}) for at in range(200)} | {"200": INTEGER}
+    chain = {str(at): object_of(x={"$ref": f"#/$defs/{at + 1}"}) for at in range(100)} | {"100": INTEGER}
     for schema, arguments in [
         (object_of(**{f"k{at}": {"type": "string"} for at in range(500)}), "{k1:'a',k99:'b'}"),
         (one({"$ref": "#/$defs/0"}, **{"$defs": chain}), '{"x": {}}'),

@@ -9,6 +9,7 @@ from pydantic import BaseModel, PydanticUserError
 from pydantic.json_schema import GenerateJsonSchema
 
 from foveal.errors import RequestError
+from foveal.prompt.schema_depth import check_levels
 
 MAX_DEPTH = 64  # of objects and lists, as the schema is written
 MAX_BYTES = 1 << 20
@@ -84,6 +85,8 @@ def json_rule(schema: object) -> str:
         text = json.dumps({**schema, "x-guidance": _SPACING}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise RequestError(f"The schema is not JSON: {error}.") from error
+    _check_size(text)
+    check_levels(json.loads(text))
     return f"%json {text}"
 
 
@@ -92,8 +95,7 @@ def of_rules(start: str, rules: Sequence[str] = ()) -> Grammar:
     from llguidance import LLMatcher
 
     lark = "\n".join([f"start: {start}", *rules])
-    if len(lark) > MAX_BYTES:
-        raise RequestError(f"The schema is over the limit of {MAX_BYTES:,} bytes. Shorten it.")
+    _check_size(lark)
     lark = _OPTIONS + lark
     try:
         fault = LLMatcher.validate_grammar(lark)
@@ -102,3 +104,8 @@ def of_rules(start: str, rules: Sequence[str] = ()) -> Grammar:
     if fault:
         raise RequestError(f"The schema cannot be enforced: {fault.splitlines()[0]:.300}. Change that part.")
     return Grammar(lark)
+
+
+def _check_size(text: str) -> None:
+    if len(text) > MAX_BYTES:
+        raise RequestError(f"The schema is over the limit of {MAX_BYTES:,} bytes. Shorten it.")
