@@ -110,9 +110,9 @@ def test_completions_models_metrics_and_refusals(served):
         served.client.models.retrieve(listed.id).id == answer.model == "HuggingFaceTB/SmolVLM-256M-Instruct"
     )
     assert served.metric("foveal_requests_total", route="/v1/completions", status="200") == 1
-    with pytest.raises(openai.BadRequestError, match="has no tools") as refused:
-        served.chat("Hi", tools=[{"type": "function", "function": {"name": "f"}}])
-    assert refused.value.param == "tools"
+    tools = [{"type": "function", "function": {"name": "clock"}}]
+    (choice,) = served.chat("Hi", tools=tools, tool_choice="required", max_tokens=40).choices
+    assert choice.message.tool_calls[0].function.name == "clock"
     with pytest.raises(openai.AuthenticationError):
         served.client.with_options(api_key="guess").models.list()
 

@@ -183,15 +183,13 @@ def test_an_answer_under_a_schema_is_parsed_unless_it_is_a_call(taught, monkeypa
         assert (answer.parsed, len(answer.tool_calls)) == (parsed, parsed is None)
 
 
-def test_gemma_3_has_schemas_but_neither_tools_nor_thinking(taught):
+def test_gemma_3_has_schemas_and_described_tools_but_no_thinking(taught):
     model = taught(GEMMA_3)[0]
     assert isinstance(model.generate("Hi", schema=Place, temperature=2, seed=0).parsed, Place)
-    for options, cause in [
-        ({"tools": TOOLS}, "has no tools"),
-        ({"thinking": True}, "no switch for thinking"),
-    ]:
-        with pytest.raises(foveal.RequestError, match=cause):
-            model.generate("Hi", **options)
+    tools = [{"type": "function", "function": {"name": "clock"}}]
+    assert model.generate("Hi", tools=tools, tool_choice="required").finish_reason == "tool_calls"
+    with pytest.raises(foveal.RequestError, match="no switch for thinking"):
+        model.generate("Hi", thinking=True)
 
 
 def test_the_server(taught, monkeypatch):

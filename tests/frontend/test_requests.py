@@ -80,7 +80,6 @@ def test_the_three_fronts_agree(model, folder):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "has no tools"),
         ({"tools": [{"name": "f"}]}, r"tools\.0\.type is missing"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"n": 17}, "n is 17"),

@@ -68,8 +68,10 @@ def test_a_stream_ends_with_its_usage(served, alone):
 
 
 def test_tools_beside_a_picture_are_never_ignored(served):
-    with pytest.raises(openai.BadRequestError, match="tools"):
-        served.chat(image(noise(60, 40)), "Hi", tools=[{"type": "function", "function": {"name": "f"}}])
+    content, tools = (image(noise(60, 40)), "Hi"), [{"type": "function", "function": {"name": "f"}}]
+    told = served.chat(*content, tools=tools)
+    assert text_of(told) and told.usage.prompt_tokens > served.chat(*content).usage.prompt_tokens
+    assert served.chat(*content, tools=tools, tool_choice="required").choices[0].message.tool_calls
 
 
 def test_every_kind_of_part(qwen, film):

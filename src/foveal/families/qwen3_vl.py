@@ -103,7 +103,7 @@ class Qwen3Inputs(StampedInputs):
         if self.as_embedder:  # a side that would round to no token gets one
             across, down = (max(1, round(side / self.unit)) * self.unit for side in size)
             fitted = super().fit(size, framing, least, most)  # it also refuses a medium that is too thin
-            return (across, down) if least <= across * down <= most else fitted
+            return (across, down) if (framing.min_pixels or least) <= across * down <= most else fitted
         return super().fit(size, framing, least, most, count)
 
     def _listed_frames(self, video: Video, most: int) -> Video:

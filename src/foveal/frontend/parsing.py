@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from foveal.frontend.tool_calls import Call, CallFormat, Functions, read_call
+from foveal.frontend.tool_calls import UNTAGGED, Call, CallFormat, Functions, read_call
 from foveal.prompt.marks import (
     AS_TOKEN,
     CALL_END,
@@ -99,7 +99,7 @@ class AnswerParser:
         yield from self._release("reasoning" if self._state == "reasoning" else "content", len(self._held))
 
     def _may_be_bare_call(self) -> bool:
-        if self._call_format != "bare" or self._state != "content" or self._has_content:
+        if self._call_format not in UNTAGGED or self._state != "content" or self._has_content:
             return False
         begun = self._held.lstrip()
         return begun.startswith("{") or CALL_START.startswith(begun[: len(CALL_START)])
@@ -138,7 +138,7 @@ def _call_tags(call_format: CallFormat | None) -> tuple[str, str]:
 def _next_states(answer_format: AnswerFormat) -> dict[Kind, dict[str, _State]]:
     """The tags that end a stretch of reasoning or of content, and what follows each of them."""
     call_format = answer_format.call_format
-    call: dict[str, _State] = {} if call_format in (None, "bare") else {_call_tags(call_format)[0]: "call"}
+    call: dict[str, _State] = {} if call_format in (None, *UNTAGGED) else {_call_tags(call_format)[0]: "call"}
     if not answer_format.has_channel:
         return {"reasoning": {THOUGHT_END: "content"}, "content": call}
     # These models may open a channel that the prompt has opened, close a closed one, or call from inside one.

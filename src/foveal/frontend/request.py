@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from foveal.engine.constraints import Reasoning
+from foveal.frontend.described_tools import described_format, with_tools_as_text
 from foveal.frontend.parsing import AnswerFormat
 from foveal.frontend.settings import RequestSettings, Tool
-from foveal.frontend.tool_calls import CallFormat, Functions, call_format_of
-from foveal.frontend.tool_grammars import call_grammar
+from foveal.frontend.tool_calls import Functions, call_format_of
+from foveal.frontend.tool_grammars import call_grammar, without_unlisted_arguments
 from foveal.frontend.validation import OptionError
 from foveal.prompt.builder import PromptBuilder
 from foveal.prompt.grammars import Grammar
@@ -38,10 +39,10 @@ class Request:
 
     def __post_init__(self) -> None:
         settings = self.settings
-        if self.grammar and (settings.stop or settings.ignore_eos or settings.stop_token_ids):
+        if self.grammar and (settings.ignore_eos or settings.stop_token_ids):
             raise OptionError(
                 "An answer under a schema or a forced tool call ends when it is complete. "
-                "Leave stop, ignore_eos and stop_token_ids out."
+                "Leave ignore_eos and stop_token_ids out."
             )
 
 
@@ -53,12 +54,17 @@ def text_request(prompts: PromptBuilder, text: str | list[int], settings: Reques
 def chat_request(prompts: PromptBuilder, turns: Sequence[Turn], settings: RequestSettings) -> Request:
     template, tools = prompts.template, () if settings.tool_choice == "none" else settings.tools
     tokenizer = prompts.tokenizer
-    call_format = _call_format(prompts, turns, tools)
     functions, grammar = _callable_functions(tools, settings), settings.grammar
-    if call_format and functions and (grammar or settings.tool_choice != "auto"):
+    call_format, template_tools = call_format_of(template, tokenizer), tools
+    if call_format is None:
+        callable_tools = [each for each in tools if each.function.name in functions]
+        turns = with_tools_as_text(prompts, turns, callable_tools, settings)
+        call_format, template_tools = described_format(callable_tools, settings), ()
+        functions = {name: without_unlisted_arguments(each) for name, each in functions.items()}
+    if functions and (grammar or settings.tool_choice != "auto"):
         grammar = call_grammar(functions, call_format, tokenizer, grammar)
         # Tags that are found by their text could also be quoted in the answer's JSON.
-        call_format = call_format if call_format == "delimited" else "bare"
+        call_format = call_format if call_format in ("delimited", "arguments") else "bare"
     if grammar and settings.continue_final_message:
         raise OptionError(
             "A schema or a forced tool call shapes a whole answer, so it cannot continue a message. "
@@ -66,7 +72,7 @@ def chat_request(prompts: PromptBuilder, turns: Sequence[Turn], settings: Reques
             "continue_final_message",
         )
 
-    prompt = prompts.build(turns, settings, _template_options(template, tools, settings))
+    prompt = prompts.build(turns, settings, _template_options(template, template_tools, settings))
     prefill = turns[-1].text if settings.continue_final_message and not prompts.has_channel else ""
     in_reasoning = prompts.opens_reasoning(prompt) or prefill.rfind(THOUGHT_START) > prefill.rfind(
         THOUGHT_END
@@ -101,19 +107,6 @@ def _reasoning(answer_format: AnswerFormat, settings: RequestSettings, tokenizer
         end=tokenizer.token_id(CHANNEL_END),
         call=tokenizer.token_id(DELIMITED_START) if answer_format.call_format == "delimited" else None,
     )
-
-
-def _call_format(prompts: PromptBuilder, turns: Sequence[Turn], tools: Sequence[Tool]) -> CallFormat | None:
-    call_format = call_format_of(prompts.template, prompts.tokenizer)
-    if call_format is None and (
-        tools or any(each.role == "tool" or "tool_calls" in each.fields for each in turns)
-    ):
-        raise OptionError(
-            "The model's chat template has no tools, or writes calls in a format that Foveal does not know. "
-            "Leave tools out, or choose another model.",
-            "tools",
-        )
-    return call_format
 
 
 def _callable_functions(tools: Sequence[Tool], settings: RequestSettings) -> Functions:
@@ -153,6 +146,7 @@ def _template_options(
         thinking=settings.wants_thinking,
         reasoning_effort=settings.reasoning_effort if settings.wants_thinking else None,
         preserve_thinking=settings.preserve_thinking,
+        add_vision_id=settings.add_vision_id,
         tools=[each.model_dump(exclude_none=True) for each in tools] or None,
         continue_final_message=settings.continue_final_message,
     )

@@ -92,6 +92,7 @@ class RequestSettings(Sampling, Viewing):
     # Only the server offers these.
     logit_bias: Mapping[NonNegativeInt, float] = {}
     ignore_eos: bool = False
+    add_vision_id: bool | None = None
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
 
     @classmethod
@@ -105,22 +106,32 @@ class RequestSettings(Sampling, Viewing):
         return settings
 
     def overridden_by(self, other: "RequestSettings") -> Self:
-        settings = self.model_copy(update={name: getattr(other, name) for name in other.model_fields_set})
+        settings = self.model_copy(update=other._chosen())
         settings.check()
         return settings
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "RequestSettings":
         """Fill in what the caller left open from a checkpoint's sampling settings."""
         missing = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
-        return checked(RequestSettings, missing).overridden_by(self)
+        self._check_thinking()
+        return checked(RequestSettings, missing).model_copy(update=self._chosen())
 
     def check(self) -> None:
-        """Refuse options that contradict each other, whatever the model is."""
+        """Refuse options that contradict each other, whatever the model is.
+
+        The server does allow `stop` with a schema, as OpenAI does, since it returns no parsed value.
+        """
         if self.grammar and self.stop:
             raise OptionError(
                 "Wrong option: a stop string could cut what a schema asks for; give only one of the two.",
                 "stop",
             )
+        self._check_thinking()
+
+    def _chosen(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def _check_thinking(self) -> None:
         if self.thinking not in (None, self.wants_thinking):
             raise OptionError(
                 f"The request turns thinking both on and off: thinking is {self.thinking}, and "

@@ -14,7 +14,9 @@ from foveal.prompt.tokenizer import Tokenizer
 # "keyed": the name, then <arg_key> and <arg_value>, inside <tool_call> (HyperCLOVAX).
 # "delimited": call:NAME{key:value} after <|tool_call>, like JSON with bare keys and <|"|> around strings.
 # "bare": the whole answer is the call (Llama 3, and a call in the first three formats that a grammar forces).
-CallFormat = Literal["tagged", "xml", "keyed", "delimited", "bare"]
+# "arguments": the whole answer is the arguments of the only function, as JSON (no template has this format).
+CallFormat = Literal["tagged", "xml", "keyed", "delimited", "bare", "arguments"]
+UNTAGGED = ("bare", "arguments")
 Schema = Mapping[str, Any]
 Functions = Mapping[str, Schema]  # the schema of each function's arguments, by its name
 NOTES = {
@@ -75,6 +77,8 @@ def read_call(text: str, call_format: CallFormat, functions: Functions) -> Call 
     text = text.strip()
     if call_format == "delimited":
         return _delimited_call(text, functions)
+    if call_format == "arguments":
+        return Call(next(iter(functions)), given) if isinstance(given := _loaded(text), dict) else None
     if call_format == "bare" and text.startswith(CALL_START) and text.endswith(CALL_END):
         text = text[len(CALL_START) : -len(CALL_END)].strip()
     if call_format == "keyed":

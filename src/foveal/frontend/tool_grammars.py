@@ -41,11 +41,24 @@ def call_grammar(
             for name, schema in functions.items()
         ]
         choices = [f'{start} "call:" ({" | ".join(calls)}) {end}']
+    elif call_format == "arguments":
+        choices = [json_rule({**schema, "type": "object"}) for schema in functions.values()]
     else:
         choices = [_json_call(name, schema) for name, schema in functions.items()]
     if otherwise is None:
         return of_rules(" | ".join(choices), rules)
     return replace(of_rules(" | ".join([*choices, otherwise.start]), rules), parse=otherwise.parse)
+
+
+def without_unlisted_arguments(schema: Schema) -> Schema:
+    """Rule out keys that the schema allows only by saying nothing, since small models invent them."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    is_plain = (
+        schema.keys() <= _OBJECT_KEYWORDS and isinstance(properties, Mapping) and isinstance(required, list)
+    )
+    if is_plain and all(str(each) in schema["properties"] for each in required):
+        return {"additionalProperties": False, **schema}
+    return schema
 
 
 def _tag(tag: str, tokenizer: Tokenizer) -> str:

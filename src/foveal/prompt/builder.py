@@ -1,6 +1,7 @@
 """Builds a prompt from a conversation: the chat template, then each medium's layout, then the tokenizer."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -51,12 +52,17 @@ class PromptBuilder:
     def has_channel(self) -> bool:
         return has_channel(self.template, self.tokenizer)
 
+    def takes_system_message(self) -> bool:
+        return Renderer(self.tokenizer, self.template, self.vision, DEFAULT_OPTIONS).takes_system_message()
+
     def build(
         self, turns: Sequence[Turn], framing: Framing, options: TemplateOptions = DEFAULT_OPTIONS
     ) -> Prompt:
         self.check_characters(
             sum(len(each) for turn in turns for each in turn.parts if isinstance(each, str))
         )
+        if options.add_vision_id and not (self.template and "add_vision_id" in self.template.variables):
+            turns = _with_numbered_media(turns)
         renderer = Renderer(self.tokenizer, self.template, self.vision, options)
         text, turns = renderer.render(turns)
         self.check_characters(len(self.tokenizer.unmarked(text)))  # tools, and very many turns, count too
@@ -95,12 +101,17 @@ class PromptBuilder:
         spans = [Span(each, rows[end - each.tokens : end]) for each, end in zip(layouts, ends, strict=True)]
         return self._prompt(ids, spans)
 
-    def raw(self, prompt: str | list[int]) -> Prompt:
-        """A prompt without the chat template. Its control tokens count, but media placeholders stay text."""
+    def raw(self, prompt: str | list[int], *, framed: bool = True) -> Prompt:
+        """A prompt without the chat template. Its control tokens count, but media placeholders stay text.
+
+        `framed` adds what the tokenizer puts around a text, such as a BOS token.
+        """
         places = self.vision.placeholders if self.vision else set()
         if isinstance(prompt, str):
             self.check_characters(len(prompt))
-            prompt = self.tokenizer.encode(self.tokenizer.as_text(checked_text(prompt), places), framed=True)
+            prompt = self.tokenizer.encode(
+                self.tokenizer.as_text(checked_text(prompt), places), framed=framed
+            )
         elif not set(prompt).isdisjoint(map(self.tokenizer.token_id, places)):
             raise RequestError(
                 "The prompt has a placeholder's token, and no medium to fill it. Leave it out."
@@ -119,7 +130,9 @@ class PromptBuilder:
 
     def lay_out(self, attachment: Attachment, framing: Framing) -> Layout:
         own = {"detail": attachment.detail} if attachment.detail else {}
-        return required(self.vision).lay_out(attachment.medium, framing.model_copy(update=own))
+        return required(self.vision).lay_out(
+            attachment.medium, framing.model_copy(update={**own, **attachment.pixel_limits})
+        )
 
     def check_visual(self, tokens: int) -> None:
         """Refuse too many visual tokens before the prompt is written out, which is slow for a long video."""
@@ -243,6 +256,21 @@ class PromptBuilder:
             if self.bucketed
             else f"{less}."
         )
+
+
+def _with_numbered_media(turns: Sequence[Turn]) -> list[Turn]:
+    """Write the labels of add_vision_id, for a template that does not know that option."""
+    numbered, counts = [], Counter[str]()
+    for turn in turns:
+        parts: list[str | Attachment] = []
+        for part in turn.parts:
+            if isinstance(part, Attachment):
+                name = "Video" if part.kind == "video" else "Picture"
+                counts[name] += 1
+                parts.append(f"{name} {counts[name]}: ")
+            parts.append(part)
+        numbered.append(replace(turn, parts=tuple(parts)))
+    return numbered
 
 
 def _length_before(ending: list[int], ids: list[int]) -> int | None:

@@ -30,12 +30,20 @@ class Text(NamedTuple):
     text: str
 
 
-def dropped_text(turns: Sequence[Turn], prompt: str, render: Callable[[Sequence[Turn]], str]) -> Text | None:
-    """Return the first text of `turns` that is not wholly in `prompt`, which `render` made of them."""
-    labels = _Labels()
+def dropped_text(
+    turns: Sequence[Turn],
+    prompt: str,
+    render: Callable[[Sequence[Turn]], str],
+    unmarked: Callable[[str], str],
+) -> Text | None:
+    """Return the first text of `turns` that is not wholly in `prompt`, which `render` made of them.
+
+    `unmarked` removes the tokenizer's marks from a text.
+    """
+    labels, prompt = _Labels(unmarked), unmarked(prompt)
     labelled = [labels.around_turn(turn) for turn in turns]
     try:
-        probe = render(labelled)
+        probe = unmarked(render(labelled))
     except RequestError:  # the template parses some text, and the labels are in its way
         probe = None
     if probe is not None:
@@ -51,7 +59,8 @@ def dropped_text(turns: Sequence[Turn], prompt: str, render: Callable[[Sequence[
 class _Labels:
     """A label is all digits, which no filter escapes or changes. Text i lies between 2i and 2i + 1."""
 
-    def __init__(self) -> None:
+    def __init__(self, unmarked: Callable[[str], str]) -> None:
+        self._unmarked = unmarked
         self.texts: list[Text] = []
         self._secret = str(10**20 + secrets.randbelow(10**20))
         self._pattern = re.compile(rf"{self._secret}([0-9]{{9}})")
@@ -85,7 +94,7 @@ class _Labels:
         if not (core := text.strip()):
             return text
         start, end = (f"{self._secret}{2 * len(self.texts) + side:09}" for side in (0, 1))
-        self.texts.append(Text(role, core))
+        self.texts.append(Text(role, self._unmarked(core)))
         return text.replace(core, start + core + end, 1)
 
 

@@ -19,7 +19,8 @@ MARKS = (
     *("[THINK]", "[/THINK]"),  # reasoning between these stays in the content, so they must show there
 )
 # Templates put these around what a tool returned.
-RESULT_MARKS = ("<tool_response>", "</tool_response>", DELIMITED_RESULT_START, "<tool_response|>")
+RESULT_START, RESULT_END = "<tool_response>", "</tool_response>"
+RESULT_MARKS = (RESULT_START, RESULT_END, DELIMITED_RESULT_START, "<tool_response|>")
 # In the text that the answer's parser reads, this follows each of TOKEN_MARKS that was one token.
 # It is half of a surrogate pair, so no model can write it.
 AS_TOKEN = "\udc00"

@@ -38,7 +38,7 @@ class Renderer:
         if any(turn.attachments for turn in turns):
             required(self.vision)
         if self.options.continue_final_message:
-            _check_can_continue(turns[-1])
+            check_can_continue(turns[-1])
         if has_channel(self.template, self.tokenizer):
             earlier = len(turns) - self.options.continue_final_message
             turns = [*map(_without_channel, turns[:earlier]), *turns[earlier:]]
@@ -50,6 +50,13 @@ class Renderer:
         # Many templates take a system message only at the start, and drop or refuse a later one.
         merged = with_one_system_turn(turns)
         return self._checked_text(merged), merged
+
+    def takes_system_message(self) -> bool:
+        try:
+            self._checked_text([Turn("system", ("Instruction",)), _QUESTION])
+        except RequestError:
+            return False
+        return True
 
     def ending_left_out_later(self, turns: Sequence[Turn]) -> list[int]:
         """The tokens at the prompt's end that the next turn's prompt will not have, such as "<think>".
@@ -82,8 +89,8 @@ class Renderer:
 
     def _checked_text(self, turns: Sequence[Turn]) -> str:
         self._check_media_roles(turns)
-        text, unmarked = self._text(turns), self.tokenizer.unmarked
-        if dropped := dropped_text(turns, unmarked(text), lambda labelled: unmarked(self._text(labelled))):
+        text = self._text(turns)
+        if dropped := dropped_text(turns, text, self._text, self.tokenizer.unmarked):
             raise RequestError(
                 f"The model's chat template drops all or part of this {dropped.role} text, so the model "
                 f"would not see it: {dropped.text[:80]!r}. Send it as the only text of a user message, "
@@ -176,7 +183,7 @@ def _without_channel(turn: Turn) -> Turn:
     return replace(turn, parts=(_LEADING_CHANNEL.sub("", first), *others))
 
 
-def _check_can_continue(turn: Turn) -> None:
+def check_can_continue(turn: Turn) -> None:
     if turn.role != "assistant":
         raise RequestError(
             f"continue_final_message continues an assistant message, but the last message is a {turn.role} "

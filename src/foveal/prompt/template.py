@@ -25,6 +25,7 @@ class TemplateOptions:
     thinking: bool | None = None
     reasoning_effort: str | None = None
     preserve_thinking: bool | None = None  # whether earlier answers keep their reasoning
+    add_vision_id: bool | None = None  # whether images and videos are numbered, as in "Picture 1: "
     tools: Sequence[Mapping[str, Any]] | None = None
     continue_final_message: bool = False  # the answer continues the last message, and starts no new turn
 
@@ -72,6 +73,7 @@ class ChatTemplate:
         variables: dict[str, object] = {
             "reasoning_effort": options.reasoning_effort,
             "preserve_thinking": options.preserve_thinking,
+            "add_vision_id": options.add_vision_id,
         }
         if options.thinking is not None:
             variables |= {name: options.thinking == THINKING[name] for name in self.switches}

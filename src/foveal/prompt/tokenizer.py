@@ -70,6 +70,10 @@ class Tokenizer:
     def token_id(self, token: str) -> int:
         return int(self._backend.token_to_id(token))
 
+    def spellings(self, ids: Iterable[int]) -> list[str]:
+        """Each token as the vocabulary spells it."""
+        return [self._backend.id_to_token(each) for each in ids]
+
     def plain(self) -> str:
         """The tokenizer as JSON, for llguidance. It has no aliases.
 
@@ -98,7 +102,11 @@ class Tokenizer:
 
         Here tags such as </tool_response> stay text too, even where they are not special tokens.
         """
-        return self._ordinary_tag.sub(f"<{self.token_break}", self.protect(text))
+        return self.with_tags_as_text(self.protect(text))
+
+    def with_tags_as_text(self, text: str) -> str:
+        """The part of `protect_data` that `protect` leaves out, for data that go inside a message."""
+        return self._ordinary_tag.sub(f"<{self.token_break}", text)
 
     def disguised(self, text: str, tags: Iterable[str]) -> str:
         """Keep a template from finding these tags in a protected text. They are still encoded as text."""

@@ -14,6 +14,7 @@ from foveal.media.videos import MAX_FRAMES, Video, check_frames
 from foveal.prompt.inputs import Framing, Inputs, Layout, Span
 
 _MOST_FRAMES_A_STEP = 16
+_NO_MIN_PIXELS = "min_pixels has no effect, because this model's preprocessing has no such setting."
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,18 @@ class VisionInputs:
 
     def lay_out(self, medium: Opened, framing: Framing) -> Layout:
         auto = framing.detail == "auto"
+        ignored = (_NO_MIN_PIXELS,) if framing.min_pixels and not self.inputs.takes_min_pixels else ()
         if isinstance(medium, Picture):
             layout = self.inputs.lay_out_picture(medium, framing)
-            return replace(layout, size=medium.size, skips_repeats=auto, warnings=medium.warnings)
+            return replace(
+                layout, size=medium.size, skips_repeats=auto, warnings=(*medium.warnings, *ignored)
+            )
         if isinstance(medium, Video):
             if framing.max_frames:  # so that choosing them is quick, and an excess still shows
                 framing = framing.model_copy(update={"max_frames": min(framing.max_frames, 2 * MAX_FRAMES)})
             layout = self.inputs.lay_out_video(steadied(medium) if auto else medium, framing)
             check_frames(len(layout.outline.times), "The sample of a video", "Lower --fps or --max-frames")
-            return replace(layout, skips_repeats=auto, warnings=medium.warnings)
+            return replace(layout, skips_repeats=auto, warnings=(*medium.warnings, *ignored))
         return self._lay_out_encoded(medium)
 
     def frames_a_step(self, grid: tuple[int, int, int]) -> int:

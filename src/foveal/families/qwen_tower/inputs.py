@@ -49,6 +49,7 @@ class VideoSizing(Sizing):
 class PatchInputs(Inputs):
     """The grid is in patches, as transformers' grid_thw is."""
 
+    takes_min_pixels = True
     placeholders: ClassVar[dict[Kind, str]] = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 
     patch: PositiveInt  # the side of a patch, in pixels
@@ -120,13 +121,15 @@ class PatchInputs(Inputs):
         """The nearest size in whole visual tokens at which `count` frames have an area within the limits."""
         check_aspect(size)
         (width, height), unit = size, self.unit
+        least = framing.min_pixels * count if framing.min_pixels else least
         across, down = round(width / unit), round(height / unit)
         area = count * across * down * unit**2
         if area > most or (area < least and most < least):
             shrink = math.sqrt(count * height * width / most)
             across, down = (max(1, math.floor(side / shrink / unit)) for side in size)
         elif area < least:
-            grow = 1 if framing.detail == "auto" else math.sqrt(least / (count * height * width))
+            keeps_size = framing.detail == "auto" and not framing.min_pixels
+            grow = 1 if keeps_size else math.sqrt(least / (count * height * width))
             across, down = (math.ceil(side * grow / unit) for side in size)
         return across * unit, down * unit
 
