@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 from starlette.responses import Response, StreamingResponse
@@ -23,6 +23,7 @@ class Choice(ABC):
 
     def __init__(self, job: Generation) -> None:
         self.job = job
+        self._tokens_sent: int | None = None
 
     @abstractmethod
     def chunks(self, delta: Delta) -> Iterator[dict[str, Any]]:
@@ -35,6 +36,14 @@ class Choice(ABC):
     def next_delta(self) -> Delta:
         return self.job.next_delta() or Delta(self.job.index)
 
+    def new_token_ids(self) -> dict[str, list[int]]:
+        """The fields of return_token_ids: the tokens since the last call, and at first the prompt's too."""
+        prompt = {"prompt_token_ids": self.job.prompt.token_ids} if self._tokens_sent is None else {}
+        sent = self._tokens_sent or 0
+        new = self.job.token_ids[sent:]
+        self._tokens_sent = sent + len(new)
+        return {"token_ids": new, **prompt}
+
 
 async def respond(
     service: Service, request: protocol.Generation, choices: Sequence[Choice], held: Held
@@ -46,28 +55,35 @@ async def respond(
         "created": int(time.time()),
         "model": service.name,
     }
+
+    def with_choices(numbered: Iterable[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
+        """As in vLLM, the prompt's ids are beside the choices of a chat, and inside those of a completion."""
+        body: dict[str, Any] = head | {"choices": []}
+        for at, fields in numbered:
+            ids = choices[at].new_token_ids() if request.return_token_ids else {}
+            if chat and "prompt_token_ids" in ids:
+                body["prompt_token_ids"] = ids.pop("prompt_token_ids")
+            body["choices"].append({"index": at, **fields, **ids})
+        return body
+
     steps = service.worker.run(jobs, held)
     await anext(steps)  # a medium is decoded on the way to the first token, and can still get its status
     if not request.stream:
         async for _ in steps:
             pass
-        whole = [{"index": at, **each.whole(each.next_delta())} for at, each in enumerate(choices)]
-        return as_json(head | {"choices": whole, **_totals(jobs, request.n), **warnings_of(jobs)})
+        whole = with_choices(enumerate(each.whole(each.next_delta()) for each in choices))
+        return as_json(whole | _totals(jobs, request.n) | warnings_of(jobs))
 
     def new_events() -> str:
-        chunks = (
-            {"index": at, **chunk}
-            for at, each in enumerate(choices)
-            for chunk in each.chunks(each.next_delta())
-        )
+        chunks = ((at, chunk) for at, each in enumerate(choices) for chunk in each.chunks(each.next_delta()))
         so_far = (
             {"usage": _totals(jobs, request.n)["usage"]}
             if request.stream_options.continuous_usage_stats
             else {}
         )
         return "".join(
-            _event(head | {"choices": [chunk]} | so_far | warnings_of(jobs if chunk["finish_reason"] else ()))
-            for chunk in chunks
+            _event(with_choices([(at, chunk)]) | so_far | warnings_of(jobs if chunk["finish_reason"] else ()))
+            for at, chunk in chunks
         )
 
     async def events() -> AsyncIterator[str]:
@@ -82,8 +98,12 @@ async def respond(
             yield _event(body_of(refusal_of(error)))
         yield "data: [DONE]\n\n"
 
+    return event_stream(events())
+
+
+def event_stream(events: AsyncIterator[str]) -> Response:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events(), headers=headers, media_type="text/event-stream")
+    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
 
 def warnings_of(jobs: Sequence[PromptJob]) -> dict[str, list[str]]:

@@ -24,18 +24,27 @@ from foveal.server.embeddings import embed
 from foveal.server.errors import Refusal, as_json, response_of
 from foveal.server.gate import Gate
 from foveal.server.pooling import pool, rerank, score
+from foveal.server.responses import create_response
+from foveal.server.responses_protocol import Responses
 from foveal.server.service import Service
 from foveal.server.settings import Settings
+from foveal.server.tokenizing import tokenize
 
 Handler = Callable[[Service, Any, Held], Awaitable[Response]]
 
 _POSTS: list[tuple[tuple[str, ...], type[protocol.Request], Handler]] = [
     (("/v1/chat/completions", "/chat/completions"), protocol.Chat, chat),
+    (("/v1/responses", "/responses"), Responses, create_response),
+    (("/tokenize", "/v1/tokenize"), protocol.Tokenize, tokenize),
     (("/v1/completions",), protocol.Completion, complete),
     (("/v1/embeddings",), protocol.Embeddings, embed),
     (("/pooling", "/v1/pooling"), protocol.Pooling, pool),
     (("/score", "/v1/score"), protocol.Score, score),
     (("/rerank", "/v1/rerank", "/v2/rerank"), protocol.Rerank, rerank),
+]
+_ROUTES = [
+    *(f"POST {paths[0]}" for paths, _, _ in _POSTS),
+    *(f"GET {path}" for path in ("/v1/models", "/health", "/metrics", "/")),
 ]
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
@@ -59,10 +68,12 @@ def app_of(frontend: Frontend, settings: Settings) -> FastAPI:
         for path in paths:
             app.add_route(path, _endpoint(service, kind, handler), ["POST"])
 
+    @app.get("/models")
     @app.get("/v1/models")
     async def models() -> Response:
         return as_json({"object": "list", "data": [described]})
 
+    @app.get("/models/{name:path}")
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         if name != service.name:
@@ -86,7 +97,8 @@ def app_of(frontend: Frontend, settings: Settings) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.scope['path']:.200}. The API is under /v1."
+        asked = f"{request.method} {request.scope['path']:.200}"
+        message = f"{error.detail}: {asked}. The routes are: {', '.join(_ROUTES)}."
         return response_of(Refusal(message, error.status_code, headers=error.headers))
 
     routes = {getattr(route, "path", "") for route in app.routes}

@@ -59,31 +59,45 @@ def _reasoning(delta: Delta) -> dict[str, str]:
 
 
 def _logprobs(delta: Delta) -> dict[str, Any] | None:
+    return {"content": logprob_entries(delta)} if delta.logprobs else None
+
+
+def logprob_entries(delta: Delta) -> list[dict[str, Any]]:
     def entry(each: Logprob) -> dict[str, Any]:
         return {"token": each.token, "logprob": each.logprob, "bytes": list(each.bytes)}
 
-    content = [entry(each) | {"top_logprobs": list(map(entry, each.top_logprobs))} for each in delta.logprobs]
-    return {"content": content} if content else None
+    return [entry(each) | {"top_logprobs": list(map(entry, each.top_logprobs))} for each in delta.logprobs]
 
 
 async def chat(service: Service, request: protocol.Chat, held: Held) -> Response:
+    choices = [_ChatChoice(job) for job in await chat_jobs(service, request, held)]
+    return await respond(service, request, choices, held)
+
+
+async def chat_jobs(service: Service, request: protocol.Chat, held: Held) -> list[Generation]:
+    """A job for each of the request's choices, ready to run."""
     service.frontend.check_generates()
-    started, contents, turns = (
-        time.perf_counter(),
-        Contents(service.settings, service.frontend.prompts.vision, held),
-        [],
-    )
-    for message in request.messages:
+    started = time.perf_counter()
+    contents = Contents(service.settings, service.frontend.prompts.vision, held)
+    turns = await read_messages(request.messages, contents)
+    jobs = await run_in_threadpool(_jobs, service, request, turns, started)
+    await contents.check_pages()
+    return jobs
+
+
+async def read_messages(messages: Sequence[protocol.Message], contents: Contents) -> list[Turn]:
+    turns = []
+    for message in messages:
         parts = await contents.read(message.content)
         try:
             turns.append(turn_of(message.model_dump(exclude={"content"}), parts))
         except RequestError as error:
             raise Refusal(str(error), param="messages") from error
-    choices = await run_in_threadpool(_choices, service, request, turns, started)
-    await contents.check_pages()
-    return await respond(service, request, choices, held)
+    return turns
 
 
-def _choices(service: Service, request: protocol.Chat, turns: Sequence[Turn], started: float) -> list[Choice]:
+def _jobs(
+    service: Service, request: protocol.Chat, turns: Sequence[Turn], started: float
+) -> list[Generation]:
     settings = chat_settings(request, service.framing(request), service.plan.context)
-    return [_ChatChoice(job) for job in service.jobs(service.frontend.chat_request(turns, settings), started)]
+    return service.jobs(service.frontend.chat_request(turns, settings), started)

@@ -28,8 +28,11 @@ from foveal.server.errors import Refusal
 
 MOST_PARTS = 4096  # of a message, and messages of a request
 MOST_ITEMS = 256  # prompts, inputs or documents
+MOST_TOOLS = 128
 Parsed = TypeVar("Parsed", bound=BaseModel)
 Schema = dict[str, Any]
+Pixels = Annotated[int, Field(gt=0, le=1 << 40)]
+LinkDetail = Literal["auto", "low", "high", "original"]
 
 
 class Strict(BaseModel):
@@ -53,7 +56,7 @@ class Loose(Strict):
 
 class Link(Strict):
     url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"
+    detail: LinkDetail = "auto"
 
     @model_validator(mode="before")
     @classmethod
@@ -64,6 +67,18 @@ class Link(Strict):
 class Part(Strict):
     uuid: str | None = None  # media are known by their content
     cache_control: Any = None
+    prompt_cache_breakpoint: Any = None
+
+
+class Sized(Part):
+    """A part with its own limits on the area of an image or a frame, as in Qwen's cookbooks."""
+
+    min_pixels: Pixels | None = None
+    max_pixels: Pixels | None = None
+
+    @property
+    def pixel_limits(self) -> dict[str, int]:
+        return self.model_dump(include={"min_pixels", "max_pixels"}, exclude_none=True)
 
 
 class Text(Part):
@@ -71,12 +86,12 @@ class Text(Part):
     text: str
 
 
-class Image(Part):
+class Image(Sized):
     type: Literal["image_url"]
     image_url: Link
 
 
-class Video(Part):
+class Video(Sized):
     type: Literal["video_url"]
     video_url: Link
 
@@ -184,6 +199,16 @@ class Tool(Strict):
     function: Function
 
 
+class AllowedTools(Strict):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)]
+
+
+class AllowedChoice(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class NamedSchema(Strict):
     name: str = ""
     description: str = ""
@@ -206,7 +231,7 @@ class Structured(Strict):
 
 class StreamOptions(Strict):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # no answer depends on it, and events are never padded
     continuous_usage_stats: bool = False
 
 
@@ -230,6 +255,7 @@ class ExtraArguments(Strict):
 
 class Seeing(Strict):
     do_sample_frames: Literal[True] = Field(True, exclude=True)
+    min_pixels: Pixels | None = None
     max_pixels: PositiveInt | None = None
     fps: Fps | None = None
     max_frames: Annotated[int, Field(ge=-1)] | None = Field(
@@ -252,6 +278,12 @@ class Request(Strict):
     request_id: Any = None
     cache_prompt: Any = None
     priority: Any = None
+    prompt_cache_options: Any = None
+    include_obfuscation: Any = None
+    keep_alive: Any = None
+    id_slot: Any = None
+    timings_per_token: Any = None
+    return_progress: Any = None
 
 
 class Generation(Request):
@@ -283,7 +315,13 @@ class Generation(Request):
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = {}
     ignore_eos: bool = False
     stop_token_ids: Annotated[list[NonNegativeInt], Field(max_length=64)] = []
+    return_token_ids: bool = False
+    # Clients send these with the values that turn them off.
     min_tokens: Literal[0] = 0
+    use_beam_search: Literal[False] = False
+    length_penalty: Annotated[float, Field(ge=1, le=1)] = 1
+    return_tokens_as_token_ids: Literal[False] = False
+
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool | None = None
     vllm_xargs: ExtraArguments = ExtraArguments()
@@ -300,14 +338,20 @@ class Chat(Generation):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_PARTS)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    tools: Annotated[list[Tool], Field(max_length=128)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: ReasoningEffort | None = None
     modalities: list[Literal["text"]] = []
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    add_vision_id: bool | None = None
+    # Clients send these with the values that change nothing.
+    echo: Literal[False] = False
+    best_of: Literal[1] = 1
+    verbosity: Literal["medium"] = "medium"
+    add_special_tokens: Literal[False] = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -317,6 +361,33 @@ class Chat(Generation):
             raise ValueError(
                 "add_generation_prompt must be the opposite of continue_final_message, or left out"
             )
+        return self
+
+
+class Tokenize(Chat):
+    """A text as vLLM or llama-server takes it, or else a whole chat request."""
+
+    messages: Annotated[list[Message], Field(max_length=MOST_PARTS)] = []
+    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
+    add_special_tokens: bool = Field(  # type: ignore[assignment]
+        False, validation_alias=AliasChoices("add_special_tokens", "add_special")
+    )
+    return_token_strs: bool = False
+    parse_special: Literal[True] = True
+    with_pieces: Literal[False] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_vllm_frames_a_prompt(cls, given: dict[str, Any]) -> dict[str, Any]:
+        is_stated = any(given.get(name) is not None for name in ("add_special_tokens", "add_special"))
+        return given if is_stated else given | {"add_special_tokens": given.get("prompt") is not None}
+
+    @model_validator(mode="after")
+    def _one_input(self) -> Self:
+        if (self.prompt is None) == (not self.messages):
+            raise ValueError("give either prompt or messages")
+        if self.messages and self.add_special_tokens:
+            raise ValueError("add_special_tokens is for a prompt, since the chat template adds its own")
         return self
 
 
@@ -391,6 +462,10 @@ def parse(kind: type[Parsed], body: bytes | bytearray) -> Parsed:
     if not isinstance(given, dict):
         raise Refusal("The body is a JSON object.")
     check_depth(given, "The body", MAX_DEPTH + 8)
+    return validated(kind, given)
+
+
+def validated(kind: type[Parsed], given: dict[str, Any]) -> Parsed:
     try:
         return kind.model_validate(given)
     except ValidationError as error:

@@ -31,16 +31,16 @@ _SAME_NAMES = {
 _SAME_IN_CHAT = {
     "logprobs",
     "top_logprobs",
-    "tools",
-    "tool_choice",
     "parallel_tool_calls",
     "reasoning_effort",
     "continue_final_message",
+    "add_vision_id",
 }
 
 
 def chat_settings(body: protocol.Chat, framing: Framing, context: int) -> RequestSettings:
     options = _shared(body, context, context) | framing.model_dump() | body.model_dump(include=_SAME_IN_CHAT)
+    options |= _tool_options(body)
     for key, value in body.chat_template_kwargs.items():
         name, value = _template_option(key, value)
         if options.get(name) not in (None, value):
@@ -72,15 +72,31 @@ def _shared(body: protocol.Generation, default_tokens: int, context: int) -> dic
     }
 
 
+def _tool_options(body: protocol.Chat) -> dict[str, Any]:
+    """With allowed_tools, the model is told only of those, so that it does not try to call another."""
+    if not isinstance(body.tool_choice, protocol.AllowedChoice):
+        return body.model_dump(include={"tools", "tool_choice"})
+    allowed = body.tool_choice.allowed_tools
+    names = {each.function.name for each in allowed.tools}
+    if unknown := names - {each.function.name for each in body.tools}:
+        raise Refusal(f"allowed_tools names {min(unknown)}, which is not in tools.", param="tool_choice")
+    tools = [each.model_dump() for each in body.tools if each.function.name in names]
+    return {"tools": tools, "tool_choice": allowed.mode}
+
+
 def _template_option(name: str, value: object) -> tuple[str, object]:
     """The setting that an entry of chat_template_kwargs stands for, and its value."""
     if name in THINKING and isinstance(value, bool):
         return "thinking", value == THINKING[name]
-    if (name, type(value)) in (("preserve_thinking", bool), ("reasoning_effort", str)):
+    if (name, type(value)) in (
+        ("preserve_thinking", bool),
+        ("add_vision_id", bool),
+        ("reasoning_effort", str),
+    ):
         return name, value
     raise Refusal(
         f"chat_template_kwargs cannot have {name:.40}={value!r:.40}. It takes a reasoning_effort, and true "
-        f"or false for {', '.join(THINKING)} and preserve_thinking.",
+        f"or false for {', '.join(THINKING)}, preserve_thinking and add_vision_id.",
         param="chat_template_kwargs",
     )
 

@@ -11,6 +11,7 @@ from foveal.prompt.inputs import Framing, Prompt
 from foveal.server import protocol
 from foveal.server.errors import Refusal
 from foveal.server.metrics import Metrics
+from foveal.server.pixel_limits import check_limits
 from foveal.server.plan import plan
 from foveal.server.settings import Settings
 from foveal.server.worker import Worker
@@ -38,11 +39,7 @@ class Service:
         asked |= stated(request.media_io_kwargs.get("video", protocol.Seeing()).model_dump())
         if asked.get("max_frames", 1) < 1:
             del asked["max_frames"]
-        for name in ("max_pixels", "max_frames"):
-            if own[name] and asked.get(name, 0) > own[name]:
-                raise Refusal(
-                    f"{name} is {asked[name]:,}, but this server's limit is {own[name]:,}. Lower it."
-                )
+        check_limits(asked, self.settings)
         return Framing(**own | asked)
 
     def check_planned(self, prompt: Prompt) -> None:
