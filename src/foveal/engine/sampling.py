@@ -19,7 +19,7 @@ class Sampling(BaseModel):
 
     temperature: Annotated[float, Field(ge=0)] = 0.0  # 0 is greedy
     top_k: Annotated[int, Field(ge=0)] = 0  # 0 keeps all
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0  # 0 keeps only the likeliest token
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0  # over the prompt and the answer
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0  # over the answer

@@ -27,6 +27,7 @@ class Framing(BaseModel):
     """How much of a medium a request wants seen. None leaves a value to the checkpoint."""
 
     detail: Detail = "full"
+    min_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
     fps: Fps | None = None
     max_frames: PositiveInt | None = None
@@ -96,6 +97,7 @@ class Inputs(BaseModel, ABC):
     string_roles: ClassVar[tuple[str, ...]] = ()  # the template wants these turns as a string, not as parts
     trims_answer: ClassVar[bool] = True  # a space at its start belongs to the template
     takes_video: ClassVar[bool] = True
+    takes_min_pixels: ClassVar[bool] = False
     penalises_prompt: ClassVar[bool] = True  # the repetition penalty covers the prompt's tokens too
 
     @abstractmethod

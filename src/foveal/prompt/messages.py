@@ -39,6 +39,7 @@ DETAILS: dict[str | None, Detail | None] = {
 class Attachment:
     medium: Opened
     detail: Detail | None = None  # None leaves the choice to the request
+    pixel_limits: Mapping[str, int] = field(default_factory=dict)  # its own min_pixels and max_pixels
 
     @property
     def kind(self) -> Kind:

@@ -24,6 +24,7 @@ from foveal.server.capacity import Held
 from foveal.server.embeds import encoded_image, encoded_video
 from foveal.server.errors import Refusal
 from foveal.server.media_work import check_renders, in_media_thread
+from foveal.server.pixel_limits import with_pixel_limits
 from foveal.server.settings import Settings
 from foveal.server.sources import Sources
 
@@ -49,7 +50,8 @@ class Contents:
                 read.append(checked_text(part.text))
             else:
                 self._add(1)
-                read += await self._medium(part, f"Medium {self._count} ({part.type})")
+                shown = await self._medium(part, f"Medium {self._count} ({part.type})")
+                read += with_pixel_limits(shown, part, self._settings)
         return read
 
     async def check_pages(self) -> None:
