@@ -1,8 +1,10 @@
 """A message's parts as text and opened media, within the server's limits. No path gets past here."""
 
 import io
+import re
 from dataclasses import replace
 from functools import partial
+from urllib.parse import unquote
 
 from starlette.concurrency import run_in_threadpool
 
@@ -30,6 +32,8 @@ from foveal.server.sources import Sources
 
 _FRAMES = "data:video/jpeg;base64,"  # vLLM's form for frames that are already sampled
 _MOST_FRAMES = 1024
+_NAME_IN_URL = re.compile(r"data:[^,]{0,200}?;name=([^;,]{1,4096})[;,]")
+_LONGEST_NAME = 255
 
 
 class Contents:
@@ -50,14 +54,18 @@ class Contents:
                 read.append(checked_text(part.text))
             else:
                 self._add(1)
-                shown = await self._medium(part, f"Medium {self._count} ({part.type})")
-                read += with_pixel_limits(shown, part, self._settings)
+                self._held.progress.file = name = _file_name(part) or f"Medium {self._count} ({part.type})"
+                read += with_pixel_limits(await self._medium(part, name), part, self._settings)
         return read
 
     async def check_pages(self) -> None:
         """Render each page of the PDFs once. This is slow, so it comes after the quick refusals."""
+        progress = self._held.progress
+        progress.pages += len(self._pdf_pages)
         while self._pdf_pages:
-            await check_renders(*self._pdf_pages.pop(0), self._held)
+            page, progress.file = self._pdf_pages.pop(0)
+            await check_renders(page, progress.file, self._held)
+            progress.pages_rendered += 1
 
     async def _medium(self, part: protocol.Medium, name: str) -> list[Attachment]:
         if isinstance(part, protocol.Embeds):
@@ -121,6 +129,18 @@ class Contents:
                 reduced, warnings=(*medium.warnings, f"{excess} It was decoded at a reduced size.")
             )
         raise MediaError(f"{excess} Resize it.")
+
+
+def _file_name(part: protocol.Medium) -> str:
+    """The name that the client gave the medium, if any. It is only for messages, and never a path."""
+    name = ""
+    if isinstance(part, protocol.File):
+        name = part.file.filename or ""
+    elif isinstance(part, protocol.Image | protocol.Video):
+        link = part.video_url if isinstance(part, protocol.Video) else part.image_url
+        name = unquote(found[1]) if (found := _NAME_IN_URL.match(link.url)) else ""
+    # Warnings go to the log, where a line break or a terminal's escape code could forge an entry.
+    return "".join(each if each.isprintable() else " " for each in name[:_LONGEST_NAME]).strip()
 
 
 @keeping_warnings

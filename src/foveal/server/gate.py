@@ -11,10 +11,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from foveal.server.capacity import Capacity, Held
 from foveal.server.errors import Refusal, response_of
 from foveal.server.metrics import Metrics
+from foveal.server.request_progress import ID_HEADER
 from foveal.server.settings import Settings
 
 BODIES_HELD = 8  # all bodies in memory together may be as large as this many of the largest
+FILES_PATH = "/page/files/"  # the scripts and styles of the page at /, which need no key
+MARKDOWN_PATH = "/page/markdown"
 _OPEN = ("/", "/health")
+_MARKDOWN_PLACES = 16
+_MAX_MARKDOWN_BYTES = 256 << 10
 _CLIENT_PATIENCE_S = 120  # for a whole body, and for each piece of an answer to be taken
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|::1|\[::1\])(:\d+)?")
 _CANCEL_AGAIN_S = 0.1  # a library can swallow a cancellation
@@ -22,7 +27,10 @@ _CLIENT_LEFT = 499  # as nginx counts it
 
 
 class Gate:
-    """A handler finds the body in `request.state.body`, and puts its jobs in `request.state.held`."""
+    """A handler finds the body in `request.state.body`, and puts its jobs in `request.state.held`.
+
+    `request.state.admitted` has what every queued or running request holds.
+    """
 
     def __init__(
         self, app: ASGIApp, settings: Settings, places: int, metrics: Metrics, routes: Collection[str]
@@ -30,6 +38,8 @@ class Gate:
         self._app, self._settings = app, settings
         self._metrics, self._routes = metrics, routes
         self._capacity = Capacity(places, BODIES_HELD * settings.max_body_bytes)
+        # The page formats an answer while it streams, which must not take a place in the model's queue.
+        self._markdown_capacity = Capacity(_MARKDOWN_PLACES, _MARKDOWN_PLACES * _MAX_MARKDOWN_BYTES)
         metrics.open_requests.set_function(lambda: len(self._capacity.uploads) + len(self._capacity.admitted))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,9 +55,12 @@ class Gate:
 
         try:
             self._check_caller(request, path)
+            request.state.admitted = self._capacity.admitted
             if request.method == "POST":
-                with Held(self._capacity) as held:
-                    request.state.held, request.state.body = held, await self._body(request, held)
+                markdown = path == MARKDOWN_PATH
+                with Held(self._markdown_capacity if markdown else self._capacity) as held:
+                    held.progress.id = request.headers.get(ID_HEADER)
+                    request.state.held, request.state.body = held, await self._body(request, held, markdown)
                     await self._while_connected(scope, receive, noting)
             else:
                 await self._app(scope, receive, noting)
@@ -71,7 +84,8 @@ class Gate:
             and not self._is_own(request, origin)
         ):
             raise Refusal(f"Pages from {origin:.100} may not call this server. See --allowed-origins.", 403)
-        if settings.api_key and path not in _OPEN:
+        is_page_file = request.method == "GET" and path.startswith(FILES_PATH)
+        if settings.api_key and path not in _OPEN and not is_page_file:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             right = secrets.compare_digest(key.strip().encode("latin-1"), settings.api_key.encode())
             if scheme.lower() != "bearer" or not right:
@@ -88,18 +102,18 @@ class Gate:
         exposed = not self._settings.api_key and _LOOPBACK.fullmatch(listening)
         return host == request.headers.get("host") and bool(not exposed or _LOOPBACK.fullmatch(host))
 
-    async def _body(self, request: Request, held: Held) -> bytearray:
-        limit, chunks = self._settings.max_body_bytes, request.stream()
-        stated = request.headers.get("content-length", "")
+    async def _body(self, request: Request, held: Held, markdown: bool) -> bytearray:
+        limit, flag = (
+            (_MAX_MARKDOWN_BYTES, "") if markdown else (self._settings.max_body_bytes, " (--max-body-mb)")
+        )
+        stated, chunks = request.headers.get("content-length", ""), request.stream()
         try:
             async with asyncio.timeout(_CLIENT_PATIENCE_S), held.uploading() as upload:
                 while max(len(upload.body), int(stated) if stated.isdecimal() else 0) <= limit:
                     if (chunk := await anext(chunks, None)) is None:
                         return upload.body
                     upload.append(chunk)
-                raise Refusal(
-                    f"The body is over the limit of {limit:,} bytes (--max-body-mb). Send less.", 413
-                )
+                raise Refusal(f"The body is over the limit of {limit:,} bytes{flag}. Send less.", 413)
         except TimeoutError as error:
             raise Refusal(f"The body did not arrive within {_CLIENT_PATIENCE_S} seconds.", 408) from error
 
