@@ -34,7 +34,7 @@ async function call(path, options = {}) {
     response = await fetch(path, {...options, headers: key ? {Authorization: `Bearer ${key}`} : {}});
     body = await response.text();
   } catch {
-    throw new Failure(options.signal?.aborted ? "stopped" : "unreachable");
+    throw new Failure("unreachable");
   }
   if (!response.ok) throw failureOf(response.status, body);
   try {

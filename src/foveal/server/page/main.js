@@ -9,12 +9,13 @@ import {TurnView} from "./transcript.js";
 import {answer, attachmentsOf, isAnswered, newTurn} from "./turns.js";
 import {explain} from "./wording.js";
 
+const CONNECT_TIMEOUT_MS = 10_000;
 const key = byId("key"), detail = byId("detail");
 const views = new Map();  // each turn with its view, oldest first
 const composer = new Composer({onChange: save, onFiles: attach, onSend: send});
 let server = null;  // the model's name and limits, once they are known
 let running = null;  // the AbortController of the open request
-let connecting;
+let connecting;  // settles once the server has been asked for its limits
 
 const turns = () => [...views.keys()];
 
@@ -50,12 +51,12 @@ async function connect(signal) {
     throw failure;
   }
   byId("model").textContent = byId("model").title = server.model;
-  if (tried && tried === key.value) showKeyMessage("The key is accepted.");
+  if (!byId("key-row").hidden && tried === key.value) showKeyMessage("The key is accepted.");
 }
 
 function connectAndReport() {
   showError("");
-  connecting = connect().then(refresh, failure => {
+  connecting = connect(AbortSignal.timeout(CONNECT_TIMEOUT_MS)).then(refresh, failure => {
     if (failure.kind !== "server" || failure.status !== 401) showError(explain(failure));
   });
 }
@@ -106,6 +107,7 @@ async function ask(message) {
   view.showProgress({stage: "preparing"});
   try {
     await connect(signal);
+    byId("key-row").hidden = true;
     const onProgress = progress => view.showProgress(progress), onChange = () => view.update();
     await answer(turn, history, {server, detail: chosen, signal, onProgress, onChange});
   } catch (failure) {

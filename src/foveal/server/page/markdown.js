@@ -47,10 +47,11 @@ export class MarkdownView {
     while (this.#parsed !== this.#text && this.#element.isConnected) {
       const text = this.#text, started = performance.now();
       const tree = await (queue = queue.then(() => parseMarkdown(text)).catch(() => null));
-      if (!Array.isArray(tree)) break;
-      this.#replace(tree.map(build));
-      this.#parsed = text;
-      this.#showRest();
+      if (tree) {
+        this.#replace(tree.map(build));
+        this.#parsed = text;
+        this.#showRest();
+      } else if (text === this.#text) break;
       // Parsing shares the server's CPU with the model, so a long answer is parsed less often.
       const pause = Math.min(PAUSE_MS + 10 * (performance.now() - started), 2000);
       await new Promise(resolve => setTimeout(resolve, pause));
