@@ -11,7 +11,7 @@ import typer
 
 import foveal
 from foveal.cli.main import app
-from foveal.server import protocol
+from foveal.server import protocol, responses_protocol
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 _SPECIAL = ("__enter__", "__iter__", "__next__")
@@ -83,8 +83,9 @@ def commands():
 
 def routes(model):
     for route in foveal.create_app(model).routes:
-        yield from (f"{method} {route.path}" for method in route.methods)
-    for kind in vars(protocol).values():
+        if not route.path.startswith("/page/"):  # those serve only the chat page, and can change with it
+            yield from (f"{method} {route.path}" for method in route.methods)
+    for kind in (*vars(protocol).values(), *vars(responses_protocol).values()):
         if inspect.isclass(kind) and issubclass(kind, protocol.Strict):
             inherited = kind.__base__.model_fields if kind.__base__ is not pydantic.BaseModel else {}
             for key in kind.model_fields.keys() - inherited.keys():

@@ -56,6 +56,8 @@ def assert_light_and_complete(environment):
     size = sum(path.lstat().st_size for path in environment.folder.rglob("*"))
     print(f"The environment takes {size / 1e6:.0f} MB.")
     assert size < 600e6
+    page = {path.name for path in environment.folder.glob("lib/*/*/foveal/server/page/*")}
+    assert page == {path.name for path in (ROOT / "src" / "foveal" / "server" / "page").iterdir()}
     program = "from foveal.runtime import kernels; print(*kernels.runnable())"
     assert environment.run(environment.python, "-c", program).split() == kernels.runnable()
 

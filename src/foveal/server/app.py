@@ -1,12 +1,10 @@
 """The routes."""
 
 from collections.abc import Awaitable, Callable
-from importlib.resources import files
 from typing import Any, Unpack
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -23,6 +21,7 @@ from foveal.server.completions import complete
 from foveal.server.embeddings import embed
 from foveal.server.errors import Refusal, as_json, response_of
 from foveal.server.gate import Gate
+from foveal.server.page_routes import add_page
 from foveal.server.pooling import pool, rerank, score
 from foveal.server.responses import create_response
 from foveal.server.responses_protocol import Responses
@@ -46,10 +45,6 @@ _ROUTES = [
     *(f"POST {paths[0]}" for paths, _, _ in _POSTS),
     *(f"GET {path}" for path in ("/v1/models", "/health", "/metrics", "/")),
 ]
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
-    "media-src blob:; connect-src 'self'; frame-ancestors 'none'"
-)
 
 
 def create_app(model: Model, **options: Unpack[ServerOptions]) -> FastAPI:
@@ -90,10 +85,7 @@ def app_of(frontend: Frontend, settings: Settings) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/")
-    async def page() -> Response:
-        html = files(__package__).joinpath("page.html").read_bytes()
-        return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
+    add_page(app, service)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
 from foveal.server.errors import Refusal
+from foveal.server.request_progress import RequestProgress
 
 _SPARE_UPLOADS = 256  # beyond the places. Even an upload with no bytes yet takes some memory.
 
@@ -74,6 +75,7 @@ class Held(ExitStack):
     def __init__(self, capacity: Capacity) -> None:
         super().__init__()
         self.size, self._capacity = 0, capacity
+        self.progress = RequestProgress()
 
     @asynccontextmanager
     async def uploading(self) -> AsyncIterator[Upload]:

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from foveal.allocator import release_freed
 from foveal.engine.engine import Engine
@@ -12,6 +12,7 @@ from foveal.engine.prompt_job import PromptJob
 from foveal.errors import FovealError
 from foveal.progress import log
 from foveal.runtime.threads import ThreadPool
+from foveal.server.capacity import Held
 from foveal.server.metrics import Metrics
 
 Waiter = tuple[asyncio.AbstractEventLoop, asyncio.Event]
@@ -29,9 +30,10 @@ class Worker:
         metrics.running.set_function(lambda: sum(job.is_running for job in list(self._waiters)))
         metrics.waiting.set_function(lambda: sum(not job.is_running for job in list(self._waiters)))
 
-    async def run(self, jobs: Sequence[PromptJob], held: ExitStack) -> AsyncIterator[None]:
+    async def run(self, jobs: Sequence[PromptJob], held: Held) -> AsyncIterator[None]:
         """Yields when one of them has news, until all have ended. They are cancelled when `held` closes."""
         news = asyncio.Event()
+        held.progress.jobs = jobs
         with self._lock:
             for job in jobs:
                 held.callback(setattr, job, "cancelled", True)
