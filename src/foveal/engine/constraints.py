@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from foveal.engine.alternatives import Literals
+from foveal.engine.choices import Choice, Picker
 from foveal.engine.sampling import Logits
+from foveal.engine.scoring import Scoring
+from foveal.engine.token_index import TokenIndex
 from foveal.errors import ModelError, RequestError, explain
 from foveal.prompt.grammars import Grammar
 from foveal.prompt.marks import THOUGHT_END
+
+# Taken from the logit of a token that leaves a choice. It is written only if the sampler bans the right one.
+_LAST_RESORT = np.float32(1e4)
 
 
 class Vocabulary:
@@ -18,6 +27,7 @@ class Vocabulary:
     def __init__(self, tokenizer: str, size: int, stops: Collection[int]) -> None:
         from llguidance import LLTokenizer
 
+        self._size = size
         self.stops = [each for each in stops if each < size]
         if not self.stops:
             raise ModelError("This model has no token that ends an answer. Set eos_token_id in its config.")
@@ -25,6 +35,10 @@ class Vocabulary:
             self.tokens: Any = LLTokenizer(tokenizer, eos_token=self.stops)
         except ValueError as error:
             raise ModelError(f"llguidance cannot use this model's tokenizer: {error}.") from error
+
+    @cached_property
+    def index(self) -> TokenIndex:
+        return TokenIndex(self.tokens, self._size)
 
     def bytes_of(self, token: int) -> bytes:
         return bytes(self.tokens.decode_bytes([token])) if token < self.tokens.vocab_size else b""
@@ -41,10 +55,18 @@ class Reasoning:
 
 
 class Constrained:
-    """The grammar starts where the reasoning ends, and the answer cannot end before."""
+    """The grammar starts where the reasoning ends, and the answer cannot end before.
+
+    With a `picker`, each choice among fixed strings is made by scoring the whole strings.
+    """
 
     def __init__(
-        self, choose: Callable[[Logits], int], grammar: Grammar, vocabulary: Vocabulary, reasoning: Reasoning
+        self,
+        choose: Callable[[Logits], int],
+        grammar: Grammar,
+        vocabulary: Vocabulary,
+        reasoning: Reasoning,
+        picker: Picker | None = None,
     ) -> None:
         from llguidance import LLMatcher
 
@@ -54,11 +76,52 @@ class Constrained:
         self._thought = b"" if reasoning.is_open else None  # the last bytes of the reasoning, while it lasts
         self._start = None if reasoning.is_open else reasoning.start  # only the first token can open it
         self._written = b""  # under the grammar
+        self._picker = picker
+        self._literals = Literals(grammar.lark, vocabulary.index, vocabulary.stops) if picker else None
+        self._choice: Choice | None = None  # that is being written
+        self.labels: Choice | None = None  # the choice that is the whole answer, if there is one
+        self._has_reasoned, self._opens_reasoning = reasoning.is_open, False
         self._check()
 
+    def scoring(self, logits: Logits, room: int) -> Scoring | None:
+        """Call this before each token. The token must wait until the scoring that it returns is finished."""
+        if self._thought is not None:
+            return None
+        if self._choice is None:
+            self._choice = self._next_choice()
+        if self._choice and self._start is not None:
+            # Whether the answer opens with reasoning is settled first, since then no score is needed yet.
+            self._opens_reasoning = self._choose(self._masked(logits, self._start)) == self._start
+            if self._opens_reasoning:
+                self._choice = self.labels = None
+            else:
+                self._start = None
+        return self._choice.scoring(logits, room) if self._choice else None
+
     def __call__(self, logits: Logits) -> int:
-        vocabulary, allowed = self._vocabulary, np.zeros(len(logits), bool)
-        call, start, self._start = self._reasoning.call, self._start, None
+        vocabulary, call, start, self._start = self._vocabulary, self._reasoning.call, self._start, None
+        if start is not None and self._opens_reasoning:
+            token = start
+        elif self._choice:
+            token = self._within(self._choice, self._masked(logits, None))
+        else:
+            token = self._choose(self._masked(logits, start))
+        if self._picker:
+            self._picker.note(token)
+        if token == start:
+            self._thought, self._has_reasoned = b"", True
+        elif self._thought is not None and token != call:
+            self._think(token)
+        elif token not in vocabulary.stops:
+            self._thought = None
+            self._matcher.consume_token(token)
+            self._check()
+            self._written += vocabulary.bytes_of(token)
+        return token
+
+    def _masked(self, logits: Logits, start: int | None) -> Logits:
+        vocabulary, call = self._vocabulary, self._reasoning.call
+        allowed: NDArray[np.bool_] = np.zeros(len(logits), bool)
         if self._thought is not None:
             allowed[:] = True
             allowed[vocabulary.stops] = False
@@ -71,16 +134,28 @@ class Constrained:
             self._check()
             if start is not None:
                 allowed[start] = True
-        token = self._choose(np.where(allowed, logits, -np.inf))
-        if token == start:
-            self._thought = b""
-        elif self._thought is not None and token != call:
-            self._think(token)
-        elif token not in vocabulary.stops:
-            self._thought = None
-            self._matcher.consume_token(token)
-            self._check()
-            self._written += vocabulary.bytes_of(token)
+        return np.where(allowed, logits, -np.inf)
+
+    def _next_choice(self) -> Choice | None:
+        if not (self._picker and self._literals):
+            return None
+        found = self._literals.alternatives(self._matcher)
+        if len(found) < (1 if self._picker.reports else 2):
+            return None
+        shared = (found, self._picker, self._vocabulary.index, self._vocabulary.stops)
+        if self._written or any(each.next_bytes or each.next_tokens for each in found):
+            return Choice(*shared)
+        self.labels = Choice(*shared, leads=("", "\n", "\n\n") if self._has_reasoned else ("", " "))
+        return self.labels
+
+    def _within(self, choice: Choice, logits: Logits) -> int:
+        """The next token of a choice."""
+        wanted, steered = choice.next_tokens(), logits - _LAST_RESORT
+        steered[wanted] = logits[wanted]
+        is_final = self._picker and self._picker.reports  # no setting may change a label that is reported
+        token = int(steered.argmax()) if is_final else self._choose(steered)
+        if not choice.goes_on_after(token):
+            self._choice = None
         return token
 
     def parsed(self) -> Any:

@@ -8,6 +8,7 @@ from foveal.engine.drafts import Draft
 from foveal.engine.lookup import Lookup
 from foveal.engine.prompt_job import FinishReason, PromptJob
 from foveal.engine.sampling import Logits, Logprobs
+from foveal.engine.scoring import Scoring
 from foveal.prompt.detokenizer import Detokenizer
 from foveal.prompt.inputs import Prompt
 
@@ -36,6 +37,8 @@ class Job(PromptJob):
         self.loop_detectors: list[LoopDetector] = []
         self.accepted_guesses = 0  # from the draft or from prompt lookup
         self.accepted_from_draft = self.rejected_from_draft = 0
+        self.scoring: Scoring | None = None  # its next token waits for this
+        self.held_logits: Logits | None = None  # for that token
         self._guess_is_drafted = False
         self._choose, self._top_logprobs = choose, top_logprobs
         self._lookup = Lookup(prompt.token_ids)
@@ -73,6 +76,15 @@ class Job(PromptJob):
         if self._guess_is_drafted:
             self.accepted_from_draft += accepted
             self.rejected_from_draft += rejected
+
+    def must_score(self, logits: Logits) -> bool:
+        """Whether whole alternatives must be scored before a token can be chosen from these logits."""
+        self.scoring = self._scoring_before(logits)
+        self.held_logits = logits.copy() if self.scoring else None
+        return self.scoring is not None
+
+    def _scoring_before(self, logits: Logits) -> Scoring | None:
+        return None
 
     def advance(self, logits: Logits) -> FinishReason | None:
         """Choose the next token. Returns why the answer ends with it, if it does."""

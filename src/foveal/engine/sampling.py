@@ -63,17 +63,20 @@ class Sampler:
 
     def __call__(self, logits: Logits) -> int:
         if self._settings.temperature == 0:
-            token = int(self._penalised(logits).argmax())
+            token = int(self.penalised(logits).argmax())
         else:
             probabilities = self.probabilities(logits)
             token = int(self._random.choice(len(probabilities), p=probabilities))
+        self.note(token)
+        return token
+
+    def note(self, token: int) -> None:
         self._seen.add(token)
         self._counts[token] += 1
-        return token
 
     def probabilities(self, logits: Logits) -> NDArray[np.float64]:
         settings = self._settings
-        scores = self._penalised(logits).astype(np.float64)
+        scores = self.penalised(logits).astype(np.float64)
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
             weights: NDArray[np.float64] = np.exp((scores - scores.max()) / settings.temperature)
         if 0 < settings.top_k < len(weights):
@@ -91,7 +94,7 @@ class Sampler:
         weights /= weights.sum()
         return weights
 
-    def _penalised(self, logits: Logits) -> Logits:
+    def penalised(self, logits: Logits) -> Logits:
         settings = self._settings
         if self._bias:
             logits = logits.copy()

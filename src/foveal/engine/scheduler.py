@@ -49,7 +49,11 @@ class Scheduler(Generic[W]):
         paused: list[W] = []
         self._admit()
         while True:
-            plan = Plan(self._decodes(), paused=paused)
+            answers = [each for each in self.sequences.running if each not in self._prompts]
+            scoring = [each for each in answers if each.computed == len(each.keys)]
+            plan = Plan(
+                self._decodes([each for each in answers if each not in scoring]), scoring, paused=paused
+            )
             if self._prompts:
                 self._add_prompts(plan, encoding if encoding in self._prompts else None)
             tokens = {piece.work: len(piece.tokens) + len(piece.guesses) for piece in plan.pieces}
@@ -68,6 +72,10 @@ class Scheduler(Generic[W]):
 
     def generated(self, work: W, token: int) -> None:
         work.keys.append(token)
+        self.reached_answer(work)
+
+    def reached_answer(self, work: W) -> None:
+        """Its prompt is read. If it has no new token, the next plans list it under `scoring`."""
         if work in self._prompts:
             self._prompts.remove(work)
 
@@ -166,8 +174,7 @@ class Scheduler(Generic[W]):
                 return True
         return False
 
-    def _decodes(self) -> list[Piece[W]]:
-        decoding = [each for each in self.sequences.running if each not in self._prompts]
+    def _decodes(self, decoding: Sequence[W]) -> list[Piece[W]]:
         pieces = [Piece(each, range(each.computed, len(each.keys))) for each in decoding]
         return [self._with_guesses(piece, len(pieces)) for piece in pieces] if self._guesses else pieces
 
@@ -184,7 +191,7 @@ class Scheduler(Generic[W]):
         overdue = self._oldest(self._prompts) if self._steps_past_oldest >= _MOST_PASSES else None
         ranked = sorted(self._prompts, key=lambda each: (each is not overdue, self._urgency(each)))
         plan.awaiting_media = [each for each in ranked if each.needs_encoder]
-        budget, yields_to_decodes = self._chunk, plan.pieces and self._decode_steps_owed
+        budget, yields_to_decodes = self._chunk, (plan.pieces or plan.scoring) and self._decode_steps_owed
         for work in ranked:
             if encoding and work is not overdue and self._urgency(work) > self._urgency(encoding):
                 break

@@ -1,6 +1,7 @@
 """Gives running requests their state, within the memory that there is. It holds no tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Generic
@@ -93,6 +94,36 @@ class Sequences(Generic[W]):
             return Piece(piece.work, piece.tokens, guesses)
         rollback = self._copy(piece.work, piece.work.computed)
         return piece if rollback is None else Piece(piece.work, piece.tokens, guesses, rollback)
+
+    @contextmanager
+    def branches(self, work: W, tokens: Sequence[int], *, in_place: bool) -> Iterator[list[int]]:
+        """Lends a state like the request's for each count of further tokens, or for as many as fit.
+
+        With `in_place` the first is its own state, which is cut back afterwards. Raises MemoryError if not
+        even one fits.
+        """
+        assert work.sequence is not None
+        lent, copies = list[int](), list[int]()
+        growth = self._growth({})
+        del growth[work.sequence]
+        try:
+            for more in tokens:
+                branch = work.sequence if in_place and not lent else self._copy(work, work.computed)
+                if branch is None:
+                    break
+                copies += [branch] * (branch != work.sequence)
+                # A request that is alone goes on, as it does in any other step.
+                if not self._make_room(growth | {branch: more}) and (lent or len(self.in_batch) > 1):
+                    break
+                growth[branch] = more
+                lent.append(branch)
+            if not lent:
+                raise MemoryError
+            yield lent
+        finally:
+            for each in copies:
+                self._state.free(each)
+        self._state.truncate(work.sequence, work.computed)
 
     def discard_rollback(self, piece: Piece[W]) -> None:
         if piece.rollback is not None:

@@ -11,6 +11,7 @@ from foveal.engine.encoder import Encoder
 from foveal.engine.finite import check_finite
 from foveal.engine.hico import Hico
 from foveal.engine.job import Job
+from foveal.engine.probes import probe
 from foveal.engine.prompt_job import EncodeJob, FinishReason, PromptJob
 from foveal.engine.scheduler import Scheduler
 from foveal.engine.two_way import visual_runs
@@ -79,7 +80,11 @@ class Steps:
             with self._ending_on_error(piece.work):
                 logits = self.strategy.step(piece.work, piece.tokens)
                 self._advance(piece, logits if logits is not None and piece.reaches_end else ())
-        return self._collect_features() or bool(plan.pieces or plan.paused) or len(self.jobs) < unfinished
+        for job in plan.scoring:
+            assert isinstance(job, Job)
+            self._score(job)
+        worked = bool(plan.pieces or plan.scoring or plan.paused)
+        return self._collect_features() or worked or len(self.jobs) < unfinished
 
     def _collect_features(self) -> bool:
         """Hands out the media that are ready. Returns whether a job changed."""
@@ -115,12 +120,7 @@ class Steps:
                 keep_states=isinstance(first, VectorJob) and first.keeps_states,
             )
         except Exception as error:
-            paused = self.scheduler.failed(pieces, out_of_memory=is_out_of_memory(error))
-            for piece in pieces:
-                if paused:
-                    self._pause(piece.work)
-                else:
-                    self._end(piece.work, _as_outcome(error))
+            self._fail(pieces, error)
             return
         logits = iter(outputs)
         for piece, segment in zip(pieces, segments, strict=True):
@@ -131,6 +131,30 @@ class Steps:
                     job.add(outputs, states)
                     if piece.reaches_end:
                         self._end(job, "stop")
+
+    def _fail(self, pieces: Sequence[Piece[PromptJob]], error: Exception) -> None:
+        paused = self.scheduler.failed(pieces, out_of_memory=is_out_of_memory(error))
+        for piece in pieces:
+            if paused:
+                self._pause(piece.work)
+            else:
+                self._end(piece.work, _as_outcome(error))
+
+    def _score(self, job: Job) -> None:
+        """Scores some of the job's alternatives, and chooses its next token once all are scored."""
+        try:
+            probe(job, self.graphs, self.scheduler.sequences)
+        except Exception as error:
+            self._fail([Piece(job, range(job.computed, job.computed))], error)
+            return
+        logits = job.held_logits
+        assert logits is not None
+        with self._ending_on_error(job):
+            if not job.must_score(logits):
+                reason = job.advance(logits)
+                self.scheduler.generated(job, job.token_ids[-1])
+                if reason:
+                    self._end(job, reason)
 
     def _inputs(self, pieces: Sequence[Piece[PromptJob]]) -> tuple[Array, Array]:
         """The embeddings and the positions of the pieces' tokens, end to end."""
@@ -148,7 +172,10 @@ class Steps:
         try:
             for row, guess in zip(logits, [*piece.guesses, None], strict=False):
                 assert isinstance(job, Job)
-                reason = job.advance(check_finite(row, "decoder"))
+                if job.must_score(check_finite(row, "decoder")):
+                    self.scheduler.reached_answer(job)
+                    break
+                reason = job.advance(row)
                 self.scheduler.generated(job, job.token_ids[-1])
                 if reason or job.token_ids[-1] != guess:
                     break

@@ -85,6 +85,8 @@ class Piece(Generic[W]):
 @dataclass
 class Plan(Generic[W]):
     pieces: list[Piece[W]] = field(default_factory=list)  # decodes come first
+    # Answers whose state holds all their tokens. They score alternatives, to choose the next one.
+    scoring: list[W] = field(default_factory=list)
     encode: W | None = None  # the request whose next pass of the vision encoder starts now
     awaiting_media: list[W] = field(default_factory=list)  # requests with media to encode, most urgent first
     paused: list[W] = field(default_factory=list)  # these have just lost their state, and will read it again

@@ -1,6 +1,6 @@
 """What a caller gets back."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from foveal.prompt.boxes import Box
@@ -42,7 +42,7 @@ class Delta:
 
 @dataclass(frozen=True)
 class Answer:
-    text: str  # all that the model wrote, including its reasoning and tool calls
+    text: str  # all that the model wrote, with its reasoning and tool calls; with `choice`, only the label
     token_ids: list[int]  # with the token that ended the answer, if one did
     prompt_tokens: int
     finish_reason: FinishReason
@@ -60,10 +60,12 @@ class Answer:
     # With a draft: how many guessed tokens were right, each of which saved a step, and how many were wrong.
     accepted_draft_tokens: int = 0
     rejected_draft_tokens: int = 0
+    # With `choice`: each label's probability, in the order given. They add up to 1.
+    choices: dict[str, float] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release's pickles have no `content`."""
-        vars(self).update({"content": state["text"]} | state)
+        """Earlier releases' pickles lack these fields."""
+        vars(self).update({"content": state["text"], "choices": {}} | state)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -88,6 +90,7 @@ def answer_fields(answer: Answer) -> dict[str, Any]:
     if answer.content != answer.text:
         fields["content"] = answer.content
     unless_empty = {
+        "choices": answer.choices,
         "reasoning": answer.reasoning,
         "tool_calls": answer.tool_calls,
         "logprobs": [_logprob_fields(each) for each in answer.logprobs],

@@ -15,6 +15,7 @@ from foveal.errors import FovealError, ModelError, RequestError
 from foveal.frontend.answers import Answer
 from foveal.frontend.embedding import Embedder, retrieval_prompts
 from foveal.frontend.generation import Choose, Generation
+from foveal.frontend.labels import check_labels, with_room_to_reason
 from foveal.frontend.request import Request, chat_request, text_request
 from foveal.frontend.settings import RequestSettings
 from foveal.frontend.stream import Stream, cancel, have_ended, whole_answer
@@ -57,7 +58,8 @@ class Frontend:
 
     def chat_request(self, turns: Sequence[Turn], settings: RequestSettings) -> Request:
         self.check_generates()
-        return chat_request(self.prompts, turns, settings.with_defaults(self.manifest.sampling))
+        request = chat_request(self.prompts, turns, settings.with_defaults(self.manifest.sampling))
+        return with_room_to_reason(request, self.prompts)
 
     def text_request(self, text: str | list[int], settings: RequestSettings) -> Request:
         self.check_generates()
@@ -71,6 +73,8 @@ class Frontend:
         prompt, settings = request.prompt, request.settings
         self._check_tokens(request)
         self.engine.check_prompt(prompt)
+        if settings.choice:
+            check_labels(request, self._vocabulary.index, self.prompts.room_after(prompt))
         longest = min(settings.max_tokens, self.prompts.room_after(prompt))
         max_tokens = self.engine.budget.fit(
             len(prompt.token_ids), longest, [each.layout for each in prompt.spans]

@@ -4,17 +4,21 @@ import json
 import secrets
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
+from foveal.engine.choices import Picker
 from foveal.engine.constraints import Constrained, Vocabulary
 from foveal.engine.job import Job
 from foveal.engine.repetition import RepetitionDetector
 from foveal.engine.sampling import Logits, Logprobs, NoRepeatNgram, Sampler
+from foveal.engine.scoring import Scoring
 from foveal.errors import FovealError
 from foveal.frontend.answers import Answer, Delta, FinishReason, Logprob, Timings, ToolCall
 from foveal.frontend.parsing import AnswerParser, Piece
 from foveal.frontend.request import Request
+from foveal.frontend.settings import RequestSettings
 from foveal.frontend.tool_calls import Call
 from foveal.prompt.boxes import Box
 from foveal.prompt.builder import PromptBuilder
@@ -42,9 +46,12 @@ class Generation(Job):
         choose: Choose | None = None,
     ) -> None:
         settings, answer_format = request.settings, request.answer_format
+        picker = _picker(request, index, prompts) if request.grammar and not choose else None
         choose, self._constrained = choose or _sampler(request, index, prompts), None
         if request.grammar and vocabulary:
-            choose = self._constrained = Constrained(choose, request.grammar, vocabulary, request.reasoning)
+            choose = self._constrained = Constrained(
+                choose, request.grammar, vocabulary, request.reasoning, picker
+            )
         # The parser needs its tags even if the caller wants no special token in the text.
         tags = MARKS if answer_format.has_tags else ()
         special = prompts.tokenizer.special_tokens.values() if settings.skip_special_tokens else ()
@@ -71,7 +78,7 @@ class Generation(Job):
             self.loop_detectors.append(RepetitionDetector(decode, None if rule is True else rule))
         if request.prompt.question_length:
             self.branch_points.add(request.prompt.question_length)
-        self.index = index
+        self.index, self.gives_label = index, bool(settings.choice)
         self._request, self._prompts, self._vocabulary = request, prompts, vocabulary
         self._call_id = f"call_{secrets.token_hex(10)}"
         self._token_ends = detokenizer.token_ends
@@ -121,7 +128,7 @@ class Generation(Job):
         parsed = [*parser.push(self._for_parser("".join(self.pieces), 0)), *parser.finish()]
         whole = self._delta(parsed, self.logprobs, self.outcome, earlier_calls=0)
         fits_schema = self._request.settings.grammar and whole.finish_reason == "stop"
-        return Answer(
+        answer = Answer(
             text="".join(map(self.text_of, self.pieces)),
             token_ids=self.token_ids,
             prompt_tokens=len(self.prompt.token_ids),
@@ -138,6 +145,26 @@ class Generation(Job):
             accepted_draft_tokens=self.accepted_from_draft,
             rejected_draft_tokens=self.rejected_from_draft,
         )
+        return self._with_label(answer) if self.gives_label else answer
+
+    def _with_label(self, answer: Answer) -> Answer:
+        """An answer that was cut while the model reasoned has no label."""
+        labels = self._constrained.labels if self._constrained else None
+        if labels is None:
+            return replace(answer, text="")
+        probabilities = labels.probabilities
+        return replace(
+            answer,
+            text=labels.picked,
+            content=labels.picked,
+            choices={each: probabilities[each] for each in self._request.settings.choice},
+        )
+
+    def _scoring_before(self, logits: Logits) -> Scoring | None:
+        if self._constrained is None:
+            return None
+        room = self._prompts.room_after(self.prompt) - 1 - len(self.token_ids)
+        return self._constrained.scoring(logits, room)
 
     def _for_parser(self, text: str, start: int) -> str:
         """The answer's text from character `start` on, with AS_TOKEN after each tag that was one token."""
@@ -179,9 +206,20 @@ class Generation(Job):
         return Logprob(data.decode(errors="replace"), token, logprob, data, top)
 
 
-def _sampler(request: Request, index: int, prompts: PromptBuilder) -> Choose:
+def _settings_of(request: Request, index: int) -> RequestSettings:
+    """Each of the `n` answers has a seed of its own."""
     settings = request.settings
-    if settings.seed is not None and index:
-        settings = settings.model_copy(update={"seed": settings.seed + index})
+    return settings if settings.seed is None else settings.model_copy(update={"seed": settings.seed + index})
+
+
+def _picker(request: Request, index: int, prompts: PromptBuilder) -> Picker:
+    settings = _settings_of(request, index)
+    return Picker(
+        settings, prompts.penalised(request.prompt), settings.logit_bias, reports=bool(settings.choice)
+    )
+
+
+def _sampler(request: Request, index: int, prompts: PromptBuilder) -> Choose:
+    settings = _settings_of(request, index)
     sampler = Sampler(settings, prompts.penalised(request.prompt), settings.logit_bias)
     return NoRepeatNgram(sampler, size) if (size := settings.no_repeat_ngram_size) else sampler

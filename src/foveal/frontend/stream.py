@@ -33,6 +33,8 @@ class Stream:
 
     def __next__(self) -> str:
         job = self._job
+        if job.gives_label:
+            return self._label()
         while not job.cancelled:
             self._read_prompt()
             self._engine.run_until(lambda: len(job.pieces) > self._pieces_read or job.outcome)
@@ -71,6 +73,13 @@ class Stream:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _label(self) -> str:
+        """A label comes as one piece, without any reasoning before it."""
+        if self._pieces_read or self._job.cancelled or not (label := self.answer.text):
+            raise StopIteration
+        self._pieces_read = 1
+        return label
 
     def _read_prompt(self) -> None:
         job = self._job

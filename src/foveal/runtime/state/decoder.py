@@ -36,9 +36,10 @@ class DecoderState:
         """Adds `target` with the first `tokens` of `source`, if that leaves room for `growth`."""
         if min(self._spare(growth, forked=tokens)) < 0:
             return False
+        removed = self.lengths[source] - tokens  # a later stage can hold fewer tokens, as in `truncate`
         try:
             for part in self.parts:
-                part.fork(source, target, tokens)
+                part.fork(source, target, part.lengths[source] - removed)
         except MemoryError:
             self.free(target)
             return False
