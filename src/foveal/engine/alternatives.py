@@ -10,6 +10,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,13 @@ import numpy as np
 from foveal.engine.token_index import TokenIndex
 
 _LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"|-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?')
+_IN_ESCAPE = re.compile(rb"(?<!\\)(?:\\\\)*\\(?:u[0-9a-f]{0,3})?\Z")
 _MOST_EXITS = 32  # where more bytes than this may follow, the grammar allows free text
+_MOST_BYTES = 30_000  # of one choice. Each takes a call of the matcher, during which no answer moves.
+
+
+class TooManyAlternativesError(Exception):
+    pass
 
 
 class Alternative(NamedTuple):
@@ -52,10 +59,18 @@ class Literals:
         if root.next_tokens or not all(self._starts_one(bytes([each])) for each in root.next_bytes):
             return []
         below: dict[bytes, list[Alternative]] = {}  # for each text from which only fixed strings go on
-        for text, allowed in reversed(list(self._walk(matcher.deep_copy(), root))):
+        walked = list(islice(self._walk(matcher.deep_copy(), root), _MOST_BYTES + 1))
+        if len(walked) > _MOST_BYTES:
+            raise TooManyAlternativesError(
+                f"The values of an enum take over {_MOST_BYTES:,} bytes, which is too many to score whole. "
+                "From there on the answer is chosen token by token, so a value's first letters can decide."
+            )
+        for text, allowed in reversed(walked):
             longer = [below.pop(text + bytes([each]), []) for each in allowed.next_bytes]
             exits = bytes(each for each, found in zip(allowed.next_bytes, longer, strict=True) if not found)
             found = [each for some in longer for each in some]
+            if found and text not in self._whole and _IN_ESCAPE.search(text):
+                exits = b""  # they are other ways to escape the same character
             if not (exits or allowed.next_tokens or allowed.may_end):
                 below[text] = found
             elif self._ends_at(text, exits):

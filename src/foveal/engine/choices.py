@@ -22,12 +22,17 @@ class Picker:
     """Applies a request's sampling settings to whole alternatives."""
 
     def __init__(
-        self, settings: Sampling, prompt: Sequence[int], bias: Mapping[int, float], *, reports: bool = False
+        self,
+        settings: Sampling,
+        prompt: Sequence[int],
+        bias: Mapping[int, float],
+        *,
+        labels: Sequence[str] = (),
     ) -> None:
-        """With `reports`, every alternative gets its exact probability, and the likeliest is picked."""
-        self.reports, self._bias = reports, {} if reports else bias
-        settings = Sampling() if reports else settings
-        self.margin = math.inf if reports else _NEVER_DRAWN * settings.temperature
+        """With `labels`, the answer is the likeliest of them whatever the settings, and all are scored."""
+        self.labels, self._bias = list(dict.fromkeys(labels)), {} if labels else bias
+        settings = Sampling() if labels else settings
+        self.margin = math.inf if labels else _NEVER_DRAWN * settings.temperature
         self._penalties = Sampler(settings, prompt)
         kept = settings.model_dump(include={"temperature", "top_k", "top_p", "min_p"})
         seed = None if settings.seed is None else settings.seed + _OWN_SEEDS
@@ -71,7 +76,8 @@ class Choice:
         )
         every = [each.tokens for each in self._spellings]
         first, last = min(every), max(every)
-        self._shared = next((at for at, token in enumerate(first) if token != last[at]), len(first))
+        shared = next((at for at, token in enumerate(first) if token != last[at]), len(first))
+        self._shared = 0 if leads else shared  # a label is known from its first token on, even if it is cut
         self._written = 0
         self._scoring: Scoring | None = None
         self._picked: int | None = None

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.engine.alternatives import Literals
+from foveal.engine.alternatives import Alternative, Literals, TooManyAlternativesError
 from foveal.engine.choices import Choice, Picker
 from foveal.engine.sampling import Logits
 from foveal.engine.scoring import Scoring
 from foveal.engine.token_index import TokenIndex
 from foveal.errors import ModelError, RequestError, explain
+from foveal.progress import log
 from foveal.prompt.grammars import Grammar
 from foveal.prompt.marks import THOUGHT_END
 
@@ -77,7 +78,12 @@ class Constrained:
         self._start = None if reasoning.is_open else reasoning.start  # only the first token can open it
         self._written = b""  # under the grammar
         self._picker = picker
-        self._literals = Literals(grammar.lark, vocabulary.index, vocabulary.stops) if picker else None
+        self._literals = (
+            Literals(grammar.lark, vocabulary.index, vocabulary.stops)
+            if picker and not picker.labels
+            else None
+        )
+        self.warn: Callable[[str], object] = lambda _: None
         self._choice: Choice | None = None  # that is being written
         self.labels: Choice | None = None  # the choice that is the whole answer, if there is one
         self._has_reasoned, self._opens_reasoning = reasoning.is_open, False
@@ -137,10 +143,7 @@ class Constrained:
         return np.where(allowed, logits, -np.inf)
 
     def _next_choice(self) -> Choice | None:
-        if not (self._picker and self._literals):
-            return None
-        found = self._literals.alternatives(self._matcher)
-        if len(found) < (1 if self._picker.reports else 2):
+        if self._picker is None or not (found := self._alternatives(self._picker.labels)):
             return None
         shared = (found, self._picker, self._vocabulary.index, self._vocabulary.stops)
         if self._written or any(each.next_bytes or each.next_tokens for each in found):
@@ -148,11 +151,22 @@ class Constrained:
         self.labels = Choice(*shared, leads=("", "\n", "\n\n") if self._has_reasoned else ("", " "))
         return self.labels
 
+    def _alternatives(self, labels: list[str]) -> list[Alternative]:
+        if labels:
+            return [] if self.labels else [Alternative(each, may_end=True) for each in labels]
+        try:
+            found = self._literals.alternatives(self._matcher) if self._literals else []
+        except TooManyAlternativesError as error:
+            found, self._literals = [], None
+            log.warning("%s", error)
+            self.warn(str(error))
+        return found if len(found) > 1 else []
+
     def _within(self, choice: Choice, logits: Logits) -> int:
         """The next token of a choice."""
         wanted, steered = choice.next_tokens(), logits - _LAST_RESORT
         steered[wanted] = logits[wanted]
-        is_final = self._picker and self._picker.reports  # no setting may change a label that is reported
+        is_final = self._picker and self._picker.labels  # no setting may change a label that is reported
         token = int(steered.argmax()) if is_final else self._choose(steered)
         if not choice.goes_on_after(token):
             self._choice = None

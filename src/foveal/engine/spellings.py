@@ -45,10 +45,8 @@ def as_free_answer(
 
 def tokens_after(alternative: Alternative, index: TokenIndex, stops: list[int]) -> TokenIds:
     """The tokens which show that the alternative is complete."""
-    controls = np.array([*alternative.next_tokens, *(stops if alternative.may_end else ())], np.int64)
-    return np.concatenate(
-        [controls, *(index.starting_with(bytes([each])) for each in alternative.next_bytes)]
-    )
+    controls = (*alternative.next_tokens, *(stops if alternative.may_end else ()))
+    return index.any_of(alternative.next_bytes, controls)
 
 
 def merged_ends(alternative: Alternative, tokens: Path, index: TokenIndex) -> TokenIds:

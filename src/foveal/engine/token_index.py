@@ -1,6 +1,7 @@
 """Finds the tokens that spell a text, and those that start with it."""
 
 from bisect import bisect_left
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,16 @@ class TokenIndex:
         self._ids = np.array([each for _, each in ordered], np.int64)
         self.of_byte: dict[int, int] = {text[0]: each for text, each in ordered if len(text) == 1}
         self._size = size
+        self.any_of = lru_cache(64)(self._any_of)  # most alternatives end alike, and share one array
 
     def starting_with(self, text: bytes) -> TokenIds:
         first = bisect_left(self._texts, text)
         return self._ids[first : bisect_left(self._texts, text + b"\xff", first)]
+
+    def _any_of(self, first_bytes: bytes, tokens: tuple[int, ...]) -> TokenIds:
+        """Those tokens, and all that start with one of those bytes."""
+        starting = (self.starting_with(bytes([each])) for each in first_bytes)
+        return np.concatenate([np.array(tokens, np.int64), *starting])
 
     def bytes_of(self, token: int) -> bytes:
         return bytes(self._tokens.decode_bytes([token]))

@@ -15,7 +15,7 @@ from foveal.errors import FovealError, ModelError, RequestError
 from foveal.frontend.answers import Answer
 from foveal.frontend.embedding import Embedder, retrieval_prompts
 from foveal.frontend.generation import Choose, Generation
-from foveal.frontend.labels import check_labels, with_room_to_reason
+from foveal.frontend.labels import check_labels, with_label_grammar, with_room_to_reason
 from foveal.frontend.request import Request, chat_request, text_request
 from foveal.frontend.settings import RequestSettings
 from foveal.frontend.stream import Stream, cancel, have_ended, whole_answer
@@ -58,8 +58,8 @@ class Frontend:
 
     def chat_request(self, turns: Sequence[Turn], settings: RequestSettings) -> Request:
         self.check_generates()
-        request = chat_request(self.prompts, turns, settings.with_defaults(self.manifest.sampling))
-        return with_room_to_reason(request, self.prompts)
+        settings = with_label_grammar(settings.with_defaults(self.manifest.sampling))
+        return with_room_to_reason(chat_request(self.prompts, turns, settings), self.prompts)
 
     def text_request(self, text: str | list[int], settings: RequestSettings) -> Request:
         self.check_generates()

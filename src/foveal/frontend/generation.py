@@ -73,6 +73,8 @@ class Generation(Job):
             started=started,
             top_logprobs=settings.top_logprobs if settings.wants_logprobs else None,
         )
+        if self._constrained:
+            self._constrained.warn = self.warnings.append
         if rule := settings.repetition_detection:
             decode = partial(prompts.tokenizer.decode, controls=True)
             self.loop_detectors.append(RepetitionDetector(decode, None if rule is True else rule))
@@ -127,7 +129,9 @@ class Generation(Job):
         parser = AnswerParser(self._request.answer_format)
         parsed = [*parser.push(self._for_parser("".join(self.pieces), 0)), *parser.finish()]
         whole = self._delta(parsed, self.logprobs, self.outcome, earlier_calls=0)
-        fits_schema = self._request.settings.grammar and whole.finish_reason == "stop"
+        fits_schema = (
+            self._request.settings.grammar and not self.gives_label and whole.finish_reason == "stop"
+        )
         answer = Answer(
             text="".join(map(self.text_of, self.pieces)),
             token_ids=self.token_ids,
@@ -214,9 +218,7 @@ def _settings_of(request: Request, index: int) -> RequestSettings:
 
 def _picker(request: Request, index: int, prompts: PromptBuilder) -> Picker:
     settings = _settings_of(request, index)
-    return Picker(
-        settings, prompts.penalised(request.prompt), settings.logit_bias, reports=bool(settings.choice)
-    )
+    return Picker(settings, prompts.penalised(request.prompt), settings.logit_bias, labels=settings.choice)
 
 
 def _sampler(request: Request, index: int, prompts: PromptBuilder) -> Choose:

@@ -5,9 +5,17 @@ from dataclasses import replace
 from foveal.engine.constraints import Reasoning
 from foveal.engine.token_index import TokenIndex
 from foveal.frontend.request import Request
+from foveal.frontend.settings import RequestSettings
 from foveal.frontend.validation import OptionError
 from foveal.prompt.builder import PromptBuilder
+from foveal.prompt.grammars import of_choices
 from foveal.prompt.marks import THOUGHT_END, THOUGHT_START
+
+
+def with_label_grammar(settings: RequestSettings) -> RequestSettings:
+    return (
+        settings.model_copy(update={"grammar": of_choices(settings.choice)}) if settings.choice else settings
+    )
 
 
 def with_room_to_reason(request: Request, prompts: PromptBuilder) -> Request:
