@@ -19,7 +19,11 @@ from foveal.engine.alternatives import Literals
 from foveal.engine.scoring import Scoring, Spelling
 from foveal.frontend.tool_grammars import call_grammar
 from foveal.prompt.grammars import of_choices, of_schema
+from tests.support.checkpoints import copy, edit_json
+from tests.support.gemma_tokenizers import GEMMA_4, gemma_style_tokenizer
+from tests.support.helpers import needs_published
 from tests.support.labels import decoded_rows, log_softmax, logsumexp, spelt, tokens_starting
+from tests.support.qwen3_5_checkpoints import qwen3_5_checkpoint
 from tests.support.serving import serving, text_of
 
 WORDS = ["xa", "xb", "xq", "zy", "jk"]
@@ -51,7 +55,9 @@ def tokenizer(llama):
 def found(model, grammar, written=""):
     vocabulary = frontend_of(model)._vocabulary
     matcher = LLMatcher(vocabulary.tokens, grammar.lark)
-    assert matcher.consume_tokens(list(vocabulary.index.spell(written)))
+    assert matcher.consume_tokens(
+        list(vocabulary.index.spell(written)) if isinstance(written, str) else written
+    )
     literals = Literals(grammar.lark, vocabulary.index, vocabulary.stops)
     return {each.text for each in literals.alternatives(matcher)}
 
@@ -80,6 +86,19 @@ def test_a_forced_call_has_choices_of_tools_and_of_values(text_model):
     assert found(text_model, xml, call) == {"big", "bigger"}
     assert {each.strip(' "') for each in found(text_model, bare, '{"name":')} == {"feed", "fetch"}
     assert found(text_model, bare, '{"name": "feed", "arguments": {"size": "') == {"big", "bigger"}
+
+
+@needs_published
+def test_a_value_between_control_tokens_is_scored(llama, tmp_path):
+    tokenizer = gemma_style_tokenizer(GEMMA_4[0])
+    tokenizer.save_pretrained(checkpoint := copy(llama, tmp_path / "delimited"))
+    edit_json(checkpoint / "generation_config.json", eos_token_id=tokenizer.eos_token_id)
+    model = foveal.load(checkpoint, precision="f32", threads=1)
+    schema = {"type": "object", "properties": {"size": {"enum": ["big", "bigger"]}}, "required": ["size"]}
+    grammar = call_grammar(dict.fromkeys(["feed", "fetch"], schema), "delimited", model._prompts.tokenizer)
+    for written, expected in [("", {"feed", "fetch"}), ('feed{size:<|"|>', {"big", "bigger"})]:
+        ids = tokenizer.encode("<|tool_call>call:" + written, add_special_tokens=False)
+        assert found(model, grammar, ids) == expected
 
 
 @settings(max_examples=40)
@@ -149,8 +168,6 @@ def test_samples_follow_the_tempered_probabilities_and_their_seeds(text_model, t
 
 @pytest.mark.parametrize("kind", ["plain", pytest.param("recurrent", marks=pytest.mark.proof)])
 def test_guesses_streams_and_logprobs_are_as_without_scoring(kind, llama, tmp_path):
-    from tests.support.qwen3_5_checkpoints import qwen3_5_checkpoint
-
     source = llama if kind == "plain" else qwen3_5_checkpoint(tmp_path, "qwen3_5_text")
     model, unguessed = (foveal.load(source, precision="int8", prompt_lookup=on) for on in (True, False))
     item = {"type": "object", "properties": {"word": {"enum": WORDS}}, "required": ["word"]}
