@@ -102,6 +102,7 @@ class Options(PromptOptions, total=False):
     include_stop_str_in_output: bool | None
     skip_special_tokens: bool | None
     schema: "Mapping[str, Any] | type[BaseModel] | None"
+    choice: Sequence[str] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     logprobs: bool | None

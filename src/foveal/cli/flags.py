@@ -170,6 +170,13 @@ ANSWER = _group(
 SINGLE_ANSWER = _group(
     [
         _flag(
+            "choice",
+            list[str],
+            "A label that the answer can be. Repeat it for each label. The likeliest is printed, "
+            "and --json adds each label's probability.",
+            metavar="LABEL",
+        ),
+        _flag(
             "tools",
             Path,
             "A JSON list of the tools that the model may call, in OpenAI's form.",

@@ -25,6 +25,8 @@ from foveal.prompt.messages import Viewing
 
 MAX_ANSWERS = 16
 MAX_TOP_LOGPROBS = 20
+MAX_LABELS = 1000
+Label = Annotated[str, Field(min_length=1, max_length=1000)]
 FunctionName = Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=128)]
 
 
@@ -75,6 +77,7 @@ class RequestSettings(Sampling, Viewing):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool | None = None  # None keeps content tags, and skips control tokens
     grammar: Annotated[Grammar | None, PlainValidator(of_schema), Field(alias="schema")] = None
+    choice: Annotated[tuple[Label, ...], Field(min_length=1, max_length=MAX_LABELS)] = ()
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     no_repeat_ngram_size: NonNegativeInt = 0  # 0 is off
@@ -125,6 +128,12 @@ class RequestSettings(Sampling, Viewing):
             raise OptionError(
                 "Wrong option: a stop string could cut what a schema asks for; give only one of the two.",
                 "stop",
+            )
+        if self.choice and (self.grammar or self.tools or self.stop or self.continue_final_message):
+            raise OptionError(
+                "With choice, the whole answer is one of the labels. "
+                "Leave out schema, tools, stop and continue_final_message.",
+                "choice",
             )
         self._check_thinking()
 
