@@ -24,8 +24,9 @@ def write_film(
     options=None,
     prepare=None,
     muxing=None,
+    first=0,
 ):
-    """`times` gives each frame its own moment, in milliseconds."""
+    """`times` gives each frame its own moment, in milliseconds. `first` is the number of the first scene."""
     with av.open(path, "w", options=muxing) as container:
         stream = container.add_stream(codec, rate=rate, width=size[0], height=size[1], options=options or {})
         if times:
@@ -33,7 +34,7 @@ def write_film(
         if prepare:
             prepare(stream)
         for index in range(len(times) if times else count):
-            frame = av.VideoFrame.from_image(scene(index, size))
+            frame = av.VideoFrame.from_image(scene(first + index, size))
             if times:
                 frame.pts, frame.time_base = times[index], Fraction(1, 1000)
             container.mux(stream.encode(frame))

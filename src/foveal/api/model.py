@@ -17,7 +17,7 @@ from foveal.frontend.stream import Stream
 from foveal.frontend.validation import checked, listed, stated
 from foveal.media.encoded import EncodedMedium
 from foveal.media.opening import Medium
-from foveal.options import DocumentOptions, MediaOptions, Options, PromptOptions
+from foveal.options import DocumentOptions, ExcerptOptions, Options, PromptOptions
 from foveal.progress import log
 from foveal.prompt.inputs import Framing, Prompt
 from foveal.prompt.messages import Attachment, Messages, read_medium, read_shown, read_turns
@@ -130,7 +130,7 @@ class Model:
         *,
         instruction: str | None = None,
         output_hidden_states: Literal[False] = False,
-        **options: Unpack[MediaOptions],
+        **options: Unpack[ExcerptOptions],
     ) -> list[Vectors]: ...
 
     @overload
@@ -140,7 +140,7 @@ class Model:
         *,
         instruction: str | None = None,
         output_hidden_states: Literal[True],
-        **options: Unpack[MediaOptions],
+        **options: Unpack[ExcerptOptions],
     ) -> list[Embedded]: ...
 
     def embed_pages(
@@ -149,7 +149,7 @@ class Model:
         *,
         instruction: str | None = None,
         output_hidden_states: bool = False,
-        **options: Unpack[MediaOptions],
+        **options: Unpack[ExcerptOptions],
     ) -> list[Vectors] | list[Embedded]:
         """Like `embed_queries`, for pictures and videos. A PDF or a TIFF gives an item for each page."""
         embedder, framing = self._embedder, checked(MediaSettings, stated(options))

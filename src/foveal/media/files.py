@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
@@ -20,6 +21,7 @@ _TO_STANDARD_BASE64 = str.maketrans("-_", "+/", _WHITE_SPACE)
 _NOT_BASE64 = re.compile(r"[^A-Za-z0-9+/]")
 
 Source = Path | bytes  # either can be read more than once
+Version = tuple[int, ...]
 
 
 @contextmanager
@@ -48,6 +50,23 @@ def bytes_of(source: Source) -> bytes:
 def digest_of(path: Path) -> str:
     with open_file(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remembered_digest(path: Path) -> str:
+    """Many requests can ask about one long video or PDF. It is hashed again only when it has changed."""
+    return _digest_of_version(path, version_of(path))
+
+
+@lru_cache(maxsize=4096)
+def _digest_of_version(path: Path, version: Version) -> str:
+    return digest_of(path)
+
+
+def version_of(path: Path) -> Version:
+    """Like `stamp_of`, but it also tells files apart, and notices a write whose mtime was set back."""
+    with open_file(path) as file:
+        stat = os.fstat(file.fileno())
+        return *stamp_of(file), stat.st_dev, stat.st_ctime_ns
 
 
 def stamp_of(file: BinaryIO) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ from foveal.media.video_files import open_video
 from foveal.media.videos import Video, check_frames, from_frames
 from foveal.media.workers.messages import DamagedPdfError, NotVideoError
 from foveal.notices import collected_warnings
-from foveal.paths import is_file, user_path
+from foveal.paths import is_directory, is_file, user_path
 
 Medium = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | EncodedMedium
 Opened = Picture | Video | EncodedMedium
@@ -91,7 +91,11 @@ def open_named(source: Source, name: str, password: str | None = None, *, video:
 def _source(medium: bytes | str | os.PathLike[str]) -> tuple[Source, str]:
     if isinstance(medium, bytes):
         return medium, "The medium given as bytes"
-    path = Path(medium)
+    if is_directory(user_path(path := Path(medium))) and os.fspath(medium):
+        raise MediaError(
+            f"{path!s:.200} is a directory. To ask about every file in it, use foveal run with --each file, "
+            "or foveal.run_each in Python."
+        )
     return path if is_file(user_path(path)) else read_file(path), os.fspath(medium)
 
 

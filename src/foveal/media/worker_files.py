@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from foveal.errors import MediaError
-from foveal.media.files import Source, digest_of, open_file, stamp_of
+from foveal.media.files import Source, open_file, remembered_digest, stamp_of
 from foveal.media.frame_colours import frame_in_srgb
 from foveal.media.pictures import TO_UPRIGHT, upright_rgb
 from foveal.media.workers.messages import Pixels
@@ -26,7 +26,7 @@ class WorkerFile:
     @cached_property
     def digest(self) -> str:
         source = self._source
-        return hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else digest_of(source)
+        return hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else remembered_digest(source)
 
     def stream(
         self, function: str, *arguments: Any, subject: str | None = None, memory_factor: int = 1

@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from foveal.errors import RequestError
+from foveal.media.excerpts import Time
 from foveal.media.outline import Kind, Outline, Size
 from foveal.media.pictures import Picture
 from foveal.media.videos import Video
@@ -31,6 +32,24 @@ class Framing(BaseModel):
     max_pixels: PositiveInt | None = None
     fps: Fps | None = None
     max_frames: PositiveInt | None = None
+    start: Time = None  # in seconds from the beginning of each video
+    end: Time = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        self.check_times()
+        return self
+
+    def check_times(self) -> None:
+        if self.end is not None and self.end <= (start := self.start or 0):
+            raise RequestError(
+                f"Wrong option: end is at {self.end:.10g} seconds, but it must be later than start, "
+                f"which is at {start:.10g}."
+            )
+
+    @property
+    def wants_excerpt(self) -> bool:
+        return self.start is not None or self.end is not None
 
     def check_room(self, pixels: int, smallest: str) -> None:
         if self.max_pixels is not None and self.max_pixels < pixels:
@@ -78,6 +97,12 @@ class Prompt:
     # After a tool's result: the `history_length` of the prompt that ended with the user's question. The next
     # question parts from this prompt there, since the template then drops the reasoning before each call.
     question_length: int | None = None
+
+    @property
+    def times(self) -> tuple[tuple[float, ...], ...]:
+        """For each video, the times of the frames that the model sees, to the millisecond."""
+        videos = (span.layout.outline.times for span in self.spans if span.layout.outline.times)
+        return tuple(tuple(dict.fromkeys(round(float(time), 3) for time in times)) for times in videos)
 
     def keys(self) -> list[Hashable]:
         """One key a token. Two prompts whose keys start alike have the same KV entries that far."""

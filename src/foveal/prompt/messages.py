@@ -251,9 +251,9 @@ def read_medium(medium: Any, *, video: bool = False) -> Opened:
 
 
 def read_pages(medium: Any, viewing: Viewing | None = None) -> Opened | Document:
-    """Open a medium or a document. With fps or max_frames, an animation is opened as a video."""
+    """Open a medium or a document. With fps, max_frames, start or end, an animation is opened as a video."""
     viewing = viewing or Viewing()
-    video = bool(viewing.fps or viewing.max_frames)
+    video = bool(viewing.fps or viewing.max_frames or viewing.wants_excerpt)
     if isinstance(medium, Image.Image) and (video or viewing.pages) and has_more(medium):
         log.warning("A Pillow image is its current frame alone. For its pages or frames, give its file.")
     return open_pages(_from_url(medium), viewing.password, video=video)

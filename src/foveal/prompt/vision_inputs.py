@@ -6,6 +6,7 @@ import numpy as np
 
 from foveal.errors import MediaError, RequestError
 from foveal.media.encoded import EncodedMedium
+from foveal.media.excerpts import excerpt
 from foveal.media.opening import Opened
 from foveal.media.outline import Outline
 from foveal.media.pictures import Picture
@@ -38,11 +39,12 @@ class VisionInputs:
                 layout, size=medium.size, skips_repeats=auto, warnings=(*medium.warnings, *ignored)
             )
         if isinstance(medium, Video):
-            if framing.max_frames:  # so that choosing them is quick, and an excess still shows
-                framing = framing.model_copy(update={"max_frames": min(framing.max_frames, 2 * MAX_FRAMES)})
-            layout = self.inputs.lay_out_video(steadied(medium) if auto else medium, framing)
-            check_frames(len(layout.outline.times), "The sample of a video", "Lower --fps or --max-frames")
+            layout = self._lay_out_video(medium, framing)
             return replace(layout, skips_repeats=auto, warnings=(*medium.warnings, *ignored))
+        if medium.times and framing.wants_excerpt:
+            raise MediaError(
+                "An encoded video cannot be cut. Give start and end when you encode it, and not here."
+            )
         return self._lay_out_encoded(medium)
 
     def frames_a_step(self, grid: tuple[int, int, int]) -> int:
@@ -60,6 +62,20 @@ class VisionInputs:
         texts = [{slot: inputs.fill(slot, each.outline) for slot in inputs.slots()} for each in layouts]
         positions = [inputs.positions(each.tokens, [Span(each, np.arange(each.tokens))]) for each in layouts]
         return texts[0] == texts[1] and np.array_equal(positions[0], positions[1])
+
+    def _lay_out_video(self, video: Video, framing: Framing) -> Layout:
+        """A family samples an excerpt as it would a whole video. The frames keep their times in the file."""
+        framing.check_times()  # a batch's line can give one of the two, and its command the other
+        if framing.max_frames:  # so that choosing them is quick, and an excess still shows
+            framing = framing.model_copy(update={"max_frames": min(framing.max_frames, 2 * MAX_FRAMES)})
+        video, offset = excerpt(video, framing.start, framing.end, framing.fps)
+        layout = self.inputs.lay_out_video(steadied(video) if framing.detail == "auto" else video, framing)
+        check_frames(len(layout.outline.times), "The sample of a video", "Lower --fps or --max-frames")
+        if not offset:
+            return layout
+        # Without rounding, a sum just below a whole second would be written as the second before.
+        times = tuple(round(offset + time, 9) for time in layout.outline.times)
+        return replace(layout, outline=replace(layout.outline, times=times))
 
     def _lay_out_encoded(self, medium: EncodedMedium) -> Layout:
         if self.identity is not None:

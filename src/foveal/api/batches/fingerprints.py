@@ -4,8 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from foveal.api.batches.lines import copied
@@ -14,8 +12,8 @@ from foveal.errors import RequestError
 from foveal.frontend.frontend import split_request
 from foveal.frontend.settings import RequestSettings
 from foveal.manifest import Manifest
-from foveal.media.files import digest_of
-from foveal.paths import user_path
+from foveal.media.files import remembered_digest
+from foveal.paths import is_file, user_path
 from foveal.prompt.messages import change_paths
 
 Fingerprint = str | RequestError | None  # or the reason why a request has none
@@ -95,18 +93,10 @@ def _content(name: str) -> str | None:
     if name.startswith(("data:", "http://", "https://")):
         return name
     path = user_path(name)
-    with suppress(OSError, ValueError):  # then `digest_of` says why it cannot be read
-        stat = path.stat()
+    with suppress(OSError, ValueError):  # then the attempt to hash it says why it cannot be read
         if path.is_fifo() or path.is_char_device():
             return None
-        return _file_digest(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return digest_of(path)
-
-
-@lru_cache(maxsize=4096)
-def _file_digest(path: Path, stamp: tuple[int, ...]) -> str:
-    """Many lines can ask about one long video. It is read again only when its `stamp` changes."""
-    return digest_of(path)
+    return remembered_digest(path.absolute() if is_file(path) else path)
 
 
 def _drop_passwords(messages: Any) -> None:
