@@ -8,6 +8,7 @@ TYPE_CHECKING = False  # as in `typing`, which takes time to import
 if TYPE_CHECKING:
     from foveal.api.batches.running import BatchReport, run_batch
     from foveal.api.conversion import convert
+    from foveal.api.each import run_each
     from foveal.api.index import Index
     from foveal.api.loading import export, load
     from foveal.api.model import Model
@@ -47,6 +48,7 @@ __all__ = [
     "load",
     "maxsim",
     "run_batch",
+    "run_each",
 ]
 
 # Imported on first use, so that `foveal --help` does not wait for NumPy and ONNX Runtime, and so that a
@@ -76,6 +78,7 @@ _HOMES = {
     "load": "foveal.api.loading",
     "maxsim": "foveal.retrieval.scores",
     "run_batch": "foveal.api.batches.running",
+    "run_each": "foveal.api.each",
 }
 
 if not TYPE_CHECKING:

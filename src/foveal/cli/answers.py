@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from foveal.api.batches.parsed import has_schema, with_parsed
 from foveal.api.loading import load_model
 from foveal.api.model import frontend_of
 from foveal.api.settings import LoadSettings
@@ -16,7 +17,7 @@ from foveal.frontend.settings import RequestSettings
 from foveal.frontend.stream import Stream
 from foveal.media.outline import Outline
 from foveal.progress import log
-from foveal.prompt.messages import read_shown
+from foveal.prompt.messages import Messages, read_shown
 
 
 def answer_once(
@@ -31,9 +32,7 @@ def answer_once(
 ) -> None:
     if settings.wants_logprobs and not as_json:
         raise FovealError("Log-probabilities are printed only in JSON. Add --json.")
-    messages = [{"role": "user", "content": prompt}]
     if prefill is not None:
-        messages.append({"role": "assistant", "content": prefill})
         settings = settings.overridden_by(RequestSettings(continue_final_message=True))
     elif settings.continue_final_message:
         raise FovealError(
@@ -48,13 +47,20 @@ def answer_once(
             raise FovealError(
                 "Foveal knows no format of boxes for this model. Leave --draw out, or choose a Qwen."
             )
-        with frontend_of(model).stream(messages, opened, settings) as stream:
+        with frontend_of(model).stream(messages_of(prompt, prefill), opened, settings) as stream:
             if as_json:
-                emit(json.dumps(answer_fields(stream.answer)) + "\n")
+                fields = answer_fields(stream.answer)
+                emit(json.dumps(with_parsed(fields) if has_schema(settings) else fields) + "\n")
             else:
                 print_stream(stream)
             if draw and picture:
                 draw_boxes(picture, stream.answer.boxes, draw)
+
+
+def messages_of(prompt: str, prefill: str | None) -> str | Messages:
+    if prefill is None:
+        return prompt
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": prefill}]
 
 
 def print_stream(stream: Stream) -> None:

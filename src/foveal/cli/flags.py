@@ -119,6 +119,22 @@ PAGES = _group(
         _flag("password", str, "The password of an encrypted PDF.", envvar="FOVEAL_PDF_PASSWORD"),
     ]
 )
+EXCERPT = _group(
+    [
+        _flag(
+            "start",
+            str,
+            "Show the model each video from this time on: seconds, mm:ss or hh:mm:ss.",
+            metavar="TIME",
+        ),
+        _flag(
+            "end",
+            str,
+            "Show the model each video up to this time: seconds, mm:ss or hh:mm:ss.",
+            metavar="TIME",
+        ),
+    ]
+)
 ANSWER = _group(
     [
         _switch("thinking", "Whether the model reasons before it answers. Default: the chat template's."),

@@ -54,7 +54,7 @@ def _before_a_command(
 
 
 @app.command()
-@flags.taking(flags.MEDIA, flags.PAGES, flags.ANSWER, flags.SINGLE_ANSWER, flags.LOADING)
+@flags.taking(flags.MEDIA, flags.PAGES, flags.EXCERPT, flags.ANSWER, flags.SINGLE_ANSWER, flags.LOADING)
 def run(
     prompt: Annotated[
         str | None,
@@ -66,6 +66,14 @@ def run(
     draw: Annotated[
         Path | None, typer.Option(metavar="OUT.png", help="Draw the answer's boxes on the last image.")
     ] = None,
+    each: Annotated[
+        str | None,
+        typer.Option(
+            metavar="file|page|SECONDS",
+            help="Ask about every file, every page, or every window of this many seconds of a video. "
+            "MEDIA can then be folders.",
+        ),
+    ] = None,
     batch: Annotated[
         Path | None, typer.Option(metavar="IN.jsonl", help="Answer each line of a file.")
     ] = None,
@@ -74,8 +82,9 @@ def run(
         typer.Option(
             "--output",
             "-o",
-            metavar="OUT.jsonl",
-            help="The file for a batch's answers. A batch resumes from it.",
+            metavar="FILE",
+            help="The .jsonl file for the answers of --batch or --each, or a .csv file for those of --each. "
+            "Run the command again to resume.",
         ),
     ] = None,
     ray: flags.Ray = None,
@@ -89,11 +98,12 @@ def run(
     \b
     foveal run "What is the total?" receipt.png
     foveal run "Sum this up." report.pdf --pages 1-2
+    foveal run "What is this?" photos/ --each file -o labels.csv
     foveal run --batch questions.jsonl -o answers.jsonl
     """
     prepare_for(media or [])
     with collection_paused():
-        from foveal.cli.answers import answer_once
+        from foveal.cli.answers import answer_once, messages_of
         from foveal.cli.flag_values import load_options, load_settings, request_options, request_settings
 
     if batch is not None and prefill is not None:
@@ -101,15 +111,23 @@ def run(
             "--prefill is for one prompt. In a batch, end a line's messages with the start of the answer, "
             "and add --continue-final-message."
         )
-    if batch is not None and draw is not None:
+    if batch is not None and each is not None:
+        raise FovealError("--each makes a batch of its own from a prompt and paths. Leave --batch out.")
+    is_batch = batch is not None or each is not None
+    if is_batch and draw is not None:
         raise FovealError("--draw is for one prompt. The lines that a batch writes hold their boxes.")
-    if batch is None and ray is not None:
-        raise FovealError("--ray spreads a batch over a cluster. Add --batch, or leave it out.")
+    if not is_batch and ray is not None:
+        raise FovealError("--ray spreads a batch over a cluster. Add --batch or --each, or leave it out.")
+    destination = output or (lambda result: emit(json.dumps(result) + "\n"))
     if batch is not None and prompt is None:
-        destination = output or (lambda result: emit(json.dumps(result) + "\n"))
         foveal.run_batch(
             batch, destination, model, ray=ray, **load_options(shared), **request_options(shared)
         )
+    elif each is not None and prompt is not None:
+        messages = messages_of(sys.stdin.read() if prompt == "-" else prompt, prefill)
+        options = load_options(shared) | request_options(shared)
+        options |= {} if prefill is None else {"continue_final_message": True}
+        foveal.run_each(messages, media or [], destination, model, each=each, ray=ray, **options)
     elif batch is None and prompt is not None and output is None:
         answer_once(
             sys.stdin.read() if prompt == "-" else prompt,
@@ -121,11 +139,16 @@ def run(
             draw=draw,
         )
     else:
-        raise FovealError("Give either a PROMPT with its media, or --batch IN.jsonl with -o OUT.jsonl.")
+        raise FovealError(
+            "Give either a PROMPT with its media, or --batch IN.jsonl with -o OUT.jsonl. "
+            "For a table of answers about many files, give a PROMPT and paths with --each file -o OUT.csv."
+        )
 
 
 @app.command()
-@flags.taking(flags.MEDIA, flags.PAGES, flags.ANSWER, flags.without(flags.LOADING, "max_batch"))
+@flags.taking(
+    flags.MEDIA, flags.PAGES, flags.EXCERPT, flags.ANSWER, flags.without(flags.LOADING, "max_batch")
+)
 def chat(media: flags.Media = None, model: flags.Model = DEFAULT_MODEL, **shared: Any) -> None:
     """Talk about images, videos and PDFs, one line a turn.
 
@@ -415,6 +438,7 @@ def export(
 @flags.taking(
     flags.MEDIA,
     flags.PAGES,
+    flags.EXCERPT,
     flags.PRECISION,
     flags.only(flags.ENGINE, "context"),
     flags.VARIANT,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from foveal.api.batches.parsed import with_parsed
 from foveal.errors import FovealError, RequestError
 from foveal.frontend.validation import stated
 from foveal.prompt.messages import change_paths
@@ -32,6 +33,11 @@ class Line:
 
     def failed(self, reason: object) -> dict[str, Any]:
         return {"id": self.id, "error": f"Line {self.number}: {reason}"}
+
+    def answered(self, answer: dict[str, Any], *, has_schema: bool) -> dict[str, Any]:
+        """The line's result. `has_schema` says whether the options that all lines share have one."""
+        result = {"id": self.id} | answer
+        return with_parsed(result) if has_schema or self.fields.get("schema") is not None else result
 
     def request(self, directory: Path) -> Request:
         """The line's request. `directory` holds the batch file, and relative paths can start there."""

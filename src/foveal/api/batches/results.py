@@ -52,27 +52,46 @@ class ResultsFile:
 
     def back_up(self) -> Path:
         """Copy the file, as it still is, to a name beside it that nothing else has."""
-        names = (self.path.with_name(f"{self.path.name}.previous{number or ''}") for number in count())
-        return Path(shutil.copy2(self.path, next(name for name in names if not os.path.lexists(name))))
+        return back_up(self.path)
+
+    def __iter__(self) -> Iterator[Result]:
+        """The results that were kept or added, in the order of the batch."""
+        return map(json.loads, self._ordered())
 
     def rewrite(self) -> None:
         """Write the results in the order of the batch, in one step, so that a kill loses nothing."""
-        draft = self.path.with_name(f".{self.path.name}.partial")
-        try:
-            draft.write_bytes(b"".join(line for _, line in sorted(self._lines, key=itemgetter(0))))
-            if self.path.exists():
-                shutil.copymode(self.path, draft)
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(self.path, b"".join(self._ordered()))
+
+    def _ordered(self) -> Iterator[bytes]:
+        return (line for _, line in sorted(self._lines, key=itemgetter(0)))
+
+
+def back_up(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.previous{number or ''}") for number in count())
+    return Path(shutil.copy2(path, next(name for name in names if not os.path.lexists(name))))
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        draft.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def outcome_of(result: Result) -> Outcome:
-    return "error" if "error" in result else "cut" if result["finish_reason"] in CUT else "done"
+    if "error" in result or result.get("status") == "invalid":
+        return "error"
+    return "cut" if result["finish_reason"] in CUT else "done"
 
 
 @contextmanager
-def open_results(path: Path | Callable[[Result], object]) -> Iterator[Results | ResultsFile]:
+def open_results(
+    path: Path | Callable[[Result], object], open_file: Callable[[Path], ResultsFile] = ResultsFile
+) -> Iterator[Results | ResultsFile]:
     """At the end, a file is put in the order of the batch."""
     if not isinstance(path, Path):
         yield Results(path)
@@ -85,7 +104,7 @@ def open_results(path: Path | Callable[[Result], object]) -> Iterator[Results | 
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         with _claimed(path):
-            yield (results := ResultsFile(path))
+            yield (results := open_file(path))
             results.rewrite()
 
 

@@ -26,6 +26,13 @@ _UNCHECKED = (
     "Answers that cannot be checked, as their line now has an error: %d. Each is kept beside the error as "
     f'"{PREVIOUS_ANSWER}", and comes back if it still holds once the error is mended.'
 )
+_FOR_FILES = {
+    _CHANGED: "Answers to replace, as their file, the prompt, the options or the model changed: %d.",
+    _OTHER_IDS: (
+        "Answers about files, pages or windows that are not asked about now: %d. They stay at the end of the "
+        'JSON Lines file with the status "stale", and a CSV leaves them out.'
+    ),
+}
 
 
 def resume(
@@ -34,8 +41,15 @@ def resume(
     directory: Path,
     fingerprints_of: Callable[[Sequence[Request]], list[Fingerprint]],
     read_old_record: Callable[[], OldRecord],
+    *,
+    has_schema: bool,
+    of_files: bool,
 ) -> dict[int, Outcome]:
-    """Drop the answers that no longer hold. Gives the numbers of the lines that need no new result."""
+    """Drop the answers that no longer hold. Gives the numbers of the lines that need no new result.
+
+    With `of_files`, the lines are rows of --each, which all have one prompt. A slip in it would cost every
+    answer, so the output is copied first if none holds.
+    """
     tasks, errors = tasks_of(
         [line for line in lines if not line.fault and line.id in results.earlier], directory
     )
@@ -52,6 +66,7 @@ def resume(
         # Such an answer from an earlier Foveal may well be right, and may have taken hours.
         unrecorded |= note == _UNKNOWN and fingerprint is not None
         if result:
+            result = result if "error" in result else line.answered(result, has_schema=has_schema)
             results.keep(line.number, result)
             settled[line.number] = outcome_of(result)
     ids = {line.id for line in lines}
@@ -59,10 +74,11 @@ def resume(
         if id_ not in ids:
             results.keep(math.inf, json.loads(answer))
             notes[_OTHER_IDS] += 1
-    copy = results.back_up() if unrecorded else None
+    loses_all = of_files and notes[_CHANGED] > 0 and not notes[None]
+    copy = results.back_up() if unrecorded or loses_all else None
     results.rewrite()
     for note in filter(None, notes):
-        log.warning(note, notes[note])
+        log.warning(_FOR_FILES.get(note, note) if of_files else note, notes[note])
     if copy:
         log.warning("The earlier output is kept as %s.", copy)
     return settled

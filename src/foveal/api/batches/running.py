@@ -3,18 +3,20 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Self, Unpack
 
 from foveal.api.batches.fingerprints import Fingerprint, Fingerprinter
 from foveal.api.batches.lines import Line, Request, Task, read_lines, tasks_of
 from foveal.api.batches.old_outputs import OldRecord
-from foveal.api.batches.results import Outcome, Result, ResultsFile, open_results, outcome_of
+from foveal.api.batches.parsed import has_schema
+from foveal.api.batches.results import Outcome, Result, Results, ResultsFile, open_results, outcome_of
 from foveal.api.batches.resuming import resume
+from foveal.api.batches.rows import follow_files
 from foveal.api.cluster import Cluster, connected
 from foveal.api.loading import load_model
 from foveal.api.model import Model, frontend_of
@@ -57,46 +59,80 @@ def run_batch(
     `options` are those of `Model.generate`, which a line can override, and those of `load`.
     `ray` is the address of a Ray cluster, or "local".
     """
-    load_options = {
-        name: value for name, value in stated(options).items() if name in LoadSettings.model_fields
-    }
-    settings = RequestSettings.from_options(
-        {name: value for name, value in options.items() if name not in LoadSettings.model_fields}
-    )
-    loading = loading_of(model, load_options)
-    loaded = model if isinstance(model, Model) else None
-
+    run = BatchRun.of(model, ray, options)
     lines = read_lines(source := user_path(batch))
     destination = output if callable(output) else user_path(output)
     if isinstance(destination, Path) and destination.exists() and destination.samefile(source):
         raise FovealError(f"{output} is the batch itself. Give another file for the answers.")
-    with open_results(destination) as results, ExitStack() as stack:
-        cluster = None if ray is None else stack.enter_context(connected(ray, loading))
-        settled: dict[int, Outcome] = {}
-        if isinstance(results, ResultsFile):
-            old_record = partial(OldRecord, results.path, loading, options, settings)
-            fingerprints = partial(
-                _fingerprints, settings=settings, runner=cluster or loaded, loading=loading
-            )
-            settled = resume(results, lines, source.parent, fingerprints, old_record)
-        outcomes, reported = Counter(settled.values()), time.monotonic()
-        if answered := outcomes["done"] + outcomes["cut"]:
-            log.info("%s already answers %d of %d lines.", output, answered, len(lines))
-        todo = [line for line in lines if line.number not in settled]
-        for line, result in _results(todo, source.parent, settings, cluster or loaded, loading):
-            results.add(line.number, result)
-            outcomes[outcome_of(result)] += 1
-            if time.monotonic() > reported + _REPORT_EVERY_S and outcomes.total() < len(lines):
-                _report(outcomes, len(lines))
-                reported = time.monotonic()
-        _report(outcomes, len(lines))
-    return BatchReport(outcomes["done"], outcomes["cut"], outcomes["error"])
+    with open_results(destination) as results:
+        return run.answer(lines, source.parent, results)
 
 
-def _report(outcomes: Counter[Outcome], lines: int) -> None:
-    counts = (outcomes.total(), lines, outcomes["done"], outcomes["cut"], outcomes["error"])
+@dataclass(frozen=True)
+class BatchRun:
+    """What all the lines of a batch share."""
+
+    options: Mapping[str, Any]  # as they were given
+    settings: RequestSettings
+    loading: LoadSettings
+    loaded: Model | None
+    ray: str | None
+
+    @classmethod
+    def of(cls, model: Model | str | os.PathLike[str], ray: str | None, options: Mapping[str, Any]) -> Self:
+        load_options = {
+            name: value for name, value in stated(options).items() if name in LoadSettings.model_fields
+        }
+        settings = RequestSettings.from_options(
+            {name: value for name, value in options.items() if name not in LoadSettings.model_fields}
+        )
+        loaded = model if isinstance(model, Model) else None
+        return cls(options, settings, loading_of(model, load_options), loaded, ray)
+
+    def answer(
+        self,
+        lines: Sequence[Line],
+        directory: Path,
+        results: Results | ResultsFile,
+        *,
+        of_files: bool = False,
+    ) -> BatchReport:
+        """Answer the lines that `results` lacks. `of_files` says that they are rows of --each."""
+        noun = "rows" if of_files else "lines"
+        with nullcontext(self.loaded) if self.ray is None else connected(self.ray, self.loading) as runner:
+            settled: dict[int, Outcome] = {}
+            if isinstance(results, ResultsFile):
+                settled = self._resume(lines, directory, results, runner, of_files=of_files)
+            outcomes, reported = Counter(settled.values()), time.monotonic()
+            if isinstance(results, ResultsFile) and (answered := outcomes["done"] + outcomes["cut"]):
+                log.info("%s already answers %d of %d %s.", results.path.name, answered, len(lines), noun)
+            todo = [line for line in lines if line.number not in settled]
+            for line, result in _results(todo, directory, self.settings, runner, self.loading):
+                results.add(line.number, result)
+                outcomes[outcome_of(result)] += 1
+                if time.monotonic() > reported + _REPORT_EVERY_S and outcomes.total() < len(lines):
+                    _report(outcomes, len(lines), noun)
+                    reported = time.monotonic()
+            _report(outcomes, len(lines), noun)
+        return BatchReport(outcomes["done"], outcomes["cut"], outcomes["error"])
+
+    def _resume(
+        self, lines: Sequence[Line], directory: Path, results: ResultsFile, runner: Runner, *, of_files: bool
+    ) -> dict[int, Outcome]:
+        old_record = partial(OldRecord, results.path, self.loading, self.options, self.settings)
+        fingerprints = partial(_fingerprints, settings=self.settings, runner=runner, loading=self.loading)
+        if of_files:
+            follow_files(results, lines, fingerprints)
+        schema = has_schema(self.settings)
+        return resume(
+            results, lines, directory, fingerprints, old_record, has_schema=schema, of_files=of_files
+        )
+
+
+def _report(outcomes: Counter[Outcome], lines: int, noun: str) -> None:
+    counts = (outcomes.total(), lines, noun, outcomes["done"], outcomes["cut"], outcomes["error"])
     log.info(
-        "%d of %d lines: %d done, %d cut by --max-tokens, the context or a loop, %d with an error.", *counts
+        "%d of %d %s: %d done, %d cut by --max-tokens, the context or a loop, %d with an error.", *counts
     )
 
 
@@ -148,4 +184,5 @@ def _answers(
         if isinstance(outcome, FovealError):
             yield line, line.failed(outcome)
         else:
-            yield line, {"id": line.id, **answer_fields(outcome), "fingerprint": fingerprint}
+            fields = answer_fields(outcome) | {"fingerprint": fingerprint}
+            yield line, line.answered(fields, has_schema=has_schema(settings))
