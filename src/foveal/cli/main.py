@@ -14,7 +14,7 @@ from foveal.api.collector import collection_paused
 from foveal.cli import flags
 from foveal.cli.exits import run_interruptibly
 from foveal.cli.head_start import prepare_for
-from foveal.cli.output import emit
+from foveal.cli.output import emit, printable
 from foveal.errors import FovealError
 from foveal.options import (
     DEFAULT_HITS,
@@ -128,6 +128,8 @@ def run(
         options = load_options(shared) | request_options(shared)
         options |= {} if prefill is None else {"continue_final_message": True}
         foveal.run_each(messages, media or [], destination, model, each=each, ray=ray, **options)
+        if output is not None and output.suffix:
+            emit(f"{printable(str(output))}\n")
     elif batch is None and prompt is not None and output is None:
         answer_once(
             sys.stdin.read() if prompt == "-" else prompt,
