@@ -301,3 +301,15 @@ def test_mistakes_are_refused_before_a_model_is_needed(arguments, words):
     Path("mine.csv").write_text("path,total\n")
     assert_refused(cli("run", "Hi", *arguments, "-m", "./absent-model"), words)
     assert Path("mine.csv").read_text() == "path,total\n"
+
+
+def test_each_label_gets_a_column_of_probabilities(folder, model):
+    labels = ["path", "=no", "a, b"]
+    flags = [word for label in labels for word in ("--choice", label)]
+    cli("run", "Hi", "photos", "--each", "file", "-o", "out.csv", "-m", folder, *flags, check=True)
+    for row, line in zip(table(), read(Path("out.csv.jsonl")), strict=True):
+        alone = model.generate("Hi", [row["path"]], choice=labels)
+        assert line["choices"] == pytest.approx(alone.choices, abs=1e-5)
+        in_table = {label: float(row[f"p({label})"]) for label in labels}
+        assert in_table == pytest.approx(line["choices"], abs=1e-6)
+        assert (row["status"], row["text"].removeprefix("'")) == ("done", alone.text)
