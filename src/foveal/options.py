@@ -69,7 +69,14 @@ class ServerOptions(MediaOptions, total=False):
     fetch_timeout: float | None
 
 
-class DocumentOptions(MediaOptions, total=False):
+class ExcerptOptions(MediaOptions, total=False):
+    """Which part of each video the model sees: in seconds, or as mm:ss or hh:mm:ss."""
+
+    start: float | str | None
+    end: float | str | None
+
+
+class DocumentOptions(ExcerptOptions, total=False):
     pages: str | int | Iterable[int] | None
     password: str | None
 

@@ -21,6 +21,7 @@ from foveal.server import protocol
 from tests.compatibility import surface
 from tests.support.checkpoints import copy, edit_json, noise
 from tests.support.helpers import ROOT
+from tests.support.quantised_checkpoints import awq, quantise
 from tests.support.remote_checkpoints import QWEN_VL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -57,6 +58,8 @@ def desk(tmp_path_factory, vlm, qwen, retriever, film, doctags_model):
         if name.startswith("Qwen/Qwen3"):
             text = json.loads(config.read_text())["text_config"]
             edit_json(config, text_config=text | {"max_position_embeddings": 8192})
+    awq_model, _ = quantise(qwen("qwen2_vl"), desk / "Qwen", awq(32))
+    awq_model.rename(desk / "Qwen/Qwen2-VL-2B-Instruct-AWQ")
     copy(doctags_model, desk / DEFAULT_PAGE_MODEL)
     shutil.copytree(ROOT / "examples", desk / "examples")
     shutil.copy(film, desk / "clip.mp4")

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 from foveal.errors import MediaError
 from foveal.media.documents import PageOfFile, open_document
-from foveal.media.folders import report_left_out, resolved, seems_document, walk
+from foveal.media.folders import report_left_out, seems_document, walk_all
 from foveal.media.paging import Paging
 from foveal.notices import collected_warnings
 from foveal.paths import is_directory, is_file, user_path
@@ -74,10 +74,6 @@ def find_sources(roots: Sequence[Path], paging: Paging, fail: Callable[[str], No
 
 def _files(roots: Sequence[Path], fail: Callable[[str], None]) -> Iterator[tuple[Path, PurePath]]:
     """Each file once. Figures that a conversion saved are left out, as they may lie among the sources."""
-    seen = set()
-    for root in roots:
-        for path in walk(root, lambda error: fail(f"Cannot read {error.filename}: {error.strerror}.")):
-            is_own = path != root and _OWN_FIGURE.fullmatch(path.as_posix())
-            if not is_own and (place := resolved(path)) not in seen:
-                seen.add(place)
-                yield path, PurePath(path.name) if path == root else path.relative_to(root)
+    for root, path in walk_all(roots, lambda error: fail(f"Cannot read {error.filename}: {error.strerror}.")):
+        if not _OWN_FIGURE.fullmatch(path.as_posix()) or path in roots:
+            yield path, PurePath(path.name) if path == root else path.relative_to(root)

@@ -62,6 +62,7 @@ class Answer:
     rejected_draft_tokens: int = 0
     # With `choice`: each label's probability, in the order given. They add up to 1.
     choices: dict[str, float] = field(default_factory=dict)
+    times: tuple[tuple[float, ...], ...] = ()  # for each video, the seconds of the frames that were seen
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Earlier releases' pickles lack these fields."""
@@ -95,6 +96,7 @@ def answer_fields(answer: Answer) -> dict[str, Any]:
         "tool_calls": answer.tool_calls,
         "logprobs": [_logprob_fields(each) for each in answer.logprobs],
         "boxes": [asdict(each) for each in answer.boxes],
+        "times": [list(each) for each in answer.times],
         "warnings": answer.warnings,
         "accepted_draft_tokens": answer.accepted_draft_tokens,
         "rejected_draft_tokens": answer.rejected_draft_tokens,

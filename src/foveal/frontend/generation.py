@@ -139,6 +139,7 @@ class Generation(Job):
             finish_reason=whole.finish_reason or self.outcome,
             timings=Timings(load_s, self.first_token_s, self.decode_tokens_per_s),
             cached_tokens=self.reused,
+            times=self.prompt.times,
             boxes=self._boxes_of_content(has_reasoning=bool(whole.reasoning)),
             parsed=self._constrained.parsed() if self._constrained and fits_schema else None,
             warnings=tuple(dict.fromkeys(self.warnings)),
