@@ -97,11 +97,12 @@ def _gemma4(folder: Path, recipe: Recipe) -> None:
     config["text_config"]["global_head_dim"] = 512
     files = {
         "config.json": config,
-        "preprocessor_config.json": recipe.processor | {"image_mean": [0] * 3, "image_std": [1] * 3},
+        "preprocessor_config.json": recipe.processor | {"image_mean": [0.0] * 3, "image_std": [1.0] * 3},
         "tokenizer_config.json": {
             "tokenizer_class": "GemmaTokenizerFast",
             "bos_token": "<bos>",
             "eos_token": "<eos>",
+            "additional_special_tokens": controls[4:],  # or else llama.cpp spells them out
         },
         "generation_config.json": {"bos_token_id": 2, "eos_token_id": 1},
     }
