@@ -27,7 +27,7 @@ from tests.support.remote_checkpoints import QWEN_VL
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 # These need a GPU, a cluster or a second process. The last two have tests of their own.
-ONLY_PARSED = re.compile(r"--device cuda|--ray |^foveal serve")
+ONLY_PARSED = re.compile(r"--device cuda|--ray |^(scripts/)?foveal serve")
 NOT_RUN = re.compile(r"docker |scripts/test|cd examples && serve run |foveal --install-completion")
 # test_server_real.py runs the first. The others are fragments.
 ONLY_COMPILED = ("server.md", "adding-a-family.md")

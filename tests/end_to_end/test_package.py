@@ -15,7 +15,7 @@ from foveal.runtime import kernels
 from tests.support.helpers import ROOT
 
 README = (ROOT / "README.md").read_text("utf-8")
-PAGES = (README, *((ROOT / "docs" / name).read_text("utf-8") for name in ("usage.md", "media.md")))
+PAGES = (README, *((ROOT / "docs" / name).read_text("utf-8") for name in ("python.md", "media.md")))
 PROGRAMS = [re.search(r"```python\n(import foveal\n.*?)```", page, re.DOTALL)[1] for page in PAGES]
 FIRST_COMMAND, FIRST_ANSWER = re.search(r"^\$ scripts/foveal (.*)\n(.*)", README, re.MULTILINE).groups()
 SCHEMA_COMMAND, SCHEMA_ANSWER = re.search(
