@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import pydantic
@@ -313,3 +314,16 @@ def test_each_label_gets_a_column_of_probabilities(folder, model):
         in_table = {label: float(row[f"p({label})"]) for label in labels}
         assert in_table == pytest.approx(line["choices"], abs=1e-6)
         assert (row["status"], row["text"].removeprefix("'")) == ("done", alone.text)
+
+
+def test_an_answer_outlives_a_file_that_cannot_be_read_for_a_while(model, tmp_path):
+    noise(30, 30).save(target := tmp_path / "on another disk.png")
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "link.png").symlink_to(target)
+    ask = partial(foveal.run_each, "Hi", [tmp_path / "in"], tmp_path / "out.jsonl", model, max_tokens=3)
+    ask()
+    (first,) = read(tmp_path / "out.jsonl")
+    target.unlink()
+    assert ask().failed == 1
+    (second,) = read(tmp_path / "out.jsonl")
+    assert second["previous_answer"]["text"] == first["text"]

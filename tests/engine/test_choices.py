@@ -194,3 +194,19 @@ def test_the_flag_and_a_line_of_a_batch(folder, model, tmp_path):
 def test_an_answer_pickled_before_there_were_labels_has_none(model):
     del vars(answer := model.generate("Hi", max_tokens=1))["choices"]
     assert pickle.loads(pickle.dumps(answer)).choices == {}
+
+
+@pytest.mark.parametrize("key", ["a", "kind", "label", "category"])
+def test_a_rejected_guess_does_not_keep_a_recurrent_model_from_scoring(key, guessing):
+    schema = {"type": "object", "properties": {key: {"enum": ["cat", "fox"]}}, "required": [key]}
+    closed = schema | {"additionalProperties": False}
+    with guessing.stream(f'Answer like {{"{key}": "cat"}}.', schema=closed, max_tokens=80) as stream:
+        for _ in range(100):
+            if not stream._job.outcome:
+                guessing._engine.step()
+        assert stream._job.outcome == "stop"
+
+
+@pytest.fixture(scope="module")
+def guessing(tmp_path_factory):
+    return foveal.load(qwen3_5_checkpoint(tmp_path_factory.mktemp("guessing")), prompt_lookup=True)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import foveal
+from tests.support.checkpoints import noise
 from tests.support.helpers import assert_refused, cli
 from tests.support.serving import serving
 
@@ -109,3 +110,20 @@ def test_an_answer_that_the_first_release_pickled_still_loads(model):
     assert (old.message["content"], old.timings.first_token_s, old.boxes[0].label) == ("A cat.", 2.0, "cat")
     new = model.generate("Hi", max_tokens=2, n=2, logprobs=True)
     assert pickle.loads(pickle.dumps(new)) == new
+
+
+def test_a_part_has_its_own_detail_and_pixel_limits(model):
+    def tokens(own, **options):
+        parts = [{"type": "image", "image": noise(90, 90), **own}, {"type": "text", "text": "Hi"}]
+        return model.generate([{"role": "user", "content": parts}], max_tokens=1, **options).prompt_tokens
+
+    for option in ({"detail": "low"}, {"max_pixels": 32 * 32}):
+        assert tokens(option) == tokens({}, **option) < tokens({})
+    with pytest.raises(foveal.RequestError, match="cannot have 'start'"):
+        tokens({"start": 3})
+
+
+def test_a_stop_string_cannot_cut_a_forced_call(model):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    with pytest.raises(foveal.RequestError, match="forced tool call"):
+        model.generate("Hi", tools=[tool], tool_choice="required", stop=[","])

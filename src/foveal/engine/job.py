@@ -65,6 +65,8 @@ class Job(PromptJob):
 
     def guess(self, most: int) -> list[int]:
         """Tokens that may follow the newest, and that the answer has room for."""
+        if self.scoring:  # a rejected guess would roll a recurrent state back again, before it could score
+            return []
         most = min(most, self._max_tokens - len(self.token_ids) - 1)
         drafted = self.draft.guess(most) if self.draft else []
         looked_up = [] if self.draft and self.draft.is_followed else self._lookup.guess(most)

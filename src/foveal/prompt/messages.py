@@ -181,21 +181,32 @@ def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:
                 raise RequestError(
                     f"A video part cannot have {min(map(str, stray))!r:.40}. Give it as an option."
                 )
-            detail = holder.get("detail") if key == "url" else None
+            own = {**beside, **holder}
+            if times := own.keys() & {"start", "end"}:
+                raise RequestError(f"A part cannot have {min(times)!r}. Give it as an option of the request.")
+            detail = own.get("detail")
             if not isinstance(detail, str | None) or detail not in DETAILS:
                 raise RequestError(f"The detail of {kind} is low, high or auto, not {detail!r:.40}.")
             medium = as_data_url(holder[key]) if key == "file_data" else holder[key]
             if kind.startswith("video"):
                 shown: Sequence[Opened] = [read_medium(medium, video=True)]
             else:
-                shown = read_shown(medium, _with_own_paging(viewing, {**beside, **holder}))
-            return [Attachment(each, DETAILS[detail]) for each in shown]
+                shown = read_shown(medium, _with_own_paging(viewing, own))
+            return [Attachment(each, DETAILS[detail], _pixel_limits(own)) for each in shown]
     raise RequestError(
         f"This is not a part of a message: {part!r:.80}. "
         'Use {"type": "text", "text": ...}, {"type": "image", "image": ...}, '
         '{"type": "image_url", "image_url": {"url": ...}}, the last two with video for image, '
         'or {"type": "file", "file": ...}.'
     )
+
+
+def _pixel_limits(part: Mapping[Any, Any]) -> dict[str, int]:
+    try:
+        own = Framing(min_pixels=part.get("min_pixels"), max_pixels=part.get("max_pixels"))
+    except ValidationError as error:
+        raise RequestError(f"Wrong part: {explain(error)}.") from error
+    return own.model_dump(include={"min_pixels", "max_pixels"}, exclude_none=True)
 
 
 def _with_own_paging(viewing: Viewing, part: Mapping[Any, Any]) -> Viewing:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
@@ -67,6 +68,8 @@ class FilePart(protocol.Part):
         if self.file_data is not None and self.detail == "auto":
             return {"type": "file", "file": {"file_data": self.file_data, "filename": self.filename}}
         url = self.file_url if self.file_data is None else as_data_url(self.file_data)
+        if url and self.file_data is not None and self.filename:  # so that messages can name the file
+            url = url.replace(";base64,", f";name={quote(self.filename, errors='replace')};base64,", 1)
         return {"type": "image_url", "image_url": {"url": url, "detail": self.detail}}
 
 

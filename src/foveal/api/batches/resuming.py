@@ -50,8 +50,9 @@ def resume(
     With `of_files`, the lines are rows of --each, which all have one prompt. A slip in it would cost every
     answer, so the output is copied first if none holds.
     """
+    # A line with a fault has no id of its own. A row with one has, and its file may be readable again later.
     tasks, errors = tasks_of(
-        [line for line in lines if not line.fault and line.id in results.earlier], directory
+        [line for line in lines if (of_files or not line.fault) and line.id in results.earlier], directory
     )
     checks: list[tuple[Line, Request, Fingerprint]] = [(line, {}, error) for line, error in errors]
     if tasks:
