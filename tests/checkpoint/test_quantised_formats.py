@@ -88,6 +88,8 @@ def test_one_of_the_stacked_experts_is_read_alone(name, tmp_path):
     parts["experts"][0] = torch.nan  # reading this one would be an error
     tensors = opened(tmp_path, FORMATS["fp8"].config, parts)
     assert np.array_equal(tensors.take("experts", 3, 48, 96).matrix(2).whole(), widened[2])
+    transposed = tensors.take("experts", 3, 48, 96).map(np.matrix_transpose, (3, 96, 48))
+    assert np.array_equal(transposed.matrix(2).whole(), widened[2].T)
 
 
 def test_gptq_zero_points_at_the_ends_of_their_range(tmp_path):

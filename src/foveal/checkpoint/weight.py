@@ -45,7 +45,12 @@ class Weight:
 
     def map(self, change: Callable[[Floats], Floats], shape: tuple[int, ...] | None = None) -> "Weight":
         """Apply `change` to each chunk. Pass `shape` if the result has a different shape."""
-        return replace(self, shape=shape or self.shape, chunks=lambda: map(change, self.chunks()))
+        shape, chunks = shape or self.shape, self.chunks
+        if isinstance(chunks, Seekable) and len(shape) == len(self.shape) == 3 and shape[0] == chunks.length:
+            # A stack of matrices still gives each one without reading the others.
+            changed = Seekable(lambda some: map(change, chunks.between(some)), chunks.length)
+            return replace(self, shape=shape, chunks=changed)
+        return replace(self, shape=shape, chunks=lambda: map(change, chunks()))
 
     def map_rows(self, change: Callable[[Floats, slice], Floats]) -> "Weight":
         """Like `map`, but `change` also gets the slice of rows that the chunk covers."""
