@@ -45,7 +45,8 @@ def answer_once(
         vision = frontend_of(model).prompts.vision
         if draw and not (vision and vision.inputs.box_space(Outline((1, 1, 1)))):
             raise FovealError(
-                "Foveal knows no format of boxes for this model. Leave --draw out, or choose a Qwen."
+                "Foveal knows no bounding box format for this model. Leave --draw out, or choose a Qwen "
+                "model."
             )
         with frontend_of(model).stream(messages_of(prompt, prefill), opened, settings) as stream:
             if as_json:

@@ -85,7 +85,7 @@ def run_chat(media: Sequence[str], loading: LoadSettings, settings: RequestSetti
             except MediaError as error:
                 log.error("Error: %s", error)
             except RequestError as error:  # too long, or media for a text model: it would fail again
-                log.error("Error: %s /clear starts afresh.", error)
+                log.error("Error: %s Type /clear to start a new chat.", error)
             except KeyboardInterrupt:
                 log.info("\nStopped. That turn is left out of the conversation.")
 
@@ -106,7 +106,7 @@ def _lines() -> Iterator[str]:
         return
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
-    log.info("/file PATH adds an image, a video or a PDF, /clear starts afresh and /exit leaves.")
+    log.info("/file PATH adds an image, a video or a PDF, /clear starts a new chat and /exit quits.")
     with suppress(EOFError):
         while True:
             if not sys.stdout.isatty():  # input() would put its prompt among the answers

@@ -25,16 +25,20 @@ def picture_to_draw_on(path: Path, names: Sequence[str], media: Sequence[Opened]
     if path.is_dir() or not path.parent.is_dir():
         raise FovealError(f"--draw cannot write {path}. Name a file in a directory that exists.")
     if any(user_path(name).resolve() == path.resolve() for name in names if not name.startswith("data:")):
-        raise FovealError(f"--draw would overwrite {path}, which is one of the media. Give another name.")
+        raise FovealError(
+            f"--draw would overwrite {path}, which is one of the input files. Give another name."
+        )
     stills = [each for each in media if Attachment(each).kind == "image"]
     if not stills or not isinstance(stills[-1], Picture):
-        raise FovealError("--draw draws on the last picture, and needs its file. Give one after the prompt.")
+        raise FovealError(
+            "--draw draws on the last image, and needs it as a file. Give an image file after the prompt."
+        )
     return stills[-1]
 
 
 def draw_boxes(picture: Picture, boxes: Sequence[Box], path: Path) -> None:
     if not boxes:
-        log.warning("The answer names no box, so %s shows the picture alone.", path)
+        log.warning("The answer has no bounding box, so %s shows only the image.", path)
     image: Image.Image = picture.decode().copy()
     pen, line = ImageDraw.Draw(image), max(1, round(max(image.size) / 300))
     font = ImageFont.load_default(max(11, 7 * line))

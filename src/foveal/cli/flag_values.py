@@ -63,4 +63,4 @@ def _read_json(path: Path) -> Any:
             f"{path} is nested more than {MAX_DEPTH} deep. Flatten it, as with $ref."
         ) from error
     except ValueError as error:
-        raise FovealError(f"{path} is not JSON: {error}. Mend it.") from error
+        raise FovealError(f"{path} is not JSON: {error}. Fix the file.") from error

@@ -20,7 +20,7 @@ from foveal.options import (
 Command = TypeVar("Command", bound=Callable[..., None])
 Flags = dict[str, inspect.Parameter]  # by the name of the Python argument
 
-MODEL_HELP = "A hub id, a checkpoint directory or a Foveal folder."
+MODEL_HELP = "A Hugging Face model id, a checkpoint directory, or a folder that foveal export wrote."
 
 
 def compiled_names(incomplete: str) -> list[str]:
@@ -80,7 +80,11 @@ Model = Annotated[
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=hub_ids)]
 Media = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[MEDIA]...", help="Images, videos, PDFs or encoded media.", show_default=False),
+    typer.Argument(
+        metavar="[MEDIA]...",
+        help="Images, videos, PDFs, or vision encoder outputs saved from Python.",
+        show_default=False,
+    ),
 ]
 Documents = Annotated[list[str], typer.Argument(metavar="PATH...", help="PDFs, images and folders of them.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -91,7 +95,9 @@ Ray = Annotated[
 IndexFolder = Annotated[str, typer.Argument(metavar="INDEX", help="The index's directory.")]
 Retriever = Annotated[
     str | None,
-    typer.Option("--model", "-m", metavar="MODEL", help="A retriever. Default: the one that made the index."),
+    typer.Option(
+        "--model", "-m", metavar="MODEL", help="The retrieval model. Default: the one that made the index."
+    ),
 ]
 
 MEDIA = _group(
@@ -99,12 +105,17 @@ MEDIA = _group(
         _flag(
             "detail",
             Detail,
-            "How much of an image the model sees. full is the checkpoint's preprocessing; auto does not "
-            "enlarge, and skips repeats; low is one tile, or 512x512.",
+            "The resolution at which the model sees images. full uses the checkpoint's own preprocessing. "
+            "auto does not enlarge small images, and encodes repeated tiles and frames only once. low is "
+            "the fastest: one tile, or 512x512 pixels.",
             default="full",
         ),
-        _flag("max_pixels", int, "The largest area that an image or a frame is resized to."),
-        _flag("fps", float, "Frames sampled from each second of a video. Default: the model's."),
+        _flag(
+            "max_pixels",
+            int,
+            "Resize each image or video frame to at most this many pixels. Default: the checkpoint's limit.",
+        ),
+        _flag("fps", float, "How many frames to sample from each second of a video. Default: the model's."),
         _flag("max_frames", int, "The most frames taken from a video, spread over its length."),
     ]
 )
@@ -113,7 +124,7 @@ PAGES = _group(
         _flag(
             "pages",
             str,
-            "Which pages of each PDF or TIFF to read; 5- is the rest. Default: all.",
+            "Which pages of each PDF or TIFF to read. 5- means from page 5 to the end. Default: all.",
             metavar="1-3,7",
         ),
         _flag("password", str, "The password of an encrypted PDF.", envvar="FOVEAL_PDF_PASSWORD"),
@@ -124,13 +135,13 @@ EXCERPT = _group(
         _flag(
             "start",
             str,
-            "Show the model each video from this time on: seconds, mm:ss or hh:mm:ss.",
+            "Skip each video up to this time, given in seconds, mm:ss or hh:mm:ss.",
             metavar="TIME",
         ),
         _flag(
             "end",
             str,
-            "Show the model each video up to this time: seconds, mm:ss or hh:mm:ss.",
+            "Stop each video at this time, given in seconds, mm:ss or hh:mm:ss.",
             metavar="TIME",
         ),
     ]
@@ -141,7 +152,8 @@ ANSWER = _group(
         _flag(
             "reasoning_effort",
             ReasoningEffort,
-            "How long the model reasons, if its chat template has levels. All but none turn thinking on.",
+            "How long the model reasons, if its chat template has levels. Every level except none turns "
+            "--thinking on.",
         ),
         _switch(
             "preserve_thinking",
@@ -149,25 +161,27 @@ ANSWER = _group(
         ),
         _flag("max_tokens", int, "The most tokens in an answer.", default=DEFAULT_MAX_TOKENS),
         _flag("temperature", float, "The sampling temperature; 0 is greedy. Default: the checkpoint's."),
-        _flag("top_k", int, "Sample from this many of the likeliest tokens; 0 is all."),
+        _flag("top_k", int, "Sample from this many of the likeliest tokens. 0 means all of them."),
         _flag("top_p", float, "Sample from the likeliest tokens whose probabilities add up to this."),
         _flag("min_p", float, "Drop tokens whose probability is below this share of the likeliest token's."),
         _flag(
-            "repetition_penalty", float, "Above 1, makes the tokens of the prompt and the answer less likely."
+            "repetition_penalty",
+            float,
+            "A value above 1 makes tokens that are already in the prompt or the answer less likely.",
         ),
         _flag("presence_penalty", float, "Lowers a token's logit by this much if the answer already has it."),
-        _flag("frequency_penalty", float, "Lowers a token's logit once for each time it has appeared."),
         _flag(
-            "no_repeat_ngram_size", int, "Never let a run of N tokens come twice in the answer.", metavar="N"
+            "frequency_penalty", float, "Lowers a token's logit by this much for each time it has appeared."
         ),
+        _flag("no_repeat_ngram_size", int, "Never repeat a sequence of N tokens in the answer.", metavar="N"),
         _flag(
             "repetition_detection",
             bool,
             "Stop an answer that has fallen into a loop.",
             "--repetition-detection",
         ),
-        _flag("seed", int, "Makes sampling repeatable."),
-        _flag("stop", list[str], "End the answer before this text. Can be repeated."),
+        _flag("seed", int, "The random seed, which makes sampling repeatable."),
+        _flag("stop", list[str], "End the answer just before this text. Can be repeated."),
         _flag(
             "include_stop_str_in_output",
             bool,
@@ -179,7 +193,7 @@ ANSWER = _group(
             "Drop all special tokens from the answer, or keep them all. "
             "Default: keep content tags such as DocTags, and drop chat control tokens.",
         ),
-        _flag("schema", Path, "A JSON schema that the answer must fit.", metavar="FILE"),
+        _flag("schema", Path, "Answer with JSON that fits the JSON schema in this file.", metavar="FILE"),
     ]
 )
 # A conversation on the terminal has no use for these.
@@ -188,41 +202,43 @@ SINGLE_ANSWER = _group(
         _flag(
             "choice",
             list[str],
-            "A label that the answer can be. Repeat it for each label. The likeliest is printed, "
+            "Answer with one of a fixed set of labels. Repeat it for each label. The likeliest is printed, "
             "and --json adds each label's probability.",
             metavar="LABEL",
         ),
         _flag(
             "tools",
             Path,
-            "A JSON list of the tools that the model may call, in OpenAI's form.",
+            "A JSON list of the tools that the model may call, in OpenAI's format.",
             metavar="FILE",
         ),
         _flag(
             "tool_choice",
             str,
-            "Whether the model must call a tool, or which one. Default: auto.",
+            "Whether the model may call a tool (auto), must not (none), must call one (required), or must "
+            "call the tool NAME. Default: auto.",
             metavar="auto|none|required|NAME",
         ),
-        _switch("parallel_tool_calls", "Whether an answer may have several tool calls. Default: it may."),
-        _flag("logprobs", bool, "Add each token's log-probability to the JSON output.", "--logprobs"),
+        _switch("parallel_tool_calls", "Whether an answer may have several tool calls. Default: yes."),
+        _flag("logprobs", bool, "Add each token's log-probability to the output of --json.", "--logprobs"),
         _flag(
             "top_logprobs",
             int,
-            "Also add the N likeliest tokens at each place. Implies --logprobs.",
+            "Add the N likeliest tokens at each position to the output of --json. Implies --logprobs.",
             metavar="N",
         ),
         _flag("n", int, "Sample N answers to the prompt. Default: 1.", "--n", "-n", metavar="N"),
         _flag(
             "draft",
             Path,
-            "A text that the answer is likely to resemble. It speeds the answer up, and never changes it.",
+            "A text file that the answer is likely to resemble, for speculative decoding. It makes the "
+            "answer faster, and never changes it.",
             metavar="FILE",
         ),
         _flag(
             "continue_final_message",
             bool,
-            "In a batch, continue each line's last message, which is the start of the answer.",
+            "With --batch, treat the last message of each line as the start of the answer, and continue it.",
             "--continue-final-message",
         ),
     ]
@@ -233,8 +249,8 @@ PRECISION = _group(
         _flag(
             "precision",
             Precision,
-            "The type of the weights. Default: int8, or f16 on qnn, and on cuda "
-            "unless the checkpoint is quantised.",
+            "The data type of the weights. Default: int8, except f16 on qnn, and f16 on cuda for a "
+            "checkpoint that is not quantised.",
         )
     ]
 )
@@ -243,30 +259,38 @@ DEVICES = _group(
         _flag(
             "device",
             str,
-            "Where the model runs. Name a unit as in cuda:1, or a device for each stage as in cuda:0,cpu. "
-            "Default: cpu, or the folder's.",
+            "Where the model runs. cuda:1 picks one of several GPUs, and cuda:0,cpu splits the decoder "
+            "across two devices. Default: cpu, or the device that a folder was exported for.",
             metavar="cpu|cuda|qnn|openvino",
         ),
         _flag(
             "tower_device",
             str,
-            "Where the vision encoder runs. Default: with the decoder's first stage.",
+            "Where the vision encoder runs. Default: the first device of --device.",
             metavar="DEVICE",
         ),
-        _flag("stages", int, "Cut the decoder into this many graphs, one for each device."),
+        _flag(
+            "stages",
+            int,
+            "Split the decoder into this many pipeline stages, which can run on different devices.",
+        ),
     ]
 )
 THREADS = _group([_flag("threads", int, "How many CPU threads to use. Default: one for each physical core.")])
 ENGINE = _group(
     [
-        _flag("max_batch", int, "How many requests decode together.", default=DEFAULT_MAX_BATCH),
+        _flag("max_batch", int, "The most requests that are decoded together.", default=DEFAULT_MAX_BATCH),
         _flag(
             "cache_mb",
             int,
-            "The most that the prefix and vision caches hold, in MB.",
+            "The memory for reusing the KV cache of earlier prompts and encoded images, in MB.",
             default=DEFAULT_CACHE_MB,
         ),
-        _flag("context", int, "The most tokens in a prompt and its answer. Default: the model's."),
+        _flag(
+            "context",
+            int,
+            "The context length: the most tokens in a prompt and its answer together. Default: the model's.",
+        ),
         _switch(
             "prompt_lookup",
             "Speculative decoding from the prompt or a draft, for answers that repeat them. "
@@ -282,8 +306,8 @@ VARIANT = _group(
         ),
         _switch(
             "calibrate",
-            "Round int4 or int8 weights to suit samples that the model writes. The answers are closer "
-            "to f32's, but compiling takes minutes or more. Default: off.",
+            "Calibrate int4 or int8 quantisation on text that the model generates. The answers are closer "
+            "to those at f32, but compiling takes minutes or more. Default: off.",
         ),
     ]
 )
@@ -292,12 +316,13 @@ SOURCE = _group(
         _flag(
             "base",
             str,
-            "The base model of a LoRA adapter: a hub id or a directory. Default: the one that it names.",
+            "The base model of a LoRA adapter: a Hugging Face model id or a directory. Default: the one "
+            "that the adapter names.",
             metavar="CHECKPOINT",
             autocompletion=hub_ids,
         ),
-        _flag("revision", str, "A branch, tag or commit on the hub."),
-        _flag("token", str, "A hub token. Default: HF_TOKEN, or the saved login."),
+        _flag("revision", str, "The branch, tag or commit of the model to download."),
+        _flag("token", str, "A Hugging Face access token. Default: HF_TOKEN, or the saved login."),
         _flag("offline", bool, "Use only what is already downloaded.", "--offline", default=False),
     ]
 )
@@ -306,19 +331,28 @@ LOADING = PRECISION | DEVICES | THREADS | ENGINE | VARIANT | SOURCE
 SERVER = _group(
     [
         _flag(
-            "api_key", str, "The bearer token that callers must send.", envvar="FOVEAL_API_KEY", metavar="KEY"
+            "api_key",
+            str,
+            "Require clients to send this key as a bearer token.",
+            envvar="FOVEAL_API_KEY",
+            metavar="KEY",
         ),
-        _flag("served_model_name", str, "The model's name in responses. Default: its own.", metavar="NAME"),
+        _flag(
+            "served_model_name",
+            str,
+            "The model name that the API reports. Default: the model's own name.",
+            metavar="NAME",
+        ),
         _flag(
             "allowed_media_domains",
             list[str],
-            "A host that media URLs may be fetched from. Can be repeated.",
+            "A host that the server may download images, videos and PDFs from. Can be repeated.",
             metavar="HOST[:PORT]",
         ),
         _flag(
             "allowed_local_media_path",
             str,
-            "A directory that file URLs may be read from.",
+            "A directory that the server may read file:// URLs from.",
             metavar="DIRECTORY",
         ),
         _flag(
@@ -327,11 +361,13 @@ SERVER = _group(
             "A site whose web pages may call the server. Can be repeated.",
             metavar="ORIGIN",
         ),
-        _flag("max_queue", int, "How many requests may wait.", default=SERVER_DEFAULTS["max_queue"]),
+        _flag(
+            "max_queue", int, "How many requests may wait in the queue.", default=SERVER_DEFAULTS["max_queue"]
+        ),
         _flag(
             "max_body_mb",
             int,
-            "The largest request body, and the most that its URLs may give, in MB.",
+            "The size limit for a request's body, and for what its URLs download, in MB.",
             default=SERVER_DEFAULTS["max_body_mb"],
         ),
         _flag(
@@ -343,7 +379,7 @@ SERVER = _group(
         _flag(
             "max_input_pixels",
             int,
-            "The most pixels of an image or a frame, as it is sent.",
+            "The most pixels in an uploaded image or video frame, before it is resized.",
             default=SERVER_DEFAULTS["max_input_pixels"],
         ),
         _flag(

@@ -22,7 +22,9 @@ def render(report: Report, *, as_json: bool) -> str:
         f"The first stage that differs is: {first}." if first else "Every stage is within its threshold."
     )
     skipped = [
-        f"Not compared, as the reference or the buckets cannot take it: {case}." for case in report.skipped
+        "Not compared, because the reference model or the folder's fixed shapes cannot take this input: "
+        f"{case}."
+        for case in report.skipped
     ]
     return "\n".join(
         [f"{report.precision} against {report.reference}", *map(_line, report.stages), *skipped, verdict]
