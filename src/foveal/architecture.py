@@ -217,9 +217,9 @@ class DecoderConfig:
         parts = {
             "sliding-window attention": self.windows,
             "layers that share a KV cache": self.shared_kv,
-            "attention in both directions within a picture": self.two_way_layers,
+            "bidirectional attention within an image": self.two_way_layers,
             "per-layer embeddings": self.layer_inputs,
-            "experts beside its MLPs": self.experts and self.experts.beside_mlp,
+            "experts that run in parallel with its MLPs": self.experts and self.experts.beside_mlp,
         }
         return next((name for name, part in parts.items() if part), None)
 

@@ -17,11 +17,11 @@ class ModelError(FovealError):
 
 
 class RequestError(FovealError):
-    """A prompt or an option is wrong. Other requests are not affected."""
+    """A prompt or an option is invalid. Other requests are not affected."""
 
 
 class MediaError(RequestError):
-    """A medium is missing, broken or too large."""
+    """An image, a video or a PDF is missing, damaged or too large."""
 
 
 class ContextError(RequestError):
@@ -49,7 +49,7 @@ def extra(name: str, use: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise FovealError(f"{use} needs the extra foveal[{name}] ({error}). Install it.") from error
+        raise FovealError(f"{use} needs the extra foveal[{name}] ({error}). Install it with pip.") from error
 
 
 def explain(error: Exception) -> str:

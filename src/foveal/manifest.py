@@ -316,7 +316,9 @@ def is_folder(path: Path) -> bool:
 
 def check_format(name: Path | str, stated: int, newest: int, refusal: type[FovealError]) -> None:
     if stated > newest:
-        raise refusal(f"{name} has format {stated}, and this Foveal reads up to {newest}. Upgrade Foveal.")
+        raise refusal(
+            f"{name} has format {stated}, and this version of Foveal reads up to {newest}. Upgrade Foveal."
+        )
 
 
 def read_versioned(path: Path, newest: int, refusal: type[FovealError]) -> Any:

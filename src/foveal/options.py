@@ -46,7 +46,7 @@ class LoadOptions(TypedDict, total=False):
 
 
 class MediaOptions(TypedDict, total=False):
-    """How much of a picture or a video the model sees."""
+    """The resolution of images and the number of video frames that the model sees."""
 
     detail: Detail | None
     max_pixels: int | None

@@ -33,7 +33,7 @@ class Place:
         if not isinstance(text, str) or not _SPELLING.fullmatch(text.strip()):
             raise RequestError(
                 f"Wrong option: {option} is {text!r:.40}, but the devices are cpu, cuda, qnn and openvino. "
-                "Name a unit as in cuda:1 or openvino:NPU."
+                "To choose among several, write it as in cuda:1 or openvino:NPU."
             )
         device, _, unit = text.strip().partition(":")
         return cls(cast(Device, device), unit)
@@ -90,12 +90,15 @@ class Placement:
         return tuple(place.device for place in (*self.stages, self.tower))
 
     def __str__(self) -> str:
-        tower = "" if self.tower == self.stages[0] else f" with the tower on {self.tower}"
+        tower = "" if self.tower == self.stages[0] else f" with the vision encoder on {self.tower}"
         return ",".join(map(str, self.stages)) + tower
 
     def check(self, target: Target) -> None:
         if target == "cuda" and "cuda" not in self.devices:
-            raise RequestError("The cuda target needs a part on a GPU. Leave --target or --device out.")
+            raise RequestError(
+                "The cuda target needs at least one part of the model on a GPU. Leave --target or --device "
+                "out."
+            )
         if unfit := [device for device in self.devices if device not in _RUNS_ON[target]]:
             needed = "cuda" if unfit[0] == "cuda" else "static"
             raise RequestError(

@@ -100,7 +100,7 @@ def test_wrong_files(model, tmp_path):
     for wrong, message in [
         (data[:-9], "not a whole safetensors file"),
         (data.replace(b'format\\":1', b'format\\":2'), "Upgrade Foveal"),
-        (safetensors.numpy.save({"weight": np.ones(3)}), "not an encoded medium"),
+        (safetensors.numpy.save({"weight": np.ones(3)}), "not a saved EncodedMedium"),
     ]:
         with pytest.raises(foveal.MediaError, match=message):
             model.logits("Why?", [wrong])

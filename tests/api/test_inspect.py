@@ -63,7 +63,7 @@ def test_a_file_is_refused_exactly_when_a_run_refuses_it(model, folder, tmp_path
 def test_a_file_past_the_context_is_counted_with_a_warning(folder, tmp_path, caplog):
     (path := tmp_path / "long.tif").write_bytes(blank_tiff(100))
     app(["inspect", str(folder), str(path), "--context", "64"], standalone_mode=False)
-    assert "the context holds 64, so `run` will refuse it" in caplog.text
+    assert "the context holds 64, so foveal run will refuse it" in caplog.text
 
 
 def test_the_estimate_follows_the_context_and_the_pixels(qwen, tmp_path, monkeypatch):

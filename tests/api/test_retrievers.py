@@ -219,8 +219,8 @@ def test_mistakes_get_a_message(exact, model, retriever, tmp_path):
     for call, words in [
         (lambda: exact.generate("Why?"), "is a retriever"),
         (lambda: model.embed_queries(["a"]), "gives no vectors"),
-        (lambda: exact.embed_queries("one query"), "Put a single one in a list"),
-        (lambda: exact.embed_pages("scan.png"), "Put a single one in a list"),
+        (lambda: exact.embed_queries("one query"), "Wrap a single item in a list"),
+        (lambda: exact.embed_pages("scan.png"), "Wrap a single item in a list"),
         (lambda: exact.embed_queries([" "]), "some text"),
         (lambda: exact.embed_queries(["abc " * 3000]), "context holds"),
         (lambda: exact.embed_pages(PAGES, max_pixel=5), "max_pixel is not a known name"),

@@ -158,7 +158,12 @@ def test_qwens_processor_defaults_are_those_of_transformers(ours, theirs):
     ("kind", "name", "change", "message"),
     [
         ("qwen2_vl", "config.json", {"rope_scaling": {"type": "mrope"}}, "must add up to 8"),
-        ("qwen2_5_vl", "config.json", {"hidden_size": 128, "head_dim": 16}, "the tower's output is 64 wide"),
+        (
+            "qwen2_5_vl",
+            "config.json",
+            {"hidden_size": 128, "head_dim": 16},
+            "the vision encoder's output is 64 wide",
+        ),
         (
             "qwen2_5_vl",
             "config.json",

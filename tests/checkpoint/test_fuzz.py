@@ -210,5 +210,5 @@ def test_an_encoded_medium_states_its_format_as_a_number(value, model, tmp_path)
     seen = model.encode(PICTURE)
     stated = changed(seen._description.model_dump_json(), ["format"], value)
     save_file({"embeddings": seen.embeddings}, path := tmp_path / "seen", {"foveal": stated})
-    with pytest.raises(foveal.MediaError, match="not an encoded medium"):
+    with pytest.raises(foveal.MediaError, match="not a saved EncodedMedium"):
         foveal.EncodedMedium.load(path)

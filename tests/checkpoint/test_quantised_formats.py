@@ -188,7 +188,7 @@ def test_run_and_inspect_refuse_other_formats_without_the_weights(stated, words,
     (checkpoint / "model.safetensors").unlink()
     edit_json(checkpoint / "config.json", quantization_config=stated)
     for command in (["run", "Hi", "-m"], ["inspect"]):
-        assert_refused(cli(*command, checkpoint), words, "Use the checkpoint that it was made from")
+        assert_refused(cli(*command, checkpoint), words, "checkpoint that it was made from")
 
 
 def test_gguf_and_mlx_are_refused_with_what_to_use(llama, tmp_path):

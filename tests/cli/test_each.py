@@ -232,7 +232,7 @@ def test_only_new_and_changed_files_are_answered(run, caplog):
     assert run() == ["photos/a.png", "photos/d.png"]
     assert [row["path"] for row in table()] == ["photos/a.png", "photos/d.png", "photos/moved/c.png"]
     assert [row["status"] for row in read(Path("out.csv.jsonl"))] == ["cut", "cut", "cut", "stale"]
-    assert "not asked about now: 1" in caplog.text
+    assert "does not ask about: 1" in caplog.text
     Path("b.jpg").rename("photos/b.jpg")
     assert run(paths=Path("photos").absolute()) == []
     run(paths=Path("photos").absolute(), output="fresh.csv")
@@ -295,7 +295,7 @@ def test_an_edit_that_is_saved_during_the_run_is_kept(run, monkeypatch):
         (["--each", "file"], "files or folders"),
         (["photos", "--each", "file", "-o", "out.xlsx"], ".csv or .jsonl"),
         (["photos", "--each", "file", "-o", "mine.csv"], "mine.csv.jsonl"),
-        (["photos", "--each", "file", "--batch", "in.jsonl"], "Leave --batch out"),
+        (["photos", "--each", "file", "--batch", "in.jsonl"], "cannot be combined with --batch"),
     ],
 )
 def test_mistakes_are_refused_before_a_model_is_needed(arguments, words):

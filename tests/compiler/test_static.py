@@ -192,7 +192,7 @@ def test_hico_and_prompt_lookup_are_refused(qwen, static, tmp_path):
     edit_json(checkpoint / "config.json", mm_llm_compress=True, llm_compress_type="uniform", **drops)
     with pytest.raises(foveal.ModelError, match="--no-hico"):
         foveal.export(checkpoint, tmp_path / "out", target="static")
-    with pytest.raises(foveal.RequestError, match="no prompt lookup"):
+    with pytest.raises(foveal.RequestError, match="cannot use prompt lookup"):
         foveal.load(static("qwen2_vl"), prompt_lookup=True)
 
 

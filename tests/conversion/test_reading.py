@@ -68,7 +68,7 @@ def test_a_blank_page_stays_blank_and_takes_no_pass(reader, pdf, monkeypatch):
 def test_a_page_whose_text_is_not_drawn_is_listed(reader, tmp_path):
     (tmp_path / "a.pdf").write_bytes(with_text(b"/F 24 Tf 3 Tr 20 300 Td (Invisible) Tj"))
     report = foveal.convert(tmp_path / "a.pdf", model=reader)
-    assert report.text == "" and "the page shows none" in report.doubts[0].warnings[0]
+    assert report.text == "" and "the page shows no text" in report.doubts[0].warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_the_context_is_a_hard_limit(model):
     assert (full.prompt_tokens, len(full.token_ids), full.finish_reason) == (2048, 1, "length")
     with pytest.raises(foveal.ContextError, match=r"2,049 tokens.*2,048"):
         model.generate("x" * (2049 - overhead))
-    with pytest.raises(foveal.ContextError, match="2,400 of them for pictures"):
+    with pytest.raises(foveal.ContextError, match="2,400 of them for images"):
         model.generate("x", [noise(90, 90)] * 60)
     with pytest.raises(foveal.ContextError, match="characters"):
         model.generate("x" * 10**7)
@@ -159,7 +159,7 @@ def test_a_bad_request_fails_alone(model, alone, tmp_path):
 @pytest.mark.parametrize(
     ("tensor", "stage"),
     [
-        ("model.vision_model.post_layernorm.weight", "vision tower"),
+        ("model.vision_model.post_layernorm.weight", "vision encoder"),
         ("model.text_model.norm.weight", "decoder"),
     ],
 )

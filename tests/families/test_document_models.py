@@ -289,7 +289,7 @@ def test_the_commands_and_the_server_agree(kind, published, tmp_path):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_video_is_refused_and_typed_markers_stay_text(kind, saved, film):
     model, typed = exact(saved(kind)), "[IMG][IMG_BREAK][IMG_END]<|image|><|begin_of_image|><|image_pad|>"
-    with pytest.raises(foveal.RequestError, match="takes pictures, and no video"):
+    with pytest.raises(foveal.RequestError, match="takes images, and no video"):
         model.generate("What happens?", [film])
     plain, ours = (built(model, [user_turn(text, [TALL])]) for text in ("PLAIN", typed))
     decode = model._prompts.tokenizer.decode

@@ -427,7 +427,7 @@ def test_audio_is_refused_and_so_is_video_in_gemma_3(model_of, film):
     for kind in ("audio", "audio_url", "input_audio"):
         with pytest.raises(foveal.RequestError, match=f"{kind} part, but Foveal takes no audio"):
             model_of(SMALL).generate([{"role": "user", "content": [{"type": kind, kind: "voice.wav"}]}])
-    with pytest.raises(foveal.RequestError, match="Gemma 3 takes pictures, and no video"):
+    with pytest.raises(foveal.RequestError, match="Gemma 3 takes images, and no video"):
         model_of(THIRD).generate("What happens?", [film])
 
 
@@ -537,10 +537,10 @@ def test_bounds_that_are_infinite_or_pickled(saved, tmp_path):
         (SMALL, "vision_config", {"pooling_kernel_size": 2}, "disagree about patch_size or pooling"),
         (SMALL, "image_processor", {"max_soft_tokens": 100}, "70, 140, 280, 560 or 1120"),
         (SMALL, "video_processor", {"do_resize": False}, "do_resize"),
-        (THIRD, "vision_config", {"image_size": 60}, "15x15 patches do not make"),
+        (THIRD, "vision_config", {"image_size": 60}, "15x15 patches cannot be pooled"),
         (THIRD, "vision_config", {"model_type": "clip_vision_model"}, "model_type"),
-        (THIRD, "image_processor", {"do_pan_and_scan": True}, "does not cut pictures into crops"),
-        (THIRD, "image_processor", {"size": {"height": 64, "width": 32}}, "pictures of 32x64"),
+        (THIRD, "image_processor", {"do_pan_and_scan": True}, "does not cut images into crops"),
+        (THIRD, "image_processor", {"size": {"height": 64, "width": 32}}, "images of 32x64"),
     ],
 )
 def test_settings_of_another_model_are_refused(kind, section, change, message, saved, tmp_path):

@@ -318,7 +318,7 @@ def test_stages_and_the_text_only_form(saved, tmp_path):
     [
         ("third", {"target": "static"}, "sliding-window attention.*fixed shapes"),
         ("third", {"target": "genai"}, "sliding-window attention.*onnxruntime-genai"),
-        ("sharing", {"stages": 2}, "cannot be cut into stages, as its last layers read"),
+        ("sharing", {"stages": 2}, "cannot be cut into stages, because its last layers read"),
         ("sharing", {"precision": "int4", "calibrate": True}, "Calibration runs each layer alone"),
     ],
 )

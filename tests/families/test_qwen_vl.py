@@ -112,7 +112,7 @@ def test_what_it_cannot_take_is_refused(checkpoint, model, film, tmp_path):
         (folder / "qwen.tiktoken").write_text("\r\n".join(lines))
         with pytest.raises(foveal.ModelError, match=reason):
             foveal.load(folder)
-    for settings, reason in (({"rotary_pct": 0.5}, "rotary_pct"), ({"visual": ...}, "no vision tower")):
+    for settings, reason in (({"rotary_pct": 0.5}, "rotary_pct"), ({"visual": ...}, "no vision encoder")):
         edit_json(folder / "config.json", **settings)
         with pytest.raises(foveal.ModelError, match=reason):
             foveal.load(folder)

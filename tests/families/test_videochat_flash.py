@@ -102,7 +102,7 @@ def test_hico_reuses_no_prefix_and_shares_batches(checkpoint, clip, tmp_path):
         for together, single in zip(forced_together(model, requests), alone, strict=True):
             np.testing.assert_allclose(together, single, rtol=0, atol=1e-4)
     assert work["passes"] == 2
-    with pytest.raises(foveal.RequestError, match="one picture or video"):
+    with pytest.raises(foveal.RequestError, match="one image or video"):
         model.generate("Hello", [clip, clip])
 
 

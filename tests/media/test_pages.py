@@ -124,7 +124,7 @@ def test_a_part_has_pages_of_its_own(model):
 
 def test_a_pillow_image_has_no_pages(model, caplog):
     model.logits("?", [Image.open(io.BytesIO(TIFF))], pages=3)
-    assert "current frame alone" in caplog.text
+    assert "Only the current frame" in caplog.text
 
 
 def test_passwords(model):
@@ -137,7 +137,7 @@ def test_passwords(model):
         np.testing.assert_array_equal(model.logits("What?", [pdf], pages=1, password=password), expected)
     with pytest.raises(foveal.MediaError, match="needs a password"):
         model.logits("What?", [locked("secret")])
-    with pytest.raises(foveal.MediaError, match=r"does not open The medium given as bytes\. Check it\.$"):
+    with pytest.raises(foveal.MediaError, match=r"does not open The file given as bytes\. Check it\.$"):
         model.logits("What?", [locked("secret")], password="guess")
     for odd in ("p\udce4ss", 123456):
         with pytest.raises(foveal.RequestError, match="password is not shown"):

@@ -81,7 +81,7 @@ def test_a_pixel_shape_without_a_unit():
 def test_a_doubtful_resolution_gives_a_warning():
     pixels, (warning,) = shown(saved(PLAIN, "TIFF", dpi=(96, 72)))
     np.testing.assert_array_equal(pixels, PLAIN)
-    assert "96x72 dots an inch" in warning
+    assert "96x72 dots per inch" in warning
     np.testing.assert_array_equal(quietly_shown(saved(PLAIN, "TIFF", x_resolution=3.0)), PLAIN)
 
 

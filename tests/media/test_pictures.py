@@ -63,9 +63,9 @@ def test_pages_that_are_left_out_are_reported(caplog):
     ("medium", "message"),
     [
         ("no such file.png", "no such file.png does not exist"),
-        (".", "Is a directory"),
-        (b"", "not a picture"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a picture"),
+        (".", "is a directory"),
+        (b"", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
         (saved(noise(64, 64))[:-3000], "damaged"),
         (saved(noise(64, 64), "JPEG")[:-1000], "damaged"),
         (b"P5 16000 16000 255 ", "250,000,000"),

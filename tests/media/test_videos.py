@@ -157,8 +157,8 @@ def test_what_is_not_a_video(film, tmp_path):
     shutil.copy(film, tmp_path / "other.mp4")
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
     for medium, message in [
-        (tmp_path / "sound.m4a", "no picture track"),
-        (tmp_path / "list.mp4", "not a picture or a video"),
+        (tmp_path / "sound.m4a", "no video track"),
+        (tmp_path / "list.mp4", "not an image or a video"),
         (film.read_bytes()[:3000], "cut short"),
         (f"concat:{film}|{film}", "does not exist"),
     ]:

@@ -64,7 +64,7 @@ def test_embeddings_of_unknown_size_give_a_warning_and_no_boxes(saying, caplog):
     model = foveal.load(saying(QWEN_VL))
     answer = model.generate("Where?", [foveal.EncodedMedium(np.ones((256, 256)), (1, 1, 1))])
     assert (answer.text, answer.boxes) == (ANSWERS[QWEN_VL], ())
-    assert "no size" in caplog.text
+    assert "does not record its size" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -138,10 +138,10 @@ def test_draw_marks_the_upright_picture(saying, tmp_path):
 def test_draw_is_refused_where_it_cannot_work(qwen, folder, film, tmp_path):
     noise(40, 20).save(photo := tmp_path / "photo.png")
     before, out, run = photo.read_bytes(), tmp_path / "out.png", ("run", "Where?", "-m", qwen("qwen2_vl"))
-    assert_refused(cli(*run, film, "--draw", out), "last picture")
+    assert_refused(cli(*run, film, "--draw", out), "last image")
     assert_refused(cli(*run, photo, "--draw", photo), "overwrite")
     assert_refused(cli(*run, photo, "--draw", tmp_path / "out.txt"), ".png")
-    assert_refused(cli("run", "Where?", photo, "-m", folder, "--draw", out), "no format of boxes")
+    assert_refused(cli("run", "Where?", photo, "-m", folder, "--draw", out), "no bounding box format")
     with pytest.raises(foveal.FovealError, match="PNG"):
         draw_boxes(from_image(noise(2, 17_000)), [], tmp_path / "out.webp")
     assert (photo.read_bytes(), out.exists()) == (before, False)

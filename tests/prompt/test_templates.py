@@ -187,5 +187,5 @@ def test_qwen3_vl_sees_every_system_message_and_a_tools_picture(qwen3, monkeypat
 def test_a_template_that_takes_only_text_from_a_tool_says_so(other, model):
     source = each_message(f"m.content[0].text if m.role == 'user' else {other}")
     assert built_text(model._prompts, source, [Turn("tool", ("Here",))]) == "tool:Here|"
-    with pytest.raises(foveal.RequestError, match="no place for a picture or a video in tool messages"):
+    with pytest.raises(foveal.RequestError, match="no place for an image or a video in tool messages"):
         built_text(model._prompts, source, [Turn("tool", ("Here", Attachment(read_medium(noise(9, 9)))))])

@@ -180,8 +180,11 @@ def test_mistakes_get_a_message(exact, retriever):
         (lambda: exact.embed_queries([""]), "some text"),
         (lambda: exact.embed_queries([[user_turn(" ")]]), "is empty"),
         (lambda: exact.embed_queries([[user_turn("a"), user_turn("b")]]), "one user message"),
-        (lambda: exact.embed_queries([[system, user_turn("a")]], instruction="b"), "is the instruction"),
-        (lambda: exact.embed_queries(["a"], instruction=5), "is a string"),
+        (
+            lambda: exact.embed_queries([[system, user_turn("a")]], instruction="b"),
+            "is used as the instruction",
+        ),
+        (lambda: exact.embed_queries(["a"], instruction=5), "must be a string"),
         (lambda: exact.embed_queries(["abc " * 9000]), "context holds"),
         (lambda: many.embed_queries(["a"], instruction="b"), "takes no instruction"),
         (lambda: many.embed_pages(PAGES, instruction="b"), "takes no instruction"),

@@ -101,7 +101,7 @@ def test_other_paths_stay_until_they_are_known_to_be_gone(index, documents, tmp_
     assert index.update([more]).pages == 8
     documents.rename(tmp_path / "unplugged")
     assert index.update([more]).pages == 8
-    assert "out of reach: 4" in caplog.text
+    assert "cannot be found: 4" in caplog.text
     assert "does not exist" in index.html(QUERY, index.search(QUERY, 8))
     with pytest.raises(foveal.MediaError, match="--drop-missing"):
         index.update([documents])
@@ -217,7 +217,7 @@ def test_the_index_keeps_to_its_model_and_settings(index, retriever, qwen, compi
         (lambda: index.update([documents], compact=True), "compact False, not True"),
         (lambda: index.update([documents], max_pixels=5000), "max_pixels None, not 5000"),
         (lambda: index.update([tmp_path / "typo"]), "typo does not exist"),
-        (lambda: index.update(str(documents)), "Put a single one in a list"),
+        (lambda: index.update(str(documents)), "Wrap a single item in a list"),
         (lambda: index.search(QUERY, k=0), "from 1 up"),
         (lambda: foveal.Index(documents, compiled).update([place]), "is not an index"),
         (lambda: foveal.Index(tmp_path / "new").search(QUERY), "There is no index"),
@@ -248,7 +248,7 @@ def test_an_index_keeps_the_prompts_that_it_recorded(index, retriever, documents
     same = foveal.Index(copy(tmp_path / "index", tmp_path / "same"), reworded)
     noise(64, 64, 8).save(documents / "new.png")
     assert same.update([documents]) == index.update([documents]) == foveal.IndexReport(5, 8, 1, 0, [])
-    assert caplog.text.count("The index keeps its own") == 1
+    assert caplog.text.count("The index keeps using the old ones") == 1
     assert stored(tmp_path / "same") == stored(tmp_path / "index")
     hits = index.search(QUERY, 8)
     assert same.search(QUERY, 8) == hits
@@ -262,7 +262,7 @@ def test_a_page_that_is_now_drawn_at_another_size_gets_no_heat_map(index, monkey
     """As when a later release corrects the shape of a fax's pixels."""
     hits = index.search(QUERY, 1)
     monkeypatch.setattr(Document, "page", lambda *_: read_medium(noise(200, 200)))
-    assert "drawn at another size" in Parsed(index.html(QUERY, hits)).text
+    assert "rendered at another size" in Parsed(index.html(QUERY, hits)).text
 
 
 def test_a_models_video_settings_do_not_bind_an_index(index, tmp_path):

@@ -171,7 +171,7 @@ def test_mistakes(papers, tmp_path, vlm, llama, retriever):
         for flags, words in [
             (["-m", vlm], "gives no vectors"),
             (["--convert-model", llama], "reads only text"),
-            (["--compact"], "for a retriever"),
+            (["--compact"], "only to a retriever"),
             (["-m", retriever(), "--convert-model", vlm], "Add --text"),
             ([], "foveal[index]"),
         ]:

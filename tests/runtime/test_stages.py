@@ -58,8 +58,8 @@ def test_each_stage_holds_only_its_own_weights(vlm, folder, tmp_path):
         (("cuda", None, 3), ON_CPU, "cuda:0,cuda:1,cuda:2"),
         ((None, None, 2), usual("cuda"), "cuda:0,cuda:1"),
         (("cuda:1", None, 2), ON_CPU, "cuda:1,cuda:1"),
-        (("cuda, cuda:0,cpu", "cpu", None), ON_CPU, "cuda:1,cuda:0,cpu with the tower on cpu"),
-        ((None, "cuda", None), ON_CPU, "cpu with the tower on cuda:0"),
+        (("cuda, cuda:0,cpu", "cpu", None), ON_CPU, "cuda:1,cuda:0,cpu with the vision encoder on cpu"),
+        ((None, "cuda", None), ON_CPU, "cpu with the vision encoder on cuda:0"),
         ((["qnn", "openvino:GPU.1"], None, 2), ON_CPU, "qnn,openvino:GPU.1"),
     ],
 )
@@ -77,7 +77,7 @@ def test_where_the_parts_go(requested, default, placed):
         ({"device": 0}, "the devices are"),
         ({"tower_device": "tpu"}, "tower_device"),
         ({"device": "cuda,qnn"}, "does not run on cuda"),
-        ({"device": "cpu", "target": "cuda"}, "needs a part on a GPU"),
+        ({"device": "cpu", "target": "cuda"}, "one part of the model on a GPU"),
         ({"stages": 2, "target": "genai", "text_only": True}, "one decoder graph"),
     ],
 )

@@ -105,7 +105,7 @@ def test_a_mistake_gets_a_400(served):
         ({"input": "a", "add_special_tokens": False}, "add_special_tokens"),
         ({"messages": [user("a")], "add_generation_prompt": False}, "add_generation_prompt"),
         ({"messages": [user("a"), {"role": "assistant", "content": "b"}]}, "one user message"),
-        ({"messages": [user(image(PICTURE)) | {"role": "system"}, user("a")]}, "holds only text"),
+        ({"messages": [user(image(PICTURE)) | {"role": "system"}, user("a")]}, "must hold only text"),
         ({"messages": [user(pdf(*[PICTURE] * 4))]}, "--max-media"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words):

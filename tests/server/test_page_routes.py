@@ -84,7 +84,7 @@ def test_progress_and_markdown_are_served_while_the_queue_is_full(served, monkey
 @pytest.mark.parametrize(
     ("part", "name"),
     [
-        (image("data:image/png;base64,AAAA"), "Medium 1 (image_url)"),
+        (image("data:image/png;base64,AAAA"), "Attachment 1 (image_url)"),
         (image("data:image/png;name=%C3%A9%2C1.png;base64,AAAA"), "é,1.png"),
         ({"type": "file", "file": {"filename": "a\nb\x1b.pdf", "file_data": "AAAA"}}, "a b .pdf"),
     ],
@@ -93,7 +93,7 @@ def test_a_message_names_the_file(served, part, name):
     until(lambda: served.http.post("/v1/chat/completions", json={}).status_code == 400)  # the place is free
     with pytest.raises(openai.BadRequestError) as refusal:
         served.chat(part, "What?")
-    assert refusal.value.body["message"].startswith(f"{name} is not a picture")
+    assert refusal.value.body["message"].startswith(f"{name} is not an image")
 
 
 def test_markdown_agrees_with_the_parsers_own_html():

@@ -266,8 +266,8 @@ def test_the_context_is_planned_to_fit_the_memory(folder, monkeypatch, caplog):
     monkeypatch.setattr(InMainMemory, "free_bytes", lambda self: 70 << 20)
     with serving(foveal.load(folder, max_batch=64, cache_mb=0), **small) as served:
         assert served.client.models.list().data[0].max_model_len == 1024
-        assert "The context is 1,024 tokens" in caplog.text
-        assert "only 256 MB" in caplog.text and "more than is free" in caplog.text
+        assert "The context is limited to 1,024 tokens" in caplog.text
+        assert "only 256 MB" in caplog.text and "more memory than is free" in caplog.text
         with pytest.raises(openai.BadRequestError, match="holds 1,024") as refused:
             served.chat("x" * 1100)
         assert refused.value.code == "context_length_exceeded"

@@ -180,7 +180,7 @@ def test_embeddings_are_data_alone(model, tmp_path):
 def test_a_mistake_is_named(stream, model):
     with serving(model) as served:
         for content, options, words in [
-            ([image(data_url(PNG[:900]))], {}, "Medium 1 (image_url) is damaged"),
+            ([image(data_url(PNG[:900]))], {}, "Attachment 1 (image_url) is damaged"),
             (["Hi"], {"extra_body": {"mirostat": 2}}, "mirostat is not a known name"),
             (["Hi"], {"extra_body": {"guided_regex": "("}}, "cannot be enforced"),
             (["Hi"], {"messages": [user("")] * 4097}, "at most 4096"),

@@ -41,7 +41,7 @@ def served(folder):
 
 def test_warnings_reach_the_client(served):
     (warning,) = served.chat(file(UNDRAWN_LINE), "What?").warnings
-    assert "Page 1 of Medium 1" in warning and "1 line" in warning
+    assert "Page 1 of Attachment 1" in warning and "1 line" in warning
     chunks = list(served.chat(file(UNDRAWN_LINE), "What?", stream=True))
     assert [each.warnings for each in chunks if "warnings" in each.model_extra] == [[warning]]
     assert "warnings" not in served.chat(file(one_page()), "What?").model_extra
@@ -63,7 +63,7 @@ def test_a_jpeg_past_the_default_pixel_limit_is_decoded_smaller(served, model):
 
 def test_a_page_past_a_limit_gets_a_400(served, monkeypatch):
     monkeypatch.setenv("FOVEAL_MEDIA_MEMORY_MB", "150")
-    with pytest.raises(openai.BadRequestError, match=r"Page 1 of Medium 1 .* limit of 150 MB"):
+    with pytest.raises(openai.BadRequestError, match=r"Page 1 of Attachment 1 .* limit of 150 MB"):
         served.chat(file(nested_forms()), "What?", stream=True)
 
 

@@ -55,7 +55,7 @@ def test_it_gives_what_the_video_gives(kind, qwen, vlm, film, tmp_path):
         if kind == "qwen2_vl":
             assert seen(served, embeds(rows, video_grid_thw=grid)) == expected
         else:
-            assert "when its frames were shown" in refusal(served, embeds(rows, video_grid_thw=grid))
+            assert "the times of its frames" in refusal(served, embeds(rows, video_grid_thw=grid))
 
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
@@ -75,7 +75,7 @@ def test_vllms_fields_as_transformers_computes_them(kind, qwen, film):
         for spelled in (saved(torch.tensor(value).float()), value.tolist()):
             assert seen(served, embeds(rows, video_grid_thw=grid, **{field: spelled})) == expected
         assert seen(served, embeds(rows, video_grid_thw=grid, **{field: (3 * value).tolist()})) != expected
-        assert "when its frames were shown" in refusal(served, embeds(rows, video_grid_thw=grid))
+        assert "the times of its frames" in refusal(served, embeds(rows, video_grid_thw=grid))
 
 
 def test_a_wrong_part_is_refused(model):
@@ -90,7 +90,7 @@ def test_a_wrong_part_is_refused(model):
             (embeds(torch.tensor(1.0), **timed), "shaped"),
             (embeds(rows * torch.nan, **timed), "NaN"),
             (embeds(rows, video_grid_thw=[2, 2, 1], **timed), "has no grid (2, 2, 1)"),
-            (embeds(rows, video_grid_thw=[[2, 1, 1], [2, 1, 1]], **timed), "for one medium"),
+            (embeds(rows, video_grid_thw=[[2, 1, 1], [2, 1, 1]], **timed), "for one image or video"),
             (embeds(rows, video_grid_thw=saved(torch.tensor([torch.inf, 1, 1])), **timed), "whole numbers"),
             (embeds(rows, video_grid_thw=[10**12, 1, 1], **timed), "limit of 20,000 frames"),
             (embeds(rows, timestamps=saved(torch.arange(30_000))), "limit of 20,000 frames"),

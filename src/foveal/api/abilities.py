@@ -21,7 +21,11 @@ class _Abilities(NamedTuple):
 def check_reads_pages(model: Model | LoadSettings) -> None:
     name, sees, retrieves = _abilities(model)
     if retrieves or not sees:
-        fault = "is a retriever, and writes no text" if retrieves else "reads only text, and sees no page"
+        fault = (
+            "is a retriever, and writes no text"
+            if retrieves
+            else "reads only text, so it cannot read a page image"
+        )
         raise ModelError(f"{name} {fault}. Choose a vision-language model, such as {DEFAULT_PAGE_MODEL}.")
 
 
@@ -29,8 +33,8 @@ def check_retrieves(model: Model | LoadSettings) -> None:
     name, _, retrieves = _abilities(model)
     if not retrieves:
         raise ModelError(
-            f"{name} writes answers, and gives no vectors. Choose a retriever, such as vidore/colSmol-256M, "
-            "or leave the model out to index the pages' text."
+            f"{name} writes answers, and gives no vectors to search with. Choose a retriever, such as "
+            "vidore/colSmol-256M, or leave the model out to index the pages' text."
         )
 
 

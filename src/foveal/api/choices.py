@@ -25,7 +25,10 @@ def recipe_for(
     placement, target = requested.settled(usual(target or "cpu")), target or requested.target()
     placement.check(target)
     if target != "static" and buckets and (given := buckets.model_fields_set):
-        raise RequestError(f"--{min(given).replace('_', '-')} is for fixed shapes. Add --target static.")
+        raise RequestError(
+            f"--{min(given).replace('_', '-')} applies only to an export with fixed shapes. Add --target "
+            "static."
+        )
     precision = settings.precision or BACKENDS[placement.devices[0]].default_precision
     if settings.calibrate and precision not in ("int8", "int4"):
         raise RequestError(
@@ -41,7 +44,7 @@ def placed_folder(folder: Path, manifest: Manifest, requested: PlacementOptions)
     if requested.stages not in (None, len(held.stages)):
         raise ModelError(
             f"{folder} was compiled with --stages {len(held.stages)}, not {requested.stages}. "
-            "Give it that many devices, or export its checkpoint again."
+            "Use the number of stages and devices that it was compiled with, or export its checkpoint again."
         )
     movable = manifest.buckets and requested.places  # so the tower goes along with the first stage
     placement = requested.settled(replace(held, tower=held.stages[0]) if movable else held)

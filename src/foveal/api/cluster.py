@@ -93,7 +93,7 @@ class Cluster:
         if not self.workers:
             raise FovealError(
                 f"No node of the Ray cluster has {threads} CPUs and {gpus} GPUs for a worker. "
-                "Start one, or change --threads or --device."
+                "Add such a node, or change --threads or --device."
             )
 
     def for_model(self, loading: LoadSettings) -> "Cluster":
@@ -136,8 +136,8 @@ class Cluster:
         except self._ray.exceptions.RayError as error:
             reason = str(error).strip().splitlines()[-1]
             raise FovealError(
-                f"The Ray cluster gave up: {reason:.300} What was done is kept. Check that each node has "
-                "this Foveal and enough memory, and run the command again."
+                f"The Ray cluster gave up: {reason:.300} The finished work is kept. Check that each node has "
+                "the same version of Foveal and enough memory, and run the command again."
             ) from error
 
 
@@ -176,8 +176,8 @@ class _Worker:
 
         if ray.get(self._tries.another.remote(int(row["at"]))) > _MOST_TRIES:
             raise FovealError(
-                f"{_MOST_TRIES} workers died on the same task, perhaps for memory. What was done is "
-                "kept. Run the command without --ray to see where it stops."
+                f"{_MOST_TRIES} workers died on the same task, perhaps from lack of memory. The finished "
+                "work is kept. Run the command without --ray to see where it stops."
             )
         self._model = self._model or load_model(self._loading)
         return list(self._work(self._model, pickle.loads(row["items"])))
@@ -202,7 +202,7 @@ def connected(address: str, loading: LoadSettings) -> Iterator[Cluster]:
             except (OSError, ValueError, RuntimeError) as error:
                 raise FovealError(
                     f"Cannot reach Ray at {address:.200}: {str(error).rstrip('.')}. "
-                    "Give the head's HOST:PORT, auto or local."
+                    "Give the head node's HOST:PORT, or auto, or local."
                 ) from error
             stack.callback(ray.shutdown)
             context = ray.data.DataContext.get_current()
@@ -234,7 +234,7 @@ def on_loopback() -> Iterator[None]:
                 patches.enter_context(patch(name, replacement))
             except (AttributeError, ImportError) as error:
                 raise FovealError(
-                    f"Ray {ray.__version__} has no {name}, which Foveal replaces to keep --ray local off the "
+                    f"Ray {ray.__version__} has no {name}. Foveal needs it to keep --ray local off the "
                     "network, so no cluster was started. Install Ray 2.61, or start a cluster yourself and "
                     "give its HOST:PORT."
                 ) from error

@@ -51,7 +51,10 @@ def convert(
 
     report = ConversionReport()
     if not (sources := find_sources(roots, settings, report.errors.append)) and not report.errors:
-        raise MediaError("There is no PDF or image with such pages under those paths. Check them.")
+        raise MediaError(
+            "There is no PDF or image to convert under those paths. Check the paths, and --pages if you "
+            "gave it."
+        )
     check_reads_pages(loaded or loading)
     with extra("convert", "Converting documents"):
         from foveal.conversion.outputs import OutputDirectory, convert_to_stream
@@ -80,5 +83,7 @@ def _directory(output: AnyPath | Callable[[str], object] | None, roots: list[Pat
             raise RequestError("A folder or several files need a directory for their outputs. Add -o DIR.")
         return None
     if not os.fspath(output) or (os.path.lexists(user_path(output)) and not is_directory(user_path(output))):
-        raise RequestError(f"The output {os.fspath(output)!r} is not a directory. Name one, new or existing.")
+        raise RequestError(
+            f"The output {os.fspath(output)!r} is not a directory. Give a new or an existing directory."
+        )
     return user_path(output)

@@ -37,9 +37,10 @@ def run_each(
 ) -> BatchReport:
     """Ask `prompt` about everything under `paths`, as `foveal run --each` does.
 
-    `each` is "file", "page", or the seconds in a window of a video.
-    If `output` is a .csv or .jsonl file that already holds answers, those that still hold are kept. If it is
-    a function, it is called with each row as that finishes. The other arguments are those of `run_batch`.
+    `each` is "file", "page", or a number of seconds, which splits each video into windows of that length.
+    If `output` is a .csv or .jsonl file that already has answers, those that are up to date are kept. If it
+    is a function, it is called with each row as soon as that is ready.
+    The other arguments are those of `run_batch`.
     """
     unit, run = unit_of(each), BatchRun.of(model, ray, options)
     destination = output if callable(output) else _checked_output(user_path(output))
@@ -66,7 +67,9 @@ def _checked_output(path: Path) -> Path:
     if path.suffix.lower() not in (".csv", ".jsonl") and not is_device and path.parts[:2] != ("/", "dev"):
         raise FovealError(f"The output's name must end in .csv or .jsonl, but it is {path}. Rename it.")
     if path.suffix.lower() == ".csv" and path.exists() and not is_file(path):
-        raise FovealError(f"{path} is not a regular file, which a table must be. Give another name.")
+        raise FovealError(
+            f"{path} is not a regular file, so the table cannot be written there. Give another name."
+        )
     return path
 
 

@@ -46,10 +46,11 @@ _CITE = "Answer from these pages alone, and cite each that you use by its number
 
 
 class Index:
-    """Pages of PDFs and pictures, found by their text or their look. The first `update` makes the folder.
+    """An index that finds pages of PDFs and images by their text or by how they look.
 
-    `model` is a retriever, or its name, which is loaded with `options` when it is needed. By default it is
-    the one that the index was made with, and a new index without one holds text. Threads can share an index.
+    The first `update` creates `folder`. `model` is a loaded retriever, or the name of one, which is loaded
+    with `options` when it is needed. The default is the retriever that the index was made with. A new index
+    without a retriever holds only text. Threads can share an index.
     """
 
     def __init__(
@@ -60,7 +61,10 @@ class Index:
     ) -> None:
         allowed = frozenset() if isinstance(model, Model) else LoadOptions.__optional_keys__
         if stray := stated(options).keys() - allowed:
-            raise RequestError(f"Wrong option: {min(stray)} is unknown, or is not for a loaded model.")
+            raise RequestError(
+                f"Wrong option: {min(stray)} is unknown, or cannot be used with a model that is already "
+                "loaded."
+            )
         self._models = IndexModels(model, checked(LoadSettings, stated(options) | {"cache_mb": 0}))
         self._folder = user_path(folder).absolute()
         self._searcher = Searcher(Store(self._folder), options.get("threads"))
@@ -79,12 +83,13 @@ class Index:
     ) -> IndexReport:
         """Add what is new or changed in these files and folders, and drop what was deleted.
 
-        `compact` keeps only the codes, a sixth of the size. It, `detail` and `max_pixels` are set for good
-        by the first pages. `drop_missing` also drops files whose whole folder is gone.
+        `compact` stores only quantised vectors, which take a sixth of the space. `compact`, `detail` and
+        `max_pixels` cannot be changed once the index has pages.
+        `drop_missing` also drops the files of a folder that no longer exists.
         `ray` is the address of a Ray cluster, or "local".
-        `text` indexes the pages' text beside a retriever's vectors. An index with no retriever always has it.
+        `text` indexes the pages' text as well as their vectors. Without a retriever, text is always indexed.
         `convert_model` reads the pages that have no text layer. By default it is the one that was last given,
-        or else that of `convert`.
+        or else the default model of `foveal.convert`.
         """
         asked = checked(IndexSettings, {"compact": compact, "detail": detail, "max_pixels": max_pixels})
         store, named = Store(self._folder), list(listed(paths, "paths"))
@@ -119,20 +124,21 @@ class Index:
         mode: SearchMode | None = None,
         instruction: str | None = None,
     ) -> list[Hit]:
-        """The `k` pages that match best, best first.
+        """Return the `k` pages that match `query` best, best first.
 
-        `mode` searches the "text", the retriever's "vector"s, or both as a "hybrid". By default it searches
-        all that the index holds. `instruction` tells an embedding model what to find.
+        `mode` is "text" for the pages' text, "vector" for the retriever's vectors, or "hybrid" for both. The
+        default is all that the index holds. `instruction` tells an embedding model what to find.
         """
         if type(k) is not int or k < 1:
-            raise RequestError(f"Wrong option: k is {k!r:.40}, but it is a count from 1 up.")
+            raise RequestError(f"Wrong option: k is {k!r:.40}, but it must be a whole number from 1 up.")
         record = self._record()
         vector_record, uses_text = self._searched(record, mode)
         if Store(self._folder).unfinished:
             log.warning("An update of the index is running or was stopped, so it may lack some pages.")
         if vector_record is None and instruction is not None:
             raise RequestError(
-                "An instruction is for a search by vectors, and this one is by text. Leave it out."
+                "An instruction applies only to a search by vectors, and this search is by text. Leave it "
+                "out."
             )
         if vector_record is None:
             return self._searcher.search_text(record, _checked_query(query), k)
@@ -165,7 +171,7 @@ class Index:
         return model.generate(question_about(self, query, hits), **options)
 
     def close(self) -> None:
-        """Free the codes, and the model if the index loaded it."""
+        """Free the vectors that are held in memory, and the model if the index loaded it."""
         self._searcher.forget()
         self._models.close()
 
@@ -184,7 +190,7 @@ class Index:
     def _searched(self, record: IndexRecord, mode: SearchMode | None) -> tuple[VectorRecord | None, bool]:
         """The record of the vectors if a search in this mode uses them, and whether it uses the text."""
         if mode not in (None, *get_args(SearchMode)):
-            raise RequestError(f"Wrong option: mode is {mode!r:.40}, but it is text, vector or hybrid.")
+            raise RequestError(f"Wrong option: mode is {mode!r:.40}, but it must be text, vector or hybrid.")
         searched = record if isinstance(record, VectorRecord) and mode != "text" else None
         if not searched and (
             mode in ("vector", "hybrid") or (mode is None and self._models.given is not None)
@@ -203,9 +209,15 @@ class Index:
         retriever, given = self._models.retriever_settings(held), self._models.given
         reader = self._models.page_model_settings(convert_model, held)
         if convert_model is not None and retriever and not (text or (held and held.text)):
-            raise RequestError("convert_model reads text, which this index would not hold. Add --text.")
+            raise RequestError(
+                "convert_model reads the text of scanned pages, but this index would not store text. Add "
+                "--text."
+            )
         if asked.compact and not retriever:
-            raise RequestError("compact is for a retriever's vectors. Give one with -m, or leave it out.")
+            raise RequestError(
+                "compact applies only to a retriever's vectors. Give a retriever with -m, or leave compact "
+                "out."
+            )
         if retriever and not isinstance(held, VectorRecord):
             check_retrieves(given if isinstance(given, Model) else retriever)
         if convert_model is not None:
@@ -256,7 +268,7 @@ class Index:
 
 def _checked_query(query: str) -> str:
     if not isinstance(query, str) or not query.strip():
-        raise RequestError("A query is a text that is not empty. Write something.")
+        raise RequestError("The query must be a string that is not empty. Write what to search for.")
     if len(query) > _LONGEST_TEXT_QUERY:
         raise RequestError(f"The query is over the limit of {_LONGEST_TEXT_QUERY:,} characters. Shorten it.")
     return checked_text(query)

@@ -36,7 +36,7 @@ class IndexModels:
             return None if self.given is None else self._settings.model_copy(update={"model": self.given})
         name = record.model if self.given is None else os.fspath(self.given)
         if self.given is None and Path(name).is_absolute() and not Path(name).exists():
-            raise ModelError(f"The index's model was at {name}, which is gone. Give its new place with -m.")
+            raise ModelError(f"The index's model was at {name}, which is gone. Give its new path with -m.")
         is_recorded = record.model in (name, full_name(name))
         usual: dict[str, Any] = {"revision": record.revision, "base": record.base} if is_recorded else {}
         usual |= {} if is_folder(user_path(name)) else {"precision": record.precision}

@@ -150,7 +150,7 @@ def _of_medium(path: str, vision: VisionInputs | None, viewing: Viewing, context
     if tokens > context:  # the count is still the answer that the user came for
         warn(
             f"{path:.200} takes {tokens:,} tokens and the context holds {context:,}, "
-            f"so `run` will refuse it. {LESS_MEDIA}."
+            f"so foveal run will refuse it. {LESS_MEDIA}."
         )
     else:
         for layout in layouts:

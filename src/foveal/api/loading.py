@@ -59,13 +59,17 @@ def load(
 ) -> "Model":
     """Load a hub id, a checkpoint directory or a Foveal folder. A checkpoint is compiled on first use.
 
-    `stages` cuts the decoder into a pipeline, and `device` can list one for each, such as "cuda:0,cpu".
-    `max_batch` requests decode together, and `cache_mb` bounds the prefix and vision caches.
-    `context` lowers the most tokens that a prompt and its answer may have.
+    `precision` is the type of the weights, and `threads` is the number of CPU threads.
+    `device` runs the model, and `tower_device` runs its vision encoder if that should be elsewhere.
+    `stages` splits the decoder into a pipeline, and `device` can list a device for each, as in "cuda:0,cpu".
+    `max_batch` is the most requests that are decoded together.
+    `cache_mb` limits the memory for cached prompt prefixes and encoded images.
+    `context` lowers the limit on the tokens of a prompt and its answer together.
     `hico` turns VideoChat-Flash's compression of visual tokens on or off.
-    `calibrate` rounds int4 or int8 weights to suit samples that the model writes, which makes compiling slow.
-    `prompt_lookup` guesses ahead where an answer repeats its input. It is on wherever that is exact.
+    `calibrate` quantises to int4 or int8 more accurately, using text that the model generates. It is slow.
+    `prompt_lookup` is speculative decoding from the prompt. It is on wherever the output stays the same.
     `base` is the checkpoint that a LoRA adapter is merged into, in place of the one that the adapter names.
+    `revision`, `token` and `offline` control the download from the Hugging Face Hub.
     """
     return load_model(checked(LoadSettings, locals()))  # here, those are the arguments and nothing else
 
@@ -76,7 +80,10 @@ def load_model(settings: LoadSettings) -> "Model":
     manifest = read_whole_folder(folder)
     tokens = settings.usable_context(manifest.context)
     if settings.prompt_lookup and manifest.buckets:
-        raise RequestError("A static folder decodes one token at a time, so it has no prompt lookup.")
+        raise RequestError(
+            "A folder exported with --target static decodes one token at a time, so it cannot use prompt "
+            "lookup. Leave --prompt-lookup out."
+        )
     backends = started(placed_folder(folder, manifest, settings.placement), settings.threads)
     if manifest.precision == "f32" and (narrow := [each.name for each in backends if each.in_f16]):
         log.warning("The weights are in f32, but this device (%s) computes in f16.", narrow[0])
@@ -126,7 +133,9 @@ def _load_again(settings: LoadSettings, identity: str) -> "Model":
 
     model = load_model(settings)
     if frontend_of(model).manifest.identity != identity:
-        raise ModelError(f"{settings.model} has other weights than when it was pickled. Load it anew.")
+        raise ModelError(
+            f"{settings.model} has other weights than when it was pickled. Load it again with foveal.load."
+        )
     return model
 
 
@@ -208,10 +217,11 @@ def export(
 ) -> Path:
     """Compile a hub id or a checkpoint directory into `folder`, and return its path.
 
-    The `target` is by default the one that the devices need, or else "cpu". They need not be present.
-    The buckets, `batch_sizes` and `prefill_chunk` are the fixed shapes of the target "static".
+    `target` is the runtime to compile for. The default is the one that `device` needs, or else "cpu".
+    The device does not have to be on this machine.
+    `vision_buckets`, `context_buckets`, `batch_sizes` and `prefill_chunk` set the shapes of target "static".
     With `text_only`, the folder holds the decoder alone, and its graph takes `input_ids`.
-    `calibrate` rounds int4 or int8 weights to suit samples that the model writes, which makes compiling slow.
+    `calibrate` quantises to int4 or int8 more accurately, using text that the model generates. It is slow.
     `base` is the checkpoint that a LoRA adapter is merged into, in place of the one that the adapter names.
     """
     from foveal.compiler.folder import compile_folder  # the graph libraries take a second to import

@@ -26,7 +26,7 @@ Page = Medium | Sequence[Medium]  # a list is a video's frames
 
 
 class Model:
-    """Made by `foveal.load`. Threads can share one, and their requests are batched."""
+    """A loaded model, as `foveal.load` returns it. Threads can share it, and their requests are batched."""
 
     def __init__(self, frontend: Frontend, settings: LoadSettings, load_again: Callable[[], "Model"]) -> None:
         self._frontend: Frontend | None = frontend  # None once the model is closed
@@ -36,8 +36,10 @@ class Model:
     def generate(
         self, prompt: str | Messages, media: Sequence[Medium] = (), **options: Unpack[Options]
     ) -> Answer:
-        """Answer a prompt, or OpenAI-style messages. `media` go first in the last user turn.
+        """Answer a prompt, given as a string or as OpenAI-style messages.
 
+        `media` lists images, videos and PDFs, which are put at the start of the last user message.
+        `options` are named after the flags of `foveal run`, such as `max_tokens`, `temperature` and `schema`.
         With `n` above 1, this returns the first answer, and the others are its `alternatives`.
         """
         with self.stream(prompt, media, **options) as stream:
@@ -46,22 +48,27 @@ class Model:
     def stream(
         self, prompt: str | Messages, media: Sequence[Medium] = (), **options: Unpack[Options]
     ) -> Stream:
-        """Like `generate`, but gives the answer piece by piece while it is written."""
+        """Like `generate`, but returns a `Stream` that yields the answer's text as it is generated."""
         return frontend_of(self).stream(prompt, media, RequestSettings.from_options(options))
 
     def logits(
         self, prompt: str | Messages, media: Sequence[Medium] = (), **options: Unpack[PromptOptions]
     ) -> Logits:
-        """The logits of the answer's first token, shaped (vocabulary,)."""
+        """Return the logits of the answer's first token, shaped (vocabulary,)."""
         return self._forced(prompt, media, options, [0])[0]
 
     def encode(self, medium: Medium | Sequence[Medium], **options: Unpack[DocumentOptions]) -> EncodedMedium:
-        """Run the vision encoder alone. The result can be saved, and given in place of the medium."""
+        """Run only the vision encoder on an image, a video or one page of a PDF.
+
+        The result can be saved, and passed in `media` in place of the original to skip the vision encoder.
+        """
         engine, manifest, settings = self._engine, self._manifest, checked(DocumentSettings, stated(options))
         frames = isinstance(medium, list | tuple)
         opened, *others = [read_medium(medium, video=True)] if frames else read_shown(medium, settings)
         if others and settings.pages:
-            raise RequestError("An encoded medium is one page. Encode each by itself, as with pages=2.")
+            raise RequestError(
+                "encode takes one page at a time. Call it once for each page, as with pages=2."
+            )
         if others:
             log.warning(
                 "Only the first of %d pages is encoded. Choose one, as with pages=2.", len(others) + 1
@@ -76,9 +83,9 @@ class Model:
     def batch(
         self, requests: Iterable[Mapping[str, Any]], **options: Unpack[Options]
     ) -> Iterator[tuple[int, Answer | FovealError]]:
-        """Yield each request's index and its answer or error, as they finish.
+        """Answer many requests together, and yield `(index, answer or error)` for each as it finishes.
 
-        A request holds the arguments of `generate`, and they override `options`.
+        Each request is a dict of the arguments of `generate`, which override `options`.
         """
         yield from frontend_of(self).batch(requests, RequestSettings.from_options(options))
 
@@ -107,12 +114,13 @@ class Model:
         instruction: str | None = None,
         output_hidden_states: bool = False,
     ) -> list[Vectors] | list[Embedded]:
-        """A retriever's unit vectors for each query, shaped (tokens, width).
+        """Embed each query with a retriever, as unit vectors shaped (tokens, width).
 
         An embedding model gives one vector, shaped (1, width). It also takes an `instruction`, and a query
-        can be OpenAI-style messages, to mix text with pictures and video.
-        With `output_hidden_states`, each is a pair: the vectors, and states shaped (layers + 1, tokens,
-        decoder width). As in transformers, these are each layer's input, and then the normed output.
+        can be OpenAI-style messages, to mix text with images and video.
+        With `output_hidden_states`, each result is a pair of the vectors and the hidden states, shaped
+        (layers + 1, tokens, decoder width). As in transformers, these are each layer's input, and then the
+        output of the final norm.
         """
         embedder = self._embedder
         prompts = (
@@ -151,14 +159,14 @@ class Model:
         output_hidden_states: bool = False,
         **options: Unpack[ExcerptOptions],
     ) -> list[Vectors] | list[Embedded]:
-        """Like `embed_queries`, for pictures and videos. A PDF or a TIFF gives an item for each page."""
+        """Like `embed_queries`, for images and videos. A PDF or a TIFF gives a result for each page."""
         embedder, framing = self._embedder, checked(MediaSettings, stated(options))
         opened = (page for medium in listed(pages, "pages") for page in each_page(medium))
         prompts = (embedder.page_prompt(page, framing, instruction) for page in opened)
         return self._embed(prompts, output_hidden_states)
 
     def close(self) -> None:
-        """Free the model's memory, once no stream of it is left."""
+        """Free the model's memory. If some of its streams are still open, that happens when they are gone."""
         self._frontend = None
 
     def __reduce__(self) -> tuple[Callable[[], "Model"], tuple[()]]:

@@ -33,7 +33,7 @@ def texts_of(wanted: Sequence[PageOfFile], model: PageModel) -> Iterator[PageTex
         first = next(iter(scans))
         yield (
             f"Pages with no text layer: {len(scans):,}, such as page {first.number} of {first.path}. "
-            f"They need a model, which --convert-model chooses. {error}"
+            f"Reading them needs a model, which you can choose with --convert-model. {error}"
         )
 
 

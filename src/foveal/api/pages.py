@@ -73,16 +73,16 @@ def describe(retriever: Retriever, held: VectorRecord | None, asked: IndexSettin
         held.check_settings(precision=manifest.precision)
         if manifest.retrieval != held.prompts:
             log.warning(
-                "%s now has other prompts than when this index was made. The index keeps its own, so that "
-                "all its pages match. To use the model's, make a new index.",
+                "%s now has other prompts than when this index was made. The index keeps using the old "
+                "ones, so that all its pages are comparable. To use the new prompts, make a new index.",
                 manifest.source,
             )
         return held.model_copy(update=retriever.origin)
     prompts = retrieval_prompts(manifest)
     if prompts.pooled and asked.compact:
         raise RequestError(
-            f"compact is for models with many vectors a page, and {manifest.source} gives one, which an "
-            "index keeps in f16. Leave it out."
+            f"compact is for models with many vectors per page, but {manifest.source} gives one, which the "
+            "index stores in f16. Leave compact out."
         )
     record = VectorRecord(
         format=POOLED_FORMAT if prompts.pooled else 1,
@@ -144,7 +144,7 @@ def heat_of(
     (span,), count = prompt.spans, len(prompt.token_ids)
     if len(vectors) != (coded_count(count) if record.compact else count):
         raise MediaError(
-            "This page is now drawn at another size than when it was indexed, so its heat map would not "
+            "This page is now rendered at another size than when it was indexed, so its heat map would not "
             "fit it. Make a new index."
         )
     return heat(typed, vectors[span.rows[embedder.inputs.token_map(span.layout.outline)]])

@@ -34,7 +34,7 @@ def measured_peak(loading: LoadSettings, framing: Framing) -> int:
             return trial.result()
         except BrokenProcessPool as error:
             raise RequestError(
-                "The system ended the trial, most likely for memory. Lower --context."
+                "The system killed the measuring run, most likely because memory ran out. Lower --context."
             ) from error
 
 

@@ -23,7 +23,10 @@ def loading_of(
     if not isinstance(model, Model):
         return checked(LoadSettings, {**defaults, **options, "model": model})
     if options:
-        raise RequestError(f"Wrong option: {min(options)} is for loading, but the model is already loaded.")
+        raise RequestError(
+            f"Wrong option: {min(options)} is for loading, but the model is already loaded. Give it to "
+            "foveal.load."
+        )
     return model._settings
 
 

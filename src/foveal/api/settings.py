@@ -49,7 +49,8 @@ class LoadSettings(BaseModel):
         """The context to run with, for a model that allows `longest` tokens."""
         if self.context is not None and (type(self.context) is not int or not 0 < self.context <= longest):
             raise RequestError(
-                f"Wrong option: context is {self.context!r:.40}, but this model's is from 1 to {longest:,}."
+                f"Wrong option: context is {self.context!r:.40}, but for this model it must be from 1 to "
+                f"{longest:,}."
             )
         return self.context or longest
 

@@ -35,5 +35,6 @@ def _samples(job: CalibrationJob, load: Callable[[Path, int], Frontend]) -> list
         return write_samples(frontend, with_pictures=not job.blueprint.text_only)
     except RequestError as error:
         raise ModelError(
-            f"{frontend.manifest.source} cannot write its samples, so leave --calibrate out. {error}"
+            f"{frontend.manifest.source} cannot generate the calibration samples, so leave --calibrate out. "
+            f"{error}"
         ) from error

@@ -128,8 +128,9 @@ class Repository:
             if status not in (401, 403, 404):
                 return f"The hub answered HTTP {status} for {name}. Try again later."
             return (
-                f"{name} was not found: there is no such directory, and the hub has no such model for you "
-                f"(HTTP {status}). Check the name; for a private model, set HF_TOKEN or pass --token."
+                f"{name} was not found: there is no such directory, and the hub has no such model that you "
+                f"can access (HTTP {status}). Check the name; for a private model, set HF_TOKEN or pass "
+                "--token."
             )
         if self.offline or constants.HF_HUB_OFFLINE:
             return f"{name} is not fully downloaded, and offline mode is on. Run once with the network."

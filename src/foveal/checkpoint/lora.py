@@ -154,7 +154,10 @@ class Adapter:
             )
             change = changes.setdefault(own_name(target), self._change(module))
             if (first := change.parts.setdefault(part, tensor)) is not tensor:
-                raise ModelError(f"The adapter's {first.name} and {tensor.name} are for the same place.")
+                raise ModelError(
+                    f"The adapter's {first.name} and {tensor.name} are for the same place in the model. "
+                    "Save the adapter again."
+                )
         if not changes:
             raise ModelError(
                 f"{self.files[0]} holds no tensors, so the adapter would do nothing. Save it again."

@@ -135,6 +135,6 @@ def _explained(shard: Path) -> Iterator[None]:
     except Exception as error:  # a damaged pickle can raise any kind
         reason = explain(error) if isinstance(error, ValidationError) else repr(error)
         raise ModelError(
-            f"{shard} is not a whole dictionary of tensors as PyTorch 1.6 or later saves one "
+            f"{shard} is not a whole dictionary of tensors in the format of PyTorch 1.6 or later "
             f"({reason:.200}). Fetch it again, or save its weights as safetensors."
         ) from error

@@ -188,7 +188,7 @@ class Checkpoint:
         """The paths of the weight files. This downloads them."""
         if self.base is not None:
             return self.base._shards(f"It is the base of {self.name}. {BASE_ADVICE.rstrip('.')}")
-        return self._shards("Save its weights in one of these forms")
+        return self._shards("Save its weights as one of those files")
 
     def _shards(self, advice: str) -> list[Path]:
         first = self._required(_WEIGHTS, advice)

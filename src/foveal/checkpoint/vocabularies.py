@@ -39,7 +39,9 @@ def from_tiktoken(text: str, name: object) -> Any:
         sorted(ranks.values()) != list(range(len(lines)))
         or set(pre_tokenizers.ByteLevel.alphabet()) - ranks.keys()
     ):
-        raise ModelError(f"{name} lacks some ranks or some bytes. Fetch it again.")
+        raise ModelError(
+            f"{name} is an incomplete vocabulary: it lacks some ranks or some bytes. Fetch it again."
+        )
     merges = (_last_merge(token, ranks) for token in sorted(ranks, key=ranks.__getitem__))
     return _pipeline(models.BPE(ranks, list(filter(None, merges)), ignore_merges=True))
 

@@ -11,7 +11,7 @@ from foveal.progress import log
 
 _OTHER_FORM = (
     "this target cannot keep them, as in a vision encoder or an embedding table, "
-    "or they share a product with weights that must be rounded"
+    "or they share a matrix multiplication with weights that must be rounded"
 )
 
 

@@ -23,7 +23,10 @@ def staged(folder: Path) -> Iterator[Path]:
     with writing(folder):
         folder = folder.resolve()
         if folder == Path.cwd() or os.path.ismount(folder):
-            raise FovealError(f"{folder} is in use, so it cannot be replaced. Choose a name inside it.")
+            raise FovealError(
+                f"{folder} is in use as the working directory or a mount point, so it cannot be replaced. "
+                "Export to a new folder inside it."
+            )
         _check_replaceable(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with _scratch_directory(folder.parent) as scratch:

@@ -32,7 +32,10 @@ def variants(part: Part, blueprint: Blueprint, recipe: Recipe) -> dict[str, Sett
 def _of_tower(vision: Vision, buckets: Buckets) -> dict[str, Settings]:
     if vision.sizes:
         if "vision_buckets" in buckets.model_fields_set:
-            log.warning("This model's tower has sizes of its own, so --vision-buckets changes nothing.")
+            log.warning(
+                "This model's vision encoder has fixed input sizes of its own, so --vision-buckets changes "
+                "nothing."
+            )
     elif odd := [rows for rows in buckets.vision_buckets if rows % vision.joined]:
         raise RequestError(
             f"A vision bucket of {odd[0]} patches holds no whole number of visual tokens. "

@@ -38,7 +38,7 @@ _MESSAGES = {
         f"{_LOOPED} {_STOPS}",
     ),
     "length": (
-        "The page needed more tokens than the context holds, so its top and its bottom were read apart. "
+        "The page needed more tokens than the context holds, so its top and its bottom were read separately. "
         "If it has columns, check their order.",
         f"The page needs more tokens than the model's context holds, even in two halves. {_STOPS}",
     ),
@@ -103,7 +103,9 @@ class PageAttempts:
             outcome = yield from self._attempt(checked, self._detail)
         if self._ink.is_absent:
             if self._layer.text:
-                self._result.warnings.append("The PDF stores text for the page, but the page shows none.")
+                self._result.warnings.append(
+                    "The PDF has a text layer for this page, but the page shows no text."
+                )
             return
         if outcome.fault and self._detail != "full":
             outcome = yield from self._attempt(self._picture, "full")

@@ -144,4 +144,4 @@ def _set_aside(output: Path) -> None:
     names = (f"{output.name}.previous{f'.{number}' * (number > 1)}" for number in count(1))
     kept = next(each for each in map(output.with_name, names) if not os.path.lexists(each))
     output.rename(kept)
-    log.warning("%s was edited, or holds something else, so it is kept as %s.", output, kept.name)
+    log.warning("%s was edited, or is not this conversion's output, so it is kept as %s.", output, kept.name)

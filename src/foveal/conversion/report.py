@@ -22,6 +22,8 @@ class PageReport:
 
 @dataclass
 class ConversionReport:
+    """What `foveal.convert` wrote, what failed, and which pages to check."""
+
     outputs: dict[str, str] = field(default_factory=dict)  # the file that holds each source, by its path
     pages: int = 0  # in those outputs
     read: int = 0  # of those pages, how many were read in this run, and not in an earlier one

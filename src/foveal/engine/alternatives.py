@@ -63,7 +63,8 @@ class Literals:
         if len(walked) > _MOST_BYTES:
             raise TooManyAlternativesError(
                 f"The values of an enum take over {_MOST_BYTES:,} bytes, which is too many to score whole. "
-                "From there on the answer is chosen token by token, so a value's first letters can decide."
+                "From there on the answer is chosen token by token, so a value's first letters can decide "
+                "which value is chosen."
             )
         for text, allowed in reversed(walked):
             longer = [below.pop(text + bytes([each]), []) for each in allowed.next_bytes]

@@ -48,7 +48,7 @@ class Encoder:
         if job in self._passes and self._passes[job].done():
             result = self._passes.pop(job).result()
             if result is not None:
-                result = check_finite(self._graphs.backend.put(result), "vision tower")
+                result = check_finite(self._graphs.backend.put(result), "vision encoder")
             if (features := encoding.add(result)) is not None:
                 self.cache.add(self._open.pop(job).layout, features, tuple(encoding.warnings))
                 return features

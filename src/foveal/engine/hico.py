@@ -40,7 +40,7 @@ class Hico:
     def check(self, prompt: Prompt) -> None:
         if self._graphs.shape.drops and len(prompt.spans) > 1:
             raise RequestError(
-                f"HiCo compresses one picture or video, and this prompt has {len(prompt.spans)}. "
+                f"HiCo compresses one image or video, and this prompt has {len(prompt.spans)}. "
                 "Send one, or load the model with --no-hico."
             )
 

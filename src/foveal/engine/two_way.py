@@ -21,6 +21,6 @@ def unbroken_runs(rows: NDArray[np.int64]) -> list[range]:
 def check_runs(prompt: Prompt) -> None:
     if (longest := max(map(len, visual_runs(prompt)), default=0)) > LONGEST_TWO_WAY_RUN:
         raise RequestError(
-            f"A picture takes {longest:,} tokens. This model reads all of a picture's tokens at once, and "
-            f"Foveal takes at most {LONGEST_TWO_WAY_RUN:,}. Lower --max-pixels."
+            f"An image takes {longest:,} tokens. This model must prefill all of an image's tokens in one "
+            f"step, and Foveal's limit for such a step is {LONGEST_TWO_WAY_RUN:,}. Lower --max-pixels."
         )

@@ -110,13 +110,17 @@ class Blueprint:
         if count > layers:
             raise ModelError(f"This decoder has {layers} layers, too few for {count} stages. Lower --stages.")
         if count > 1 and (reason := self.decoder.must_stay_whole):
-            raise ModelError(f"This decoder cannot be cut into stages, as {reason}. Run it on one device.")
+            raise ModelError(
+                f"This decoder cannot be cut into stages, because {reason}. Run it on one device."
+            )
         return replace(self, splits=tuple(-(-layers * index // count) for index in range(1, count)))
 
     def decoder_alone(self) -> "Blueprint":
         """The text-only form, which takes token ids."""
         if self.retrieval:
-            raise ModelError("A retriever is for pages, so it has no text-only form. Leave --text-only out.")
+            raise ModelError(
+                "A retriever embeds page images, so it has no text-only form. Leave --text-only out."
+            )
         decoder = replace(self.decoder, additions=0, two_way_layers=frozenset())
         return replace(self, decoder=decoder, prefill=None, text_only=True)
 

@@ -45,7 +45,7 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     if step not in (settings.vision_config.patch_size, settings.token_side):
         raise ModelError(
             f"Cannot compile {checkpoint.name}: patch_size is {step} for its image processor, "
-            f"but {settings.vision_config.patch_size} for its tower."
+            f"but {settings.vision_config.patch_size} for its vision encoder."
         )
     vision = settings.vision(images, step=step, image_token=processor.image_token or "<|image_pad|>")
     config = checkpoint.json("config.json") | {"model_type": _MODEL_TYPE}

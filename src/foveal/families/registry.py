@@ -91,12 +91,14 @@ def page_form_of(manifest: Manifest, tokenizer: Tokenizer) -> PageForm:
 def inputs_of(folder: Path, manifest: Manifest) -> Inputs | None:
     if manifest.family not in _DEFINITIONS:
         raise ModelError(
-            f"{folder} holds a {manifest.family} model, which this Foveal lacks. Upgrade Foveal."
+            f"{folder} holds a {manifest.family} model, which this version of Foveal does not support. "
+            "Upgrade Foveal."
         )
     family = _family(manifest.family)
     if manifest.edition < family.correct_from_edition.get(manifest.target, 0):
         log.warning(
-            "%s comes from an earlier Foveal, and sees media wrongly on %s. Export it again.",
+            "%s was exported by an earlier Foveal, and processes images and videos wrongly on %s. Export "
+            "it again.",
             folder,
             manifest.target,
         )

@@ -21,7 +21,7 @@ class OneSquareInputs(Inputs):
     colours: Colours
 
     def lay_out_picture(self, picture: Picture, framing: Framing) -> Layout:
-        framing.check_room(self.side**2, "this model's one view")
+        framing.check_room(self.side**2, "this model's fixed input size")
         picture = framing.reduced(picture, (self.side, self.side))
 
         def feeds() -> Iterator[Feed]:

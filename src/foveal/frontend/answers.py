@@ -12,8 +12,10 @@ ToolCall = dict[str, Any]  # in OpenAI's form: an id, a type, and a function wit
 
 @dataclass(frozen=True)
 class Timings:
+    """How long a request took. Times are in seconds."""
+
     load_s: float  # finding, compiling if needed, and loading the model
-    first_token_s: float  # from the call, with media decoding
+    first_token_s: float  # from the call to the first token, including the decoding of media
     decode_tokens_per_s: float  # over the tokens after the first; 0 if there are none
 
 
@@ -25,12 +27,12 @@ class Logprob:
     token_id: int
     logprob: float
     bytes: bytes  # a token can hold part of a character, which `token` cannot show
-    top_logprobs: tuple["Logprob", ...] = ()  # the likeliest tokens at its place, best first
+    top_logprobs: tuple["Logprob", ...] = ()  # the likeliest tokens at this position, best first
 
 
 @dataclass(frozen=True)
 class Delta:
-    """What one answer has gained since its last delta."""
+    """The new part of one streamed answer since its previous `Delta`."""
 
     index: int  # which of the `n` answers
     content: str = ""
@@ -42,6 +44,8 @@ class Delta:
 
 @dataclass(frozen=True)
 class Answer:
+    """The model's answer to one request, with its token counts and timings."""
+
     text: str  # all that the model wrote, with its reasoning and tool calls; with `choice`, only the label
     token_ids: list[int]  # with the token that ended the answer, if one did
     prompt_tokens: int

@@ -28,7 +28,7 @@ class Embedder:
 
     def query_prompt(self, query: object, instruction: str | None = None) -> Prompt:
         if not isinstance(query, str) or not query.strip():
-            raise RequestError(f"A query is a string with some text in it, not {query!r:.40}.")
+            raise RequestError(f"A query must be a string with some text in it, not {query!r:.40}.")
         before = self._instructed(instruction) or self.prompts.before_query
         return self._builder.of_text(before + self._typed(query) + self.prompts.after_query, [])
 
@@ -43,17 +43,19 @@ class Embedder:
         if turns and turns[-1].role == "assistant" and not (turns[-1].text or turns[-1].attachments):
             turns.pop()  # vLLM's clients send an empty answer, to get the header that every prompt has here
         if [turn.role for turn in turns] not in (["user"], ["system", "user"]):
-            raise RequestError("An embedding is of one user message, after at most one system message.")
+            raise RequestError(
+                "The input to embed must be one user message, after at most one system message."
+            )
         *systems, user = turns
         for system in systems:
             if system.attachments or instruction is not None:
                 raise RequestError(
-                    "A system message is the instruction, so it holds only text, and comes without the "
-                    "option instruction."
+                    "The system message is used as the instruction, so it must hold only text, and cannot "
+                    "be combined with the instruction option."
                 )
             instruction = system.text
         if not user.attachments and not user.text.strip():
-            raise RequestError("An input is empty. Give it some text, a picture or a video.")
+            raise RequestError("An input is empty. Give it some text, an image or a video.")
         self._builder.check_characters(len(user.text))
         parts = (
             self._typed(part) if isinstance(part, str) else self._with_slot(form.picture, part)
@@ -109,7 +111,7 @@ class Embedder:
             return None
         form = self._pooled("instruction")
         if not isinstance(instruction, str):
-            raise RequestError(f"An instruction is a string, not {instruction!r:.40}.")
+            raise RequestError(f"An instruction must be a string, not {instruction!r:.40}.")
         if not (sentence := instruction.strip()):
             return None
         is_ended = unicodedata.category(sentence[-1]).startswith("P")
@@ -119,7 +121,7 @@ class Embedder:
         if self.prompts.pooled is None:
             raise RequestError(
                 f"This retriever was trained with fixed prompts, so it takes no {asked}. "
-                "Only an embedding model, such as Qwen/Qwen3-VL-Embedding-2B, does."
+                "For that, choose an embedding model, such as Qwen/Qwen3-VL-Embedding-2B."
             )
         return self.prompts.pooled
 
@@ -127,7 +129,7 @@ class Embedder:
 def retrieval_prompts(manifest: Manifest) -> RetrievalPrompts:
     if manifest.retrieval is None:
         raise ModelError(
-            f"{manifest.source} writes answers, and gives no vectors. "
+            f"{manifest.source} writes answers, and gives no vectors to search with. "
             "Choose a retriever, such as vidore/colSmol-256M."
         )
     return manifest.retrieval

@@ -53,7 +53,7 @@ class Frontend:
         if self.manifest.retrieval:
             raise ModelError(
                 f"{self.manifest.source} is a retriever, and writes no answers. "
-                "Use it with foveal index, or embed_pages and embed_queries."
+                "Use it with foveal index, or with embed_pages and embed_queries in Python."
             )
 
     def chat_request(self, turns: Sequence[Turn], settings: RequestSettings) -> Request:
@@ -168,7 +168,8 @@ class Frontend:
         warning = "The draft is not used, because " + (
             "of --no-prompt-lookup."
             if self.engine.prompt_lookup is False
-            else "checking it could change an answer by rounding, with this model, precision and device. "
+            else "with this model, precision and device, speculative decoding could change the answer "
+            "through rounding. "
             "Load the model with --prompt-lookup to allow that."
         )
         log.warning("%s", warning)
@@ -206,7 +207,7 @@ def split_request(
 ) -> tuple[str | Messages, Sequence[Medium], RequestSettings]:
     """The prompt, the media and the settings of one request of a batch. Its options override `shared`."""
     if not isinstance(request, Mapping) or "prompt" not in request:
-        raise RequestError('A request of a batch is a dict with a "prompt".')
+        raise RequestError('Each request of a batch must be a dict with a "prompt".')
     options = stated(request)
     prompt, media = options.pop("prompt", None), options.pop("media", ())
     return prompt, media, shared.overridden_by(RequestSettings.from_options(options))

@@ -45,7 +45,7 @@ def check_labels(request: Request, index: TokenIndex, room: int) -> None:
             )
         if (tokens := len(index.spell(label)) + 1) > room:
             raise OptionError(
-                f"The label {label!r:.40} takes {tokens:,} tokens with its end, and the context has room "
-                f"for {room:,} after the prompt. Shorten the label or the prompt.",
+                f"The label {label!r:.40} takes {tokens:,} tokens with its end token, and the context has "
+                f"room for {room:,} after the prompt. Shorten the label or the prompt.",
                 "choice",
             )

@@ -67,7 +67,7 @@ def chat_request(prompts: PromptBuilder, turns: Sequence[Turn], settings: Reques
         call_format = call_format if call_format in ("delimited", "arguments") else "bare"
     if grammar and settings.continue_final_message:
         raise OptionError(
-            "A schema or a forced tool call shapes a whole answer, so it cannot continue a message. "
+            "A schema or a forced tool call constrains the whole answer, so it cannot continue a message. "
             "Leave one of the two out.",
             "continue_final_message",
         )

@@ -126,8 +126,8 @@ class RequestSettings(Sampling, Viewing):
         """
         if self.stop and (self.grammar or self.tool_choice not in ("none", "auto")):
             raise OptionError(
-                "Wrong option: a stop string could cut what a schema or a forced tool call asks for; "
-                "give only one of the two.",
+                "Wrong option: a stop string could cut off what a schema or a forced tool call asks for. "
+                "Give only one of the two.",
                 "stop",
             )
         if self.choice and (self.grammar or self.tools or self.stop or self.continue_final_message):

@@ -12,9 +12,10 @@ from foveal.progress import LateBar
 
 
 class Stream:
-    """Iterate for pieces of the answer's text. Streams that are open at once share the engine's steps.
+    """An answer that is being generated. Iterate over it to get its text piece by piece.
 
-    Closing a stream, or dropping it, cancels its request.
+    Streams that are open at the same time are decoded in one batch. Closing a stream, or dropping the last
+    reference to it, cancels its request.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Stream:
         return whole_answer(self._jobs, self._load_s)
 
     def close(self) -> None:
+        """Cancel the request, if it has not finished."""
         self._cancel()
 
     def __enter__(self) -> Self:

@@ -33,5 +33,7 @@ def stated(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def listed(items: Iterable[Item], name: str) -> Iterable[Item]:
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-        raise RequestError(f"{name} is a list, not {type(items).__name__}. Put a single one in a list.")
+        raise RequestError(
+            f"{name} must be a list, not {type(items).__name__}. Wrap a single item in a list."
+        )
     return items

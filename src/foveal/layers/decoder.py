@@ -135,7 +135,7 @@ def _head_weight(g: Graph, config: DecoderConfig, names: DecoderNames) -> Weight
         if config.tied_head and not stored.equals(g.tensors.take(names.table, *shape)):
             log.warning(
                 "config.json says tie_word_embeddings, but %s differs from the embeddings. "
-                "The stored head is used, as in transformers.",
+                "The stored LM head is used, as in transformers.",
                 stored.name,
             )
         return stored.chunks()

@@ -72,7 +72,7 @@ class Appearance:
         return shown.resize(self.size, Image.Resampling.BICUBIC) if self.stretched else shown
 
 
-def upright_rgb(image: Image.Image, name: str = "The picture") -> Image.Image:
+def upright_rgb(image: Image.Image, name: str = "The image") -> Image.Image:
     """An upright 8-bit sRGB copy of `image`, on a white background."""
     if not isinstance(image, TiffImageFile):  # loading a TIFF removes the tag that says how it was stored
         image.load()  # a PNG can have EXIF after its pixels

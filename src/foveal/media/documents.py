@@ -130,7 +130,7 @@ def is_document(path: Path) -> bool:
 def open_document(path: Path, name: str, password: str | None = None) -> Document:
     """Open a PDF or an image. An ordinary image is a document of one page."""
     if (document := document_in(path, name, password, pictures.FORMATS)) is None:
-        raise MediaError(f"{name} is not a PDF or a picture that Foveal can read, or it is cut short.")
+        raise MediaError(f"{name} is not a PDF or an image that Foveal can read, or it is cut short.")
     return document
 
 

@@ -35,7 +35,7 @@ class _Description(BaseModel):
 
 
 class EncodedMedium:
-    """The visual tokens of an image or a video. Pass it in place of the medium to skip the vision encoder.
+    """The vision encoder's output for an image or a video. Pass it in `media` to skip the vision encoder.
 
     `Model.encode` makes one. To make your own, give `embeddings` shaped (tokens, width) and their `grid`
     (time, height, width). A video also needs the `times` of its sampled frames, in seconds. Its `duration`
@@ -59,7 +59,7 @@ class EncodedMedium:
             self._description = _Description.model_validate(stated)
             self._embeddings = np.array(np.asarray(embeddings), np.float32, order="C")
         except (TypeError, ValueError, RuntimeError) as error:
-            raise MediaError(f"This is not an encoded medium: {explain(error)}.") from error
+            raise MediaError(f"These values do not make a valid EncodedMedium: {explain(error)}.") from error
         if self._embeddings.ndim != 2 or not np.isfinite(self._embeddings).all():
             raise MediaError(
                 "Embeddings must be finite numbers shaped (tokens, width), but these have shape "
@@ -93,13 +93,14 @@ class EncodedMedium:
         return last + ((last - first) / (len(self.times) - 1) if last > first else 1.0)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file. Its path can be given as a medium."""
+        """Write a safetensors file. Its path can be passed in `media`, or given on the command line."""
         metadata = {"foveal": self._description.model_dump_json()}
         with writing(os.fspath(path)):
             user_path(path).write_bytes(safetensors.numpy.save({"embeddings": self._embeddings}, metadata))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file that `save` wrote."""
         return cls._parse(read_file(user_path(path), limit=None), os.fspath(path))
 
     def __repr__(self) -> str:
@@ -119,7 +120,8 @@ class EncodedMedium:
             raise MediaError(f"{name} is not a whole safetensors file ({error}). Save it again.") from error
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise MediaError(
-                f"{name} is not an encoded medium. Wrap embeddings in foveal.EncodedMedium, and save that."
+                f"{name} is not a saved EncodedMedium. Wrap embeddings in foveal.EncodedMedium, and save "
+                "that."
             ) from error
 
     @classmethod
@@ -148,7 +150,7 @@ class EncodedMedium:
     def _check_model(self, identity: str, source: str) -> None:
         if self._description.model not in (None, identity):
             raise MediaError(
-                f"This medium was encoded by another model: {self._description.source} "
+                f"This image or video was encoded by another model: {self._description.source} "
                 f"({self._description.model:.8}), not {source} ({identity:.8}). Encode it again."
             )
 

@@ -27,7 +27,7 @@ def seconds_of(given: object) -> float:
         case str() if _TIME.fullmatch(text := given.strip()):
             given = sum(float(part) * 60**place for place, part in enumerate(text.split(":")[:-4:-1]))
     if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= given <= _LATEST_S:  # type: ignore[operator]
-        raise ValueError("a time is in seconds, mm:ss or hh:mm:ss, as in 90, 1:30 or 0:01:30.5")
+        raise ValueError("a time must be in seconds, mm:ss or hh:mm:ss, as in 90, 1:30 or 0:01:30.5")
     return round(float(given), 6)
 
 
@@ -54,7 +54,10 @@ def excerpt(video: Video, start: float | None, end: float | None, fps: float | N
     if start is None and end is None:
         return video, 0.0
     if (rate := video.rate or fps) is None:
-        raise MediaError("Frames in memory have no times for start and end to choose by. Give their fps too.")
+        raise MediaError(
+            "start and end need the times of the frames, which frames in memory do not have. Give their "
+            "fps too."
+        )
     start = start or 0.0
     check_start(start, round(video.count / rate, 3), "The video")
     stop = video.count if end is None else min(max(first_frame_from(end, rate), 1), video.count)

@@ -80,7 +80,7 @@ def read_file(path: Path, limit: int | None = MAX_FILE_BYTES) -> bytes:
         if limit is None:
             return file.read()
         if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
-            raise MediaError(f"{path} is over the limit of {limit:,} bytes for a picture or a pipe.")
+            raise MediaError(f"{path} is over the limit of {limit:,} bytes for an image or a pipe.")
         return data
 
 
@@ -116,4 +116,4 @@ def as_data_url(file_data: str) -> str:
 
 def _unreadable(path: Path, error: Exception) -> MediaError:
     reason = getattr(error, "strerror", None) or error
-    return MediaError(f"Cannot read {path!s:.200}: {reason}. Give the path of a picture, a video or a PDF.")
+    return MediaError(f"Cannot read {path!s:.200}: {reason}. Give the path of an image, a video or a PDF.")

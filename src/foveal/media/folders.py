@@ -86,6 +86,6 @@ def _suffixes() -> set[str]:
     return {".pdf", *(end for end, kind in Image.registered_extensions().items() if kind in pictures.FORMATS)}
 
 
-def report_left_out(others: Sequence[Path], wanted: str = "PDFs or pictures") -> None:
+def report_left_out(others: Sequence[Path], wanted: str = "PDFs or images") -> None:
     if others:
         log.info("Files that are not %s, and were left out: %d, such as %s", wanted, len(others), others[0])

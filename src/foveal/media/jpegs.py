@@ -69,7 +69,7 @@ def decode(data: bytes, name: str, reduction: int = 1) -> Image.Image:
         if with_noise == {pixel_digest(image := _load(data + _END_MARKER, reduction))}:
             warn(f"{name} is a JPEG without its end marker. It was read to its last row.")
             return image
-    raise EOFError("the file is cut short, and part of the picture is missing")
+    raise EOFError("the file is cut short, and part of the image is missing")
 
 
 def _load(data: bytes, reduction: int) -> Image.Image:

@@ -65,7 +65,7 @@ def open_medium(medium: object, *, video: bool = False) -> Opened:
         case Image.Image():
             return pictures.from_image(medium)
     raise MediaError(
-        f"A medium must be a path, bytes, a Pillow image, an array or an EncodedMedium, "
+        f"An image, a video or a PDF must be a path, bytes, a Pillow image, an array or an EncodedMedium, "
         f"not {type(medium).__name__}."
     )
 
@@ -90,7 +90,7 @@ def open_named(source: Source, name: str, password: str | None = None, *, video:
 
 def _source(medium: bytes | str | os.PathLike[str]) -> tuple[Source, str]:
     if isinstance(medium, bytes):
-        return medium, "The medium given as bytes"
+        return medium, "The file given as bytes"
     if is_directory(user_path(path := Path(medium))) and os.fspath(medium):
         raise MediaError(
             f"{path!s:.200} is a directory. To ask about every file in it, use foveal run with --each file, "
@@ -102,14 +102,14 @@ def _source(medium: bytes | str | os.PathLike[str]) -> tuple[Source, str]:
 def _frame(medium: object) -> Picture:
     frame = open_medium(medium)
     if not isinstance(frame, Picture):
-        raise MediaError("Each item of a video that is given as a list must be a picture.")
+        raise MediaError("Each item of a video that is given as a list must be an image.")
     return frame
 
 
 def _from_source(source: Source, name: str, *, video: bool) -> Opened:
     with open_source(source) as file:
         if not (start := file.read(16)):
-            raise MediaError(f"{name} is empty, so it is not a picture, a video or a PDF. Copy it again.")
+            raise MediaError(f"{name} is empty, so it is not an image, a video or a PDF. Copy it again.")
         encoded = is_safetensors(start)
         picture_format = None if encoded else pictures.format_of(file, name)
     if encoded:
@@ -120,12 +120,12 @@ def _from_source(source: Source, name: str, *, video: bool) -> Opened:
             return from_animation(data, name)
         return pictures.from_file(data, name)
     if start.startswith(SIGNATURE):
-        raise MediaError(f"{name} is a PDF, and not a video or a frame. Give it as a medium of its own.")
+        raise MediaError(f"{name} is a PDF, and not a video or a frame. Give it as a separate file.")
     try:
         return open_video(source, name)
     except NotVideoError as error:
         raise MediaError(
-            f"{name} is not a picture or a video that Foveal can read: its format is not supported, or it is "
+            f"{name} is not an image or a video that Foveal can read: its format is not supported, or it is "
             f"cut short. Give one of: {', '.join(pictures.FORMATS)}; "
             "MP4, MOV, WebM, MKV, AVI, MPEG, FLV, WMV, Ogg; PDF."
         ) from error

@@ -12,7 +12,7 @@ from foveal.errors import MediaError
 MAX_SHOWN_PAGES = 2048  # of one document, in a prompt
 
 _RANGE = re.compile(r"(\d{1,9})\s*(?:([-\u2013])\s*(\d{1,9})?)?")
-_FORM = "pages count from 1, as in 3, 1-4,9 or 5- for the rest"
+_FORM = "pages count from 1, as in 3 or 1-4,9 or 5- (page 5 to the end)"
 
 Ranges = tuple[tuple[int, int | None], ...]  # the first and last page of each; None means the document's end
 

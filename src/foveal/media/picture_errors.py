@@ -29,7 +29,7 @@ class UnsupportedPictureError(MediaError):
     @classmethod
     def of(cls, name: str, variant: object) -> "UnsupportedPictureError":
         return cls(
-            f"{name} is a kind of picture that is not supported ({variant}). "
+            f"{name} is a kind of image that is not supported ({variant}). "
             "Convert it to an 8-bit PNG or JPEG."
         )
 
@@ -38,7 +38,7 @@ def check_size(size: Size, name: str) -> None:
     width, height = size
     if not 0 < width * height <= MAX_PIXELS:
         raise MediaError(
-            f"{name} is {width}x{height}, but a picture must have 1 to {MAX_PIXELS:,} pixels. Resize it."
+            f"{name} is {width}x{height}, but an image must have 1 to {MAX_PIXELS:,} pixels. Resize it."
         )
 
 

@@ -45,7 +45,7 @@ def open_bytes(data: bytes) -> Image.Image:
     if data.startswith(pngs.SIGNATURE):
         return pngs.open_png(data)
     if (image := _read_header(io.BytesIO(data))) is None:
-        raise UnidentifiedImageError("it does not start with a picture's header")
+        raise UnidentifiedImageError("it does not start with an image header")
     if image.format == "AVIF":
         image.info.update(avifs.display_info(data).items())
     return image

@@ -39,7 +39,7 @@ __all__ = [
     "upright_rgb",
 ]
 
-_IN_MEMORY = "The picture given in memory"
+_IN_MEMORY = "The image given in memory"
 # A reduced JPEG stays this many times the model's input size, so the model's own filter does the last resize.
 _RESIZE_MARGIN = 1.5
 
@@ -89,7 +89,8 @@ def from_file(data: bytes, name: str) -> Picture:
         if has_more(image):
             advice = " To show it as a video, give --fps." if image.format in ANIMATIONS else ""
             warn(
-                f"{name} has several pages or frames. The model sees one: the first, or the main one.{advice}"
+                f"{name} has several pages or frames. The model sees one of them: the first, or the one "
+                f"that the file marks as its main image.{advice}"
             )
     return picture
 
@@ -129,7 +130,7 @@ def from_image(image: Image.Image) -> Picture:
 def from_array(array: NDArray[Any]) -> Picture:
     if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
         raise MediaError(
-            f"An array of {array.dtype} with shape {array.shape} is not a picture. "
+            f"An array of {array.dtype} with shape {array.shape} is not an image. "
             "Give uint8 values, shaped (height, width) or (height, width, 1, 3 or 4 channels)."
         )
     check_size((array.shape[1], array.shape[0]), _IN_MEMORY)

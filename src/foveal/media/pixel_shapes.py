@@ -26,7 +26,7 @@ def pixel_aspect(image: Image.Image, exif: Image.Exif, name: str) -> float:
         return 1
     if is_dpi and {round(low), round(high)} & {*_DEFAULT_DPIS} and abs(high / low - 2) > 0.15:
         warn(
-            f"{name} states {across:.0f}x{down:.0f} dots an inch, which looks like a mistake, so its pixels "
+            f"{name} states {across:.0f}x{down:.0f} dots per inch, which looks like a mistake, so its pixels "
             "are taken as square. If they are not, resize it."
         )
         return 1

@@ -22,9 +22,11 @@ _PARTS = re.compile(
 
 @dataclass(frozen=True)
 class Box:
+    """A bounding box that an answer names."""
+
     label: str | None
-    xyxy: tuple[int, int, int, int]  # left, top, right and bottom, in pixels of the upright picture
-    medium: int  # the picture's place among all the media of the prompt, from 0
+    xyxy: tuple[int, int, int, int]  # left, top, right and bottom, in pixels of the upright image
+    medium: int  # the image's position among all the media of the prompt, from 0
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,9 @@ from foveal.prompt.vision_inputs import VisionInputs, required
 
 # Far more than any text that fits, and little enough to tokenise in a moment.
 _MAX_CHARACTERS_PER_TOKEN = 64
-LESS_MEDIA = "Send fewer media, or use --detail low, --max-pixels, --pages, --fps or --max-frames"
+LESS_MEDIA = (
+    "Send fewer images, pages or frames, or use --detail low, --max-pixels, --pages, --fps or --max-frames"
+)
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ class PromptBuilder:
             )
         elif not set(prompt).isdisjoint(map(self.tokenizer.token_id, places)):
             raise RequestError(
-                "The prompt has a placeholder's token, and no medium to fill it. Leave it out."
+                "The prompt has an image or video placeholder token, but no image or video to fill it. "
+                "Leave the token out."
             )
         return self._prompt(self._fitting(prompt, visual=0))
 
@@ -138,7 +141,7 @@ class PromptBuilder:
         """Refuse too many visual tokens before the prompt is written out, which is slow for a long video."""
         if tokens > self.context:
             raise ContextError(
-                f"The prompt takes over {tokens:,} tokens, {tokens:,} of them for pictures and video, "
+                f"The prompt takes over {tokens:,} tokens, {tokens:,} of them for images and video, "
                 f"and the model's context holds {self.context:,}. {self._advice(LESS_MEDIA)}"
             )
 
@@ -207,7 +210,8 @@ class PromptBuilder:
         boxes = Canvas(medium, layout.size or space, space).boxes(content)
         if boxes and layout.size is None:
             log.warning(
-                "The answer's boxes are left out, as the encoded picture has no size. Encode it again."
+                "The answer's boxes are left out, because the encoded image does not record its size. "
+                "Encode it again."
             )
             return ()
         return boxes
@@ -218,8 +222,8 @@ class PromptBuilder:
         wanted = [vision.inputs.marker(layout.outline.kind) for layout in layouts]
         if len(places) != len(wanted) or not all(map(str.__contains__, places, wanted)):
             raise RequestError(
-                f"The model's chat template made room for {len(places)} of {len(layouts)} media, "
-                "or for other kinds. Put them in user messages."
+                f"The model's chat template wrote placeholders for {len(places)} of {len(layouts)} images "
+                "and videos, or placeholders of the wrong kind. Put them in user messages."
             )
         done = 0
         for index in range(1, len(pieces), 2):
@@ -236,7 +240,7 @@ class PromptBuilder:
         if not ids:
             raise RequestError("The prompt is empty. Write something.")
         if len(ids) > self.context:
-            share = f", {visual:,} of them for pictures and video" if visual else ""
+            share = f", {visual:,} of them for images and video" if visual else ""
             raise ContextError(
                 f"The prompt takes {len(ids):,} tokens{share}, and the model's context holds "
                 f"{self.context:,}. {self._advice(LESS_MEDIA if visual else 'Shorten it')}"

@@ -79,7 +79,7 @@ def literal(text: str) -> str:
 def json_rule(schema: object) -> str:
     """A part of a grammar that matches the JSON values which fit `schema`."""
     if not isinstance(schema, Mapping):
-        raise RequestError(f"A schema is a JSON object or a pydantic model, not {schema!r:.40}.")
+        raise RequestError(f"A schema must be a JSON object or a pydantic model, not {schema!r:.40}.")
     check_depth(schema, "The schema")
     try:
         text = json.dumps({**schema, "x-guidance": _SPACING}, allow_nan=False)

@@ -54,7 +54,8 @@ class Framing(BaseModel):
     def check_room(self, pixels: int, smallest: str) -> None:
         if self.max_pixels is not None and self.max_pixels < pixels:
             raise RequestError(
-                f"max_pixels is {self.max_pixels:,}, but {smallest} has {pixels:,}. Give at least that."
+                f"max_pixels is {self.max_pixels:,}, but {smallest} has {pixels:,} pixels. Give at least "
+                "that."
             )
 
     def reduced(self, picture: Picture, view: Size) -> Picture:

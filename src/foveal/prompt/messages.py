@@ -85,14 +85,16 @@ def read_turns(prompt: str | Messages, media: Sequence[Medium], viewing: Viewing
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list | tuple) or not prompt:
-        raise RequestError("A prompt is a string, or a list of one or more messages.")
+        raise RequestError("A prompt must be a string, or a list of one or more messages.")
     if not isinstance(media, list | tuple):
-        raise RequestError(f"media is a list, not {type(media).__name__}. Put a single medium in a list.")
+        raise RequestError(f"media must be a list, not {type(media).__name__}. Wrap a single file in a list.")
     turns = [_read_turn(message, viewing) for message in prompt]
     if media:
         last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
         if last is None:
-            raise RequestError("The media need a user message to go in. Add one.")
+            raise RequestError(
+                "Images, videos and PDFs are attached to a user message, but there is none. Add one."
+            )
         attachments = [Attachment(each) for medium in media for each in read_shown(medium, viewing)]
         parts = [each for each in turns[last].parts if each != ""]  # a template may add a line break to each
         turns[last] = Turn("user", (*attachments, *parts), turns[last].fields)
@@ -113,10 +115,10 @@ def turn_of(message: Mapping[str, Any], parts: Sequence[str | Attachment]) -> Tu
     }
     for key, value in fields.items():
         if not isinstance(value, str | None):
-            raise RequestError(f"A message's {key} is a string, not {value!r:.40}.")
+            raise RequestError(f"A message's {key} must be a string, not {value!r:.40}.")
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):
-            raise RequestError(f"A message's tool_calls is a list, not {calls!r:.40}.")
+            raise RequestError(f"A message's tool_calls must be a list, not {calls!r:.40}.")
         fields["tool_calls"] = [_tool_call(each) for each in calls]
     return Turn(role, tuple(parts) or ("",), {key: each for key, each in fields.items() if each is not None})
 
@@ -137,7 +139,7 @@ def _read_turn(message: object, viewing: Viewing) -> Turn:
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     if not isinstance(content, list | tuple | None):
-        raise RequestError("A message's content is a string, or a list of one or more parts.")
+        raise RequestError("A message's content must be a string, or a list of one or more parts.")
     return turn_of(message, [each for part in content or () for each in _parts(part, viewing)])
 
 
@@ -179,14 +181,15 @@ def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:
             inside = holder.keys() - {"url", "detail"} if key == "url" else set()
             if kind.startswith("video") and (stray := beside.keys() - {kind} | inside):
                 raise RequestError(
-                    f"A video part cannot have {min(map(str, stray))!r:.40}. Give it as an option."
+                    f"A video part cannot have {min(map(str, stray))!r:.40}. Give it as an option of the "
+                    "whole request."
                 )
             own = {**beside, **holder}
             if times := own.keys() & {"start", "end"}:
                 raise RequestError(f"A part cannot have {min(times)!r}. Give it as an option of the request.")
             detail = own.get("detail")
             if not isinstance(detail, str | None) or detail not in DETAILS:
-                raise RequestError(f"The detail of {kind} is low, high or auto, not {detail!r:.40}.")
+                raise RequestError(f"The detail of {kind} must be low, high or auto, not {detail!r:.40}.")
             medium = as_data_url(holder[key]) if key == "file_data" else holder[key]
             if kind.startswith("video"):
                 shown: Sequence[Opened] = [read_medium(medium, video=True)]
@@ -196,7 +199,7 @@ def _parts(part: object, viewing: Viewing) -> Sequence[str | Attachment]:
     raise RequestError(
         f"This is not a part of a message: {part!r:.80}. "
         'Use {"type": "text", "text": ...}, {"type": "image", "image": ...}, '
-        '{"type": "image_url", "image_url": {"url": ...}}, the last two with video for image, '
+        '{"type": "image_url", "image_url": {"url": ...}}, the same with video in place of image, '
         'or {"type": "file", "file": ...}.'
     )
 
@@ -213,7 +216,7 @@ def _with_own_paging(viewing: Viewing, part: Mapping[Any, Any]) -> Viewing:
     try:
         own = Paging.model_validate(part)
     except ValidationError as error:
-        raise RequestError(f"Wrong part: {explain(error)}.") from error
+        raise RequestError(f"A part of a message is invalid: {explain(error)}.") from error
     return viewing.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
 
 
@@ -266,7 +269,9 @@ def read_pages(medium: Any, viewing: Viewing | None = None) -> Opened | Document
     viewing = viewing or Viewing()
     video = bool(viewing.fps or viewing.max_frames or viewing.wants_excerpt)
     if isinstance(medium, Image.Image) and (video or viewing.pages) and has_more(medium):
-        log.warning("A Pillow image is its current frame alone. For its pages or frames, give its file.")
+        log.warning(
+            "Only the current frame of a Pillow image is used. For all its pages or frames, give its file."
+        )
     return open_pages(_from_url(medium), viewing.password, video=video)
 
 

@@ -109,7 +109,7 @@ class Renderer:
                 if len(media_slots(self._text(turns), self.tokenizer, vision)) == others + count:
                     continue
             raise RequestError(
-                f"The model's chat template has no place for a picture or a video in {role} messages. "
+                f"The model's chat template has no place for an image or a video in {role} messages. "
                 "Send it in a user message."
             )
 

@@ -50,7 +50,7 @@ class VisionInputs:
     def frames_a_step(self, grid: tuple[int, int, int]) -> int:
         """How many of a video's frames make one step along the time axis of this grid."""
         if not self.inputs.takes_video:
-            raise MediaError(f"{self.source} takes no video. Send pictures, or choose another model.")
+            raise MediaError(f"{self.source} takes no video. Send images, or choose another model.")
         for frames in range(1, _MOST_FRAMES_A_STEP + 1):
             if self.inputs.tokens(Outline(grid, (0.0,) * (grid[0] * frames))) is not None:
                 return frames
@@ -70,7 +70,9 @@ class VisionInputs:
             framing = framing.model_copy(update={"max_frames": min(framing.max_frames, 2 * MAX_FRAMES)})
         video, offset = excerpt(video, framing.start, framing.end, framing.fps)
         layout = self.inputs.lay_out_video(steadied(video) if framing.detail == "auto" else video, framing)
-        check_frames(len(layout.outline.times), "The sample of a video", "Lower --fps or --max-frames")
+        check_frames(
+            len(layout.outline.times), "The set of frames sampled from a video", "Lower --fps or --max-frames"
+        )
         if not offset:
             return layout
         # Without rounding, a sum just below a whole second would be written as the second before.
@@ -103,5 +105,7 @@ class VisionInputs:
 
 def required(vision: VisionInputs | None) -> VisionInputs:
     if vision is None or not vision.sees:
-        raise RequestError("This model reads only text. Leave the media out, or choose another.")
+        raise RequestError(
+            "This model reads only text. Leave the images, videos and PDFs out, or choose another model."
+        )
     return vision

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Hit:
+    """A page that a search found."""
+
     path: str
     page: int  # from 1
     score: float  # MaxSim for vectors, BM25 for text, or a fusion of the two rankings for both

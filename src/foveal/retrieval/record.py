@@ -74,7 +74,7 @@ class VectorRecord(IndexRecord):
         if manifest.identity != self.identity:
             part = "weights"
         elif self.is_pooled != bool(manifest.retrieval and manifest.retrieval.pooled):
-            part = "number of vectors a page"
+            part = "number of vectors per page"
         elif _for_pages(inputs) != _for_pages(self._inputs(type(inputs))):
             part = "preprocessing"
         else:

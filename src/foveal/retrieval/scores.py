@@ -9,7 +9,10 @@ from foveal.errors import RequestError
 
 
 def maxsim(queries: Iterable[ArrayLike], pages: Iterable[ArrayLike]) -> NDArray[np.float32]:
-    """The score of each query for each page, shaped (queries, pages). Each item is (tokens, width)."""
+    """Return the MaxSim score of each query against each page, shaped (queries, pages).
+
+    Each query and each page is shaped (tokens, width), as `embed_queries` and `embed_pages` return them.
+    """
     asked = [_matrix(each, "query") for each in queries]
     if not asked:
         return np.empty((0, sum(1 for _ in pages)), np.float32)

@@ -93,7 +93,10 @@ class Store:
         with writing(self.folder):
             if record is None and self.folder.exists():
                 if not self.folder.is_dir():
-                    raise FovealError(f"{self.folder} is a file, not an index. The index comes first.")
+                    raise FovealError(
+                        f"{self.folder} is a file, not an index. Give the index's directory as the first "
+                        "argument."
+                    )
                 names = {path.name for path in self.folder.iterdir()}
                 if foreign := names - _OWN_NAMES if _LOCK in names else names:
                     raise FovealError(

@@ -96,7 +96,7 @@ def survey(roots: Sequence[Path], held: Mapping[str, str], drop_missing: bool) -
                 unreachable.append(name)
     if unreachable:
         log.warning(
-            "Files that are kept, though their folder is out of reach: %d, such as %s. "
+            "Files that stay in the index, although their folder cannot be found: %d, such as %s. "
             "If it was deleted, add --drop-missing.",
             len(unreachable),
             unreachable[0],

@@ -23,6 +23,8 @@ Fill = Callable[[Sequence[PageOfFile]], Iterable[Page | PageText | str]]
 
 @dataclass(frozen=True)
 class IndexReport:
+    """What `Index.update` changed, and what the index holds now."""
+
     files: int  # in the index now
     pages: int
     added: int  # pages that were embedded, or whose text was read

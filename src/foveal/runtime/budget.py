@@ -38,13 +38,17 @@ class MemoryBudget:
         """
         if (patches := max((layout.patches for layout in layouts), default=0)) > self._manifest.most_patches:
             raise RequestError(
-                f"A picture or frame takes {patches:,} patches, and the largest vision bucket holds "
+                f"An image or a frame takes {patches:,} patches, and the largest vision bucket holds "
                 f"{self._manifest.most_patches:,}. Lower --max-pixels, or export with --target static and "
                 "larger --vision-buckets."
             )
         fits = min(self._fit_on(backend, prompt, answer, layouts) for backend in self._held_at_start)
         if fits < answer:
-            log.warning("The free memory holds an answer of %d tokens, so it will end there at most.", fits)
+            log.warning(
+                "There is only enough free memory for an answer of %d tokens, so a longer one will be cut "
+                "there.",
+                fits,
+            )
         return fits
 
     def state_limits(self, layouts: Sequence[Layout], cached: int) -> dict[MemoryId, float]:

@@ -32,7 +32,7 @@ class Tower:
             (features,) = self._backend.call(self._session, feed)
             if self._wider is None or np.isfinite(features).all():
                 return features
-        log.warning("The vision tower overflows in f16 on this picture, so from now on it runs in f32.")
+        log.warning("The vision encoder overflows in f16 on this image, so from now on it runs in f32.")
         with self._backend.active():  # the old session is freed here
             self._session, self._wider = self._backend.open(self._wider), None
         return self(feed)

@@ -48,7 +48,10 @@ _ROUTES = [
 
 
 def create_app(model: Model, **options: Unpack[ServerOptions]) -> FastAPI:
-    """The ASGI app of `foveal serve`, for a server of your own. It takes the model for itself."""
+    """Return the ASGI app of `foveal serve`, to run in a server of your own.
+
+    The app takes over `model`, so do not use that elsewhere. `options` are named after the server's flags.
+    """
     return app_of(frontend_of(model), checked(Settings, stated(options)))
 
 

@@ -58,9 +58,11 @@ def _choices(service: Service, request: protocol.Completion) -> list[Choice]:
         [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
     )
     if len(prompts) * request.n > protocol.MOST_ITEMS:
-        raise Refusal(f"The limit is {protocol.MOST_ITEMS} answers to a request. Send fewer.", param="prompt")
+        raise Refusal(f"The limit is {protocol.MOST_ITEMS} answers per request. Send fewer.", param="prompt")
     if request.echo and request.logprobs is not None:
-        raise Refusal("There are no logprobs for the prompt. Leave echo or logprobs out.", param="echo")
+        raise Refusal(
+            "This server gives no logprobs for the prompt's tokens. Leave echo or logprobs out.", param="echo"
+        )
     settings, choices = completion_settings(request, service.plan.context), list[Choice]()
     for each in prompts:
         jobs = service.jobs(frontend.text_request(each, settings), started)

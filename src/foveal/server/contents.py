@@ -54,7 +54,9 @@ class Contents:
                 read.append(checked_text(part.text))
             else:
                 self._add(1)
-                self._held.progress.file = name = _file_name(part) or f"Medium {self._count} ({part.type})"
+                self._held.progress.file = name = (
+                    _file_name(part) or f"Attachment {self._count} ({part.type})"
+                )
                 read += with_pixel_limits(await self._medium(part, name), part, self._settings)
         return read
 
@@ -108,7 +110,7 @@ class Contents:
         self._count += count
         if self._count > (most := self._settings.max_media):
             raise Refusal(
-                f"The request has at least {self._count} media, counting each page of a file, and the limit "
+                f"The request has at least {self._count} images, videos and pages, and the limit "
                 f"is {most} (--max-media). Send fewer."
             )
 

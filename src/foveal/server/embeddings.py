@@ -25,11 +25,13 @@ async def embed(service: Service, request: protocol.Embeddings, held: Held) -> R
     manifest = service.frontend.manifest
     if manifest.retrieval is None:
         raise Refusal(
-            f"{service.name} writes answers, and gives no vectors. "
+            f"{service.name} writes answers, and gives no vectors to search with. "
             "Serve an embedding model, such as Qwen/Qwen3-VL-Embedding-2B."
         )
     if manifest.retrieval.pooled is None:
-        raise Refusal(f"{service.name} gives a vector for each token, not one for an input. Use /pooling.")
+        raise Refusal(
+            f"{service.name} gives a vector for each token, not one for the whole input. Use /pooling."
+        )
     if (request.dimensions or 0) > (width := manifest.decoder.vector_width):
         raise Refusal(
             f"dimensions is {request.dimensions:,}, but this model's vectors have {width:,}. Lower it.",
@@ -68,7 +70,7 @@ async def pooled_jobs(service: Service, request: protocol.Pooling, held: Held) -
 
 def check_count(items: int) -> None:
     if items > protocol.MOST_ITEMS:
-        raise Refusal(f"The limit is {protocol.MOST_ITEMS} items to a request. Send fewer.")
+        raise Refusal(f"The limit is {protocol.MOST_ITEMS} items per request. Send fewer.")
 
 
 def jobs_of(service: Service, prompts: Sequence[Prompt]) -> list[VectorJob]:

@@ -47,7 +47,7 @@ def encoded_video(given: protocol.VideoTensors, vision: VisionInputs, name: str)
         return evenly(step_s or (given.duration or 0) / steps)
     if not vision.makes_same_prompt(medium := evenly(1), evenly(60)):
         raise MediaError(
-            f"{name} does not say when its frames were shown, and {vision.source} reads that. "
+            f"{name} does not give the times of its frames, which {vision.source} needs. "
             "Send an object with video_embeds and one of timestamps, second_per_grid_ts and duration."
         )
     return medium
@@ -74,7 +74,7 @@ def _grid(given: str | Sequence[Any], name: str) -> tuple[int, int, int]:
     sizes = _numbers(given, name, 3)
     if len(sizes) != 3 or not all(each >= 1 and each % 1 == 0 for each in sizes):
         raise MediaError(
-            f"The grid of {name} must be three whole numbers from 1 up, for one medium, not {sizes}."
+            f"The grid of {name} must be three whole numbers from 1 up, for one image or video, not {sizes}."
         )
     return int(sizes[0]), int(sizes[1]), int(sizes[2])
 

@@ -83,7 +83,9 @@ class Gate:
             and {origin, "*"}.isdisjoint(settings.allowed_origins)
             and not self._is_own(request, origin)
         ):
-            raise Refusal(f"Pages from {origin:.100} may not call this server. See --allowed-origins.", 403)
+            raise Refusal(
+                f"Web pages from {origin:.100} may not call this server. See --allowed-origins.", 403
+            )
         is_page_file = request.method == "GET" and path.startswith(FILES_PATH)
         if settings.api_key and path not in _OPEN and not is_page_file:
             scheme, _, key = headers.get("authorization", "").partition(" ")

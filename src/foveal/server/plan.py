@@ -35,7 +35,7 @@ class Plan:
     def __str__(self) -> str:
         return (
             f"{self.slots} requests of {self.context:,} tokens at once need up to {self.needed >> 20:,} MB "
-            f"beside the model, and {self.free >> 20:,} MB are free."
+            f"on top of the model's own memory, and {self.free >> 20:,} MB are free."
         )
 
 
@@ -60,7 +60,8 @@ def plan(frontend: Frontend, settings: Settings, *, may_shorten: bool) -> Plan:
     else:
         # Ordinary files take a fraction of the limit, so this is no reason to refuse to serve.
         log.warning(
-            "Large PDFs and videos could take %s MB more than is free while the server is full.",
+            "Large PDFs and videos could take %s MB more memory than is free when the server is under full "
+            "load.",
             f"{(planned.needed - planned.free) >> 20:,}",
         )
     _hold_workers_to(worker_bytes)
@@ -94,7 +95,7 @@ def _hold_workers_to(size: int) -> None:
     keep_to_plan(size if lowered else math.inf)
     if lowered:
         log.warning(
-            "Reading a PDF or a video may take only %s MB, as no more memory is free. "
-            "For more, lower --context or --max-batch.",
+            "Reading a PDF or a video may take only %s MB, because no more memory is free. "
+            "To allow more, lower --context or --max-batch.",
             f"{size >> 20:,}",
         )

@@ -82,7 +82,7 @@ async def _scores(
     embedded = list(map(_vectors, jobs))
     asked, pages = embedded[: len(queries)], embedded[len(queries) :]
     if any(len(each) > 1 for each in asked):
-        raise Refusal("A query is one text or one picture.", param="query")
+        raise Refusal("A query must be one text or one image.", param="query")
     scores = [float(maxsim(asked[at % len(asked)], each).max()) for at, each in enumerate(pages)]
     return scores, [job for item in jobs for job in item]
 

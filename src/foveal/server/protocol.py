@@ -460,7 +460,7 @@ def parse(kind: type[Parsed], body: bytes | bytearray) -> Parsed:
     except (ValueError, RecursionError) as error:
         raise Refusal(f"The body is not JSON: {error}.") from error
     if not isinstance(given, dict):
-        raise Refusal("The body is a JSON object.")
+        raise Refusal("The body must be a JSON object.")
     check_depth(given, "The body", MAX_DEPTH + 8)
     return validated(kind, given)
 

@@ -118,5 +118,9 @@ def _grammar(body: protocol.Generation) -> Grammar | None:
     ]
     asked += [grammars.of_choices(each) for each in (own.choice, body.guided_choice) if each]
     if len(asked) > 1:
-        raise Refusal("The request constrains its answer in two ways. Keep one.", param="response_format")
+        raise Refusal(
+            "The request constrains its answer in two ways, such as with both a schema and a list of "
+            "choices. Keep one.",
+            param="response_format",
+        )
     return asked[0] if asked else None

@@ -24,8 +24,8 @@ class Service:
         self.plan = plan(frontend, settings, may_shorten=not frontend.context_was_chosen)
         if self.plan.context < frontend.prompts.context:
             log.warning(
-                "The context is %s tokens, as the model's %s do not fit in memory. "
-                "For more, lower --max-batch.",
+                "The context is limited to %s tokens, because the model's full %s do not fit in memory. "
+                "For a longer context, lower --max-batch.",
                 *(f"{each:,}" for each in (self.plan.context, frontend.prompts.context)),
             )
             self.frontend = frontend.with_context(self.plan.context)

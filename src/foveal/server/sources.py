@@ -41,7 +41,8 @@ class Sources:
         folder = self._settings.allowed_local_media_path
         if folder is None:
             raise MediaError(
-                "This server reads no files. Send a data URL, or see --allowed-local-media-path."
+                "This server reads no files from its own disk. Send a data URL, or see "
+                "--allowed-local-media-path."
             )
         try:
             path = Path(os.path.realpath(path_of(url, folder)))

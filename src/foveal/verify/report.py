@@ -72,7 +72,9 @@ def verify(loading: LoadSettings, reference: str | None) -> Report:
         theirs = [(case, trace(case) if _fits(model, case) else None) for case in chosen]
         pairs = {case.name: (FovealTrace(model, case), each) for case, each in theirs if each is not None}
         if not pairs:
-            raise FovealError("No case fits this folder's buckets. Verify an export with larger ones.")
+            raise FovealError(
+                "None of the test inputs fits this folder's buckets. Verify an export with larger buckets."
+            )
         for result in compare(pairs, manifest.precision):
             stages.append(result)
             if not result.passed:

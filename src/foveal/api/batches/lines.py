@@ -45,11 +45,11 @@ class Line:
             raise RequestError(self.fault)
         fields: Request = copied(stated(self.fields))
         if ("prompt" in fields) == ("messages" in fields):
-            raise RequestError('A line has either a "prompt" or "messages".')
+            raise RequestError('A line has either a "prompt" or "messages". Give exactly one of them.')
         prompt = fields.pop("messages") if "messages" in fields else fields["prompt"]
         media = fields.get("media", [])
         if not isinstance(media, list) or not all(isinstance(path, str) for path in media):
-            raise RequestError('"media" is a list of paths, such as ["photo.jpg"].')
+            raise RequestError('"media" must be a list of paths, such as ["photo.jpg"].')
         change_paths(prompt, lambda path: _locate(path, directory))
         return fields | {"prompt": prompt, "media": [_locate(path, directory) for path in media]}
 
@@ -99,11 +99,14 @@ def _parse_lines(text: str) -> Iterator[Line]:
             fields = json.loads(content)
         except (ValueError, RecursionError) as error:
             yield Line(
-                number, fault=f"This is not JSON: {getattr(error, 'msg', error)}. Write one object a line."
+                number,
+                fault=f"This is not JSON: {getattr(error, 'msg', error)}. Write one object on each line.",
             )
             continue
         if not isinstance(fields, dict) or type(id_ := fields.pop("id", None)) not in (str, int):
-            yield Line(number, fault='A line is an object with an "id": a string or a whole number.')
+            yield Line(
+                number, fault='Each line must be an object with an "id" that is a string or a whole number.'
+            )
         elif first_use.setdefault(id_, number) != number:
             yield Line(number, id_, fault=f"Line {first_use[id_]} has the same id. Give each line its own.")
         else:
@@ -136,6 +139,7 @@ def _locate(path: str, directory: Path) -> str:
         return path
     if Path(path).exists() and not beside.samefile(path):
         raise RequestError(
-            f"{path} could be {beside.resolve()} or {Path(path).resolve()}. Give its full path."
+            f"The path {path} is ambiguous: it could be {beside.resolve()} or {Path(path).resolve()}. Give "
+            "its full path."
         )
     return str(beside)

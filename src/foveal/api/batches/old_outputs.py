@@ -48,7 +48,7 @@ class OldRecord:
             self._digests = dict(json.loads(path.read_bytes())) if is_file(path) else {}
         except (OSError, ValueError, TypeError) as error:
             raise FovealError(
-                f"{path}, the record of the lines that {output} answers, is damaged. "
+                f"{path} is damaged. It records which lines {output} has answered. "
                 "Delete it to answer those lines again, or give another file."
             ) from error
         self._last_written = output.stat().st_mtime_ns

@@ -14,22 +14,25 @@ from foveal.api.batches.results import PREVIOUS_ANSWER, Outcome, Result, Results
 from foveal.errors import RequestError
 from foveal.progress import log
 
-_CHANGED = "Answers to replace, as their line, media, options or model changed: %d."
-_UNKNOWN = "Answers to replace, as nothing records which line, media and model gave them: %d."
-_OTHER_IDS = "Answers to ids that are not in the batch, which stay at the end unchecked: %d."
+_CHANGED = "Answers to replace, because their line, media, options or model changed: %d."
+_UNKNOWN = "Answers to replace, because nothing records which line, media and model produced them: %d."
+_OTHER_IDS = "Answers to ids that are not in the batch: %d. They stay at the end of the output, unchecked."
 _ADOPTED = (
-    "Answers kept from an earlier Foveal: %d. Their lines and options are the same, but it recorded "
-    "neither --context nor the content of the media and the model. It also left out content tags, such as "
-    "DocTags, and some templates' later system messages. If any of that matters here, delete the output."
+    "Answers kept from an earlier Foveal: %d. Their lines and options are the same, but that version "
+    "recorded neither --context nor the content of the media and the model. It also left out content tags, "
+    "such as DocTags, and some templates' later system messages. If any of that matters here, delete the "
+    "output."
 )
 _UNCHECKED = (
-    "Answers that cannot be checked, as their line now has an error: %d. Each is kept beside the error as "
-    f'"{PREVIOUS_ANSWER}", and comes back if it still holds once the error is mended.'
+    "Answers that cannot be checked, because their line now has an error: %d. Each is kept beside the "
+    "error as "
+    f'"{PREVIOUS_ANSWER}", and is restored once you fix the error, if it is still up to date.'
 )
 _FOR_FILES = {
-    _CHANGED: "Answers to replace, as their file, the prompt, the options or the model changed: %d.",
+    _CHANGED: "Answers to replace, because their file, the prompt, the options or the model changed: %d.",
     _OTHER_IDS: (
-        "Answers about files, pages or windows that are not asked about now: %d. They stay at the end of the "
+        "Answers about files, pages or windows that this run does not ask about: %d. They stay at the end "
+        "of the "
         'JSON Lines file with the status "stale", and a CSV leaves them out.'
     ),
 }

@@ -62,8 +62,8 @@ def unit_of(each: object) -> Unit:
     except ValueError:
         pass
     raise RequestError(
-        f"Wrong option: each is {each!r:.40}, but it must be file, page, or the seconds in a window of "
-        f"a video, from {_SHORTEST_WINDOW_S} up."
+        f"Wrong option: each is {each!r:.40}, but it must be file, page, or a number of seconds to split "
+        f"videos by, from {_SHORTEST_WINDOW_S} up."
     )
 
 
@@ -111,8 +111,8 @@ def find_rows(
 
 def _kind_of_file(unit: Unit) -> tuple[str, Callable[[Path], bool]]:
     if unit == "file":
-        return "pictures, PDFs or videos", lambda path: seems_document(path) or seems_video(path)
-    return ("PDFs or pictures", seems_document) if unit == "page" else ("videos", seems_video)
+        return "images, PDFs or videos", lambda path: seems_document(path) or seems_video(path)
+    return ("PDFs or images", seems_document) if unit == "page" else ("videos", seems_video)
 
 
 def _as_medium(path: Path) -> str:
@@ -125,7 +125,9 @@ def _parts(
 ) -> Iterator[tuple[str, Place, Request]]:
     """For each row of a file: the end of its id, its place in the file, and the options that choose that."""
     if not is_file(path):
-        raise MediaError(f"{path} is a broken link, or not a regular file. Save the medium to a file.")
+        raise MediaError(
+            f"{path} is a broken link, or not a regular file. Save its content to a regular file."
+        )
     if unit == "page":
         for number in opened(path, PurePath(path.name), viewing, is_alone=is_alone).numbers:
             yield f"#page={number}", {"page": number}, {"pages": number}
@@ -143,13 +145,15 @@ def _windows(path: Path, seconds: float, viewing: Viewing) -> list[tuple[float, 
     """The last window can be shorter. An end in which no frame begins joins the window before it."""
     video = open_medium(_as_medium(path), video=True)
     if not isinstance(video, Video) or video.rate is None:
-        raise MediaError(f"{path} is not a video, so it has no windows. Use --each file or --each page.")
+        raise MediaError(
+            f"{path} is not a video, so it cannot be split by seconds. Use --each file or --each page."
+        )
     first, duration = viewing.start or 0.0, round(video.count / video.rate, 3)
     check_start(first, duration, str(path))
     last = min(viewing.end or duration, duration)
     if (count := math.ceil(round((last - first) / seconds, 6))) > _MAX_WINDOWS:
         raise MediaError(
-            f"{path} would have {count:,} windows, and the limit is {_MAX_WINDOWS:,}. "
+            f"{path} would be split into {count:,} windows, and the limit is {_MAX_WINDOWS:,}. "
             "Give --each more seconds, or choose a part with --start and --end."
         )
     starts = [round(first + index * seconds, 6) for index in range(max(count, 1))]

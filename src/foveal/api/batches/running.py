@@ -36,7 +36,7 @@ _REPORT_EVERY_S = 5
 
 @dataclass(frozen=True)
 class BatchReport:
-    """How the lines of a batch ended, including those that an earlier run answered."""
+    """How many lines of a batch were done, were cut short or failed, including those of earlier runs."""
 
     done: int
     cut: int  # by max_tokens, the context or repetition_detection
@@ -53,8 +53,8 @@ def run_batch(
 ) -> BatchReport:
     """Answer each line of the JSON Lines file `batch`, as `foveal run --batch` does.
 
-    If `output` is a file that already holds answers, those that still hold are kept. If it is a function,
-    it is called with each result as that finishes.
+    If `output` is a file that already has answers, those that are up to date are kept. If it is a
+    function, it is called with each result as soon as that is ready.
     `model` is a loaded model, or a name that is loaded only if a line needs an answer.
     `options` are those of `Model.generate`, which a line can override, and those of `load`.
     `ray` is the address of a Ray cluster, or "local".
@@ -63,7 +63,10 @@ def run_batch(
     lines = read_lines(source := user_path(batch))
     destination = output if callable(output) else user_path(output)
     if isinstance(destination, Path) and destination.exists() and destination.samefile(source):
-        raise FovealError(f"{output} is the batch itself. Give another file for the answers.")
+        raise FovealError(
+            f"{output} is the batch itself, and writing to it would destroy the input. Give another file "
+            "for the answers."
+        )
     with open_results(destination) as results:
         return run.answer(lines, source.parent, results)
 

@@ -38,7 +38,7 @@ class TableFile(ResultsFile):
         if table.exists() and table.stat().st_size and not path.exists():
             raise FovealError(
                 f"{table} already exists, but {path.name}, which records its answers, is not beside it. "
-                "Put that file back to resume, or delete the table, or give another file."
+                "Put that file back to resume. To start again, delete the table or give another file."
             )
         super().__init__(path)
         self._table, self._columns = table, columns
@@ -89,7 +89,8 @@ class TableFile(ResultsFile):
         if len(extra) > _MAX_EXTRA_COLUMNS and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "The answers have over %d keys that the schema does not name. The others are only in the "
+                "The answers have over %d keys that the schema does not name. The keys past that limit are "
+                "only in the "
                 'column "text". Set "additionalProperties": false in the schema.',
                 _MAX_EXTRA_COLUMNS,
             )
@@ -101,8 +102,8 @@ class TableFile(ResultsFile):
             self._was_edited = version is not None and not _holds_only(self._table, self)
         if self._was_edited:
             log.warning(
-                "%s has cells that Foveal did not write, as after an edit in a spreadsheet. It is kept as "
-                "%s, and the table is written again from the recorded answers.",
+                "%s has cells that Foveal did not write, perhaps from an edit in a spreadsheet. It is kept "
+                "as %s, and the table is written again from the recorded answers.",
                 self._table,
                 back_up(self._table),
             )

@@ -12,7 +12,7 @@ from foveal.errors import ModelError, explain
 Method = Literal["AWQ", "GPTQ", "FP8", "compressed-tensors", "ModelOpt"]
 
 WHAT_TO_USE = (
-    "Use the checkpoint that it was made from, "
+    "Use the unquantised checkpoint that it was made from, "
     "or an AWQ, GPTQ, FP8, NVFP4 or compressed-tensors version of that."
 )
 CONFIG_KEYS = ("quantization_config", "compression_config")  # early compressed-tensors used the second

@@ -36,8 +36,8 @@ class Genai:
         cannot = "onnxruntime-genai cannot run this model"
         if blueprint.decoder.rope_steps:
             raise ModelError(
-                f"{cannot}: its rotary base depends on the prompt's length, which a graph is not told there. "
-                "Choose another target."
+                f"{cannot}: its rotary base depends on the prompt's length, which onnxruntime-genai does "
+                "not pass to the graph. Choose another target."
             )
         if blueprint.splits:
             raise ModelError("A folder for onnxruntime-genai has one decoder graph. Leave --stages out.")
@@ -45,7 +45,7 @@ class Genai:
             return cls(family.genai_text_type, blueprint.decoder_alone(), None)
         if family.genai is None:
             raise ModelError(
-                f"{cannot}: none of its processors prepares pictures and marks them in a prompt as "
+                f"{cannot}: none of its processors prepares images and marks them in a prompt as "
                 f"{family.name} needs. Add --text-only for the decoder alone, or choose another target."
             )
         vision = family.genai(blueprint.vision.inputs)
@@ -56,7 +56,7 @@ class Genai:
             tokenizer.add_special_tokens(list(self.vision.added_tokens))
             if max(map(tokenizer.token_to_id, self.vision.added_tokens)) >= self.blueprint.decoder.vocabulary:
                 raise ModelError(
-                    "onnxruntime-genai needs tokens of its own for pictures, and the model's vocabulary has "
+                    "onnxruntime-genai needs tokens of its own for images, and the model's vocabulary has "
                     "no unused ids for them. Add --text-only, or choose another target."
                 )
 

@@ -57,10 +57,13 @@ class Settings(CheckpointSettings):
         across, tokens = self.vision_config.patches_across, self.mm_tokens_per_image
         if not across or tokens * self.pool**2 != across**2:
             raise ValueError(
-                f"mm_tokens_per_image is {tokens}, but {across}x{across} patches do not make so many squares"
+                f"mm_tokens_per_image is {tokens}, but {across}x{across} patches cannot be pooled into that "
+                "many equal squares"
             )
         if self.text_config.final_logit_softcapping:
-            raise ValueError("final_logit_softcapping is set, which transformers would ignore and vLLM apply")
+            raise ValueError(
+                "final_logit_softcapping is set, which transformers would ignore and vLLM would apply"
+            )
         return self
 
 
@@ -79,7 +82,7 @@ class ProcessorSettings(ColourSettings):
     @classmethod
     def _one_view(cls, stated: bool | None) -> bool | None:
         if stated:
-            raise ValueError("Foveal does not cut pictures into crops; set it to false")
+            raise ValueError("Foveal does not cut images into crops; set it to false")
         return stated
 
 
@@ -106,9 +109,9 @@ def _inputs(checkpoint: "Checkpoint", settings: Settings) -> MarkedInputs:
     stated_tokens = checkpoint.json("processor_config.json").get("image_seq_length", tokens)
     if (size.width, size.height, stated_tokens) != (tower.image_size, tower.image_size, tokens):
         raise ModelError(
-            f"Cannot compile {checkpoint.name}: its processor makes pictures of {size.width}x{size.height} "
+            f"Cannot compile {checkpoint.name}: its processor makes images of {size.width}x{size.height} "
             f"pixels and {stated_tokens} tokens (size and image_seq_length), "
-            f"but its tower takes squares of {tower.image_size} pixels and gives {tokens} tokens."
+            f"but its vision encoder takes squares of {tower.image_size} pixels and gives {tokens} tokens."
         )
     return MarkedInputs(
         side=tower.image_size, patch=tower.patch_size, picture_tokens=tokens, colours=processor.colours()

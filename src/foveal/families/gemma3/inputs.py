@@ -21,7 +21,8 @@ class MarkedInputs(OneSquareInputs):
 
     def lay_out_video(self, video: Video, framing: Framing) -> Layout:
         raise RequestError(
-            "Gemma 3 takes pictures, and no video. Give some of its frames, or choose Gemma 4."
+            "Gemma 3 takes images, and no video. Give some of the video's frames as images, or choose "
+            "Gemma 4."
         )
 
     def fill(self, slot: str, outline: Outline) -> str:

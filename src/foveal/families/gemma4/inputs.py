@@ -89,8 +89,8 @@ class BudgetInputs(Inputs):
             grid = next(holding, grid)
         if max(grid) * self.pool > self.most_across:
             raise MediaError(
-                f"A medium of {size[0]}x{size[1]} would be {max(grid) * self.pool:,} patches long, but this "
-                f"model has positions for {self.most_across:,}. Crop it, or lower max_pixels."
+                f"An image or a frame of {size[0]}x{size[1]} would be {max(grid) * self.pool:,} patches "
+                f"long, but this model has positions for {self.most_across:,}. Crop it, or lower max_pixels."
             )
         return grid
 

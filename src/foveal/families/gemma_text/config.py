@@ -221,7 +221,9 @@ class Gemma4TextSettings(_GemmaSettings):
         self._shared_kv(), self._experts()
         rows = self.vocab_size_per_layer_input
         if self.hidden_size_per_layer_input and not self.pad_token_id < self.vocab_size <= rows:
-            raise ValueError("vocab_size_per_layer_input must cover the vocabulary, and that the pad token")
+            raise ValueError(
+                "vocab_size_per_layer_input must cover the vocabulary, which must include the pad token"
+            )
         return self
 
     @property
@@ -241,7 +243,7 @@ class Gemma4TextSettings(_GemmaSettings):
             found[kind].add((own.num_key_value_heads or usual[0], own.head_dim or usual[1]))
         if any(len(each) > 1 for each in found.values()):
             raise ValueError(
-                "per_layer_config may change only the full layers, and must change them all alike"
+                "per_layer_config may change only the full-attention layers, and must change them all alike"
             )
         return found[FULL].pop()
 

@@ -25,7 +25,9 @@ class StillInputs(ThreeAxisInputs):
         return self.fit(size, framing, self.image.min_pixels, most, self.frames)
 
     def lay_out_video(self, video: Video, framing: Framing) -> Layout:
-        raise RequestError("This model takes pictures, and no video. Give some of its frames as pictures.")
+        raise RequestError(
+            "This model takes images, and no video. Give some of the video's frames as images."
+        )
 
     def tokens(self, outline: Outline) -> int | None:
         return None if outline.times else super().tokens(outline)

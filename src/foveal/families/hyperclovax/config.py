@@ -82,7 +82,8 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     if config["model_type"] != MODEL_TYPE and _FIRST_ARCHITECTURE not in str(config.get("architectures")):
         raise ModelError(
             f"{checkpoint.name} has model_type 'vlm' and architectures {config.get('architectures')}, "
-            f"an architecture that Foveal does not know. Of that type it knows {_FIRST_ARCHITECTURE}."
+            "an architecture that Foveal does not know. For that model_type it supports "
+            f"{_FIRST_ARCHITECTURE}."
         )
     settings = checkpoint.parse(Settings, config, "config.json")
     decoder = settings.text_config.decoder()

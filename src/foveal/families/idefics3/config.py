@@ -106,7 +106,7 @@ def _inputs(checkpoint: "Checkpoint", settings: Settings) -> TiledInputs:
         raise ModelError(
             f"Cannot compile {checkpoint.name}: its processor makes tiles of {theirs[0]} pixels and "
             f"{theirs[1]} tokens (max_image_size and image_seq_len), "
-            f"but its tower takes {side} pixels and gives {tokens} tokens."
+            f"but its vision encoder takes {side} pixels and gives {tokens} tokens."
         )
     return TiledInputs(
         tile=side,

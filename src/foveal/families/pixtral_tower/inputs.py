@@ -62,7 +62,9 @@ class RowInputs(Inputs):
         )
 
     def lay_out_video(self, video: Video, framing: Framing) -> Layout:
-        raise RequestError("This model takes pictures, and no video. Give some of its frames as pictures.")
+        raise RequestError(
+            "This model takes images, and no video. Give some of the video's frames as images."
+        )
 
     def tokens(self, outline: Outline) -> int | None:
         groups, rows, columns = outline.grid

@@ -167,7 +167,7 @@ def input_fields(
         if theirs != ours:
             raise ModelError(
                 f"Cannot compile {checkpoint.name}: patch_size, merge_size and temporal_patch_size are "
-                f"{theirs} for its {medium} processor, but {ours} for its tower."
+                f"{theirs} for its {medium} processor, but {ours} for its vision encoder."
             )
         fields[medium] = processor.sizing()
     if video is None:

@@ -26,8 +26,8 @@ _MOST_FRAME_TOKENS, _LEAST_FRAME_TOKENS, _VIDEO_TOKENS = 768, 128, 0.9 * 128_000
 def check_aspect(size: Size) -> None:
     if max(size) / min(size) > _MAX_ASPECT:
         raise MediaError(
-            f"A medium of {size[0]}x{size[1]} is too thin: this model takes sides of up to "
-            f"{_MAX_ASPECT} to 1. Crop it or pad it."
+            f"An image or a frame of {size[0]}x{size[1]} is too thin: this model takes aspect ratios of up "
+            f"to {_MAX_ASPECT} to 1. Crop it or pad it."
         )
 
 

@@ -83,7 +83,9 @@ class Settings(CheckpointSettings, Generic[Text, Tower]):
     def _tower_feeds_decoder(self) -> "Settings[Text, Tower]":
         gives, takes = self.vision_config.widths[2], self.text_config.hidden_size
         if gives != takes:
-            raise ValueError(f"the tower's output is {gives} wide, but the decoder's hidden_size is {takes}")
+            raise ValueError(
+                f"the vision encoder's output is {gives} wide, but the decoder's hidden_size is {takes}"
+            )
         return self
 
     def blueprint(

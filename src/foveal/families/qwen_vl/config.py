@@ -130,8 +130,8 @@ def read(checkpoint: "Checkpoint") -> Blueprint:
     config = checkpoint.json("config.json")
     if "visual" not in config:
         raise ModelError(
-            f"{checkpoint.name} is a first-generation Qwen with no vision tower, an architecture that Foveal "
-            "does not know. Of that generation it knows Qwen-VL."
+            f"{checkpoint.name} is a first-generation Qwen with no vision encoder, an architecture that "
+            "Foveal does not know. From that generation it supports Qwen-VL."
         )
     settings = checkpoint.parse(Settings, config, "config.json")
     visual = settings.visual

@@ -22,7 +22,8 @@ class SquareInputs(OneSquareInputs):
 
     def lay_out_video(self, video: Video, framing: Framing) -> Layout:
         raise RequestError(
-            "Qwen-VL takes pictures, and no video. Give some of its frames, or choose Qwen2-VL."
+            "Qwen-VL takes images, and no video. Give some of the video's frames as images, or choose "
+            "Qwen2-VL."
         )
 
     def fill(self, slot: str, outline: Outline) -> str:

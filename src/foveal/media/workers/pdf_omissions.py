@@ -41,7 +41,7 @@ def warn_about_document(pdf: Any, name: str) -> None:
         more = f" and {count - len(names):,} more" if count > len(names) else ""
         warn(
             f"{name} has attached files, which the model does not see: {', '.join(names)}{more}. "
-            "If it is a portfolio, its content is in them. Extract them, and give them as media."
+            "If it is a portfolio, its content is in them. Extract them, and give them as separate files."
         )
 
 
@@ -80,7 +80,7 @@ def _check_page(page: Any, subject: str, scale: float) -> None:
             )
         if (dpi := scale * _POINTS_AN_INCH) < _LOW_DPI and _is_illegible(page, text, scale):
             warn(
-                f"{subject} is so long or so large that it is drawn at {dpi:.0f} dots an inch, and its text "
+                f"{subject} is so long or so large that it is drawn at {dpi:.0f} dots per inch, and its text "
                 "may be illegible. Split it into smaller pages."
             )
 

@@ -63,7 +63,7 @@ class _File:
             each for each in container.streams.video if not each.disposition & each.disposition.attached_pic
         ]
         if not moving:
-            raise MediaError(f"{self.name} has no picture track. Give a video, not sound alone.")
+            raise MediaError(f"{self.name} has no video track. Give a video, not sound alone.")
         best = container.streams.best("video")
         stream = next((each for each in moving if each is best), moving[0])
         if stream.codec_context is None:
