@@ -180,7 +180,7 @@ def test_a_text_model_refuses_pictures(llama):
 def test_a_template_that_drops_a_picture_is_noticed(vlm, tmp_path):
     checkpoint = copy(vlm, tmp_path / "checkpoint")
     (checkpoint / "chat_template.jinja").write_text("{{ messages[0].content[-1].text }}")
-    with pytest.raises(foveal.RequestError, match="0 of 1 media"):
+    with pytest.raises(foveal.RequestError, match="0 of 1 images and videos"):
         foveal.load(checkpoint).generate("<image>", [noise(9, 9)])
 
 

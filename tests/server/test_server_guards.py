@@ -131,7 +131,7 @@ def test_the_stated_limits(model, film):
         assert "--max-body-mb" in refusal(served, "x" * (1 << 20))
         assert served.http.post("/v1/completions", content=iter([b" " * (1 << 19)] * 3)).status_code == 413
         assert "--max-media" in refusal(served, *[image(noise(9, 9))] * 3)
-        assert "at least 3 media" in refusal(served, pdf(*[noise(9, 9)] * 3))
+        assert "at least 3 images, videos and pages" in refusal(served, pdf(*[noise(9, 9)] * 3))
         assert "--max-input-pixels" in refusal(served, image(noise(1, 1).resize((2000, 1001))))
         assert "limit is 2" in refusal(
             served, video(film), extra_body={"media_io_kwargs": {"video": {"num_frames": 3}}}

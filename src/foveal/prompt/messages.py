@@ -208,7 +208,7 @@ def _pixel_limits(part: Mapping[Any, Any]) -> dict[str, int]:
     try:
         own = Framing(min_pixels=part.get("min_pixels"), max_pixels=part.get("max_pixels"))
     except ValidationError as error:
-        raise RequestError(f"Wrong part: {explain(error)}.") from error
+        raise RequestError(f"A part of a message is invalid: {explain(error)}.") from error
     return own.model_dump(include={"min_pixels", "max_pixels"}, exclude_none=True)
 
 
