@@ -227,7 +227,7 @@ def test_every_option_of_a_request_counts_but_the_password(model):
 
     tools = [{"type": "function", "function": {"name": "f"}}]
     for name in Options.__optional_keys__ - {"password"}:
-        assert any(counts(name, value) for value in (2, 0.5, "low", True, False, tools, {})), name
+        assert any(counts(name, value) for value in (2, 0.5, "low", True, False, tools, {}, ["a", "b"])), name
     assert fingerprint(schema={"a": 1, "b": 2}) != fingerprint(schema={"b": 2, "a": 1})
     assert fingerprint(loading={"context": 100}) != fingerprint()
     # A new load setting must be added either to the fingerprint or to one of these.
