@@ -7,7 +7,6 @@ from functools import cache
 
 import numpy as np
 import onnx_ir as ir
-import openai
 import pytest
 import torch
 
@@ -281,9 +280,13 @@ def test_the_commands_and_the_server_agree(kind, published, tmp_path):
     answer = json.loads(cli("run", "What?", path, *flags, check=True).stdout)
     with serving(exact(published(kind))) as server:
         assert text_of(server.chat(image(TALL), "What?")) == answer["text"] != ""
-        if kind == MINISTRAL:
-            with pytest.raises(openai.BadRequestError, match="format that Foveal does not know"):
-                server.chat("What?", tools=[{"type": "function", "function": {"name": "clock"}}])
+        if kind == MINISTRAL:  # Foveal does not read its own syntax, so it describes the tools in the prompt
+            nothing = {"type": "object", "properties": {}, "additionalProperties": False}
+            clock = {"type": "function", "function": {"name": "clock", "parameters": nothing}}
+            (call,) = (
+                server.chat("What?", tools=[clock], tool_choice="required").choices[0].message.tool_calls
+            )
+            assert (call.function.name, call.function.arguments) == ("clock", "{}")
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
