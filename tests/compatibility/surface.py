@@ -88,7 +88,9 @@ def routes(model):
     for kind in (*vars(protocol).values(), *vars(responses_protocol).values()):
         if inspect.isclass(kind) and issubclass(kind, protocol.Strict):
             inherited = kind.__base__.model_fields if kind.__base__ is not pydantic.BaseModel else {}
-            for key in kind.model_fields.keys() - inherited.keys():
+            for key in (
+                kind.model_fields.keys() - inherited.keys() - {"as_in_chat"}
+            ):  # the server fills that one
                 alias = kind.model_fields[key].validation_alias or key
                 yield from (
                     f"request {kind.__name__} takes {each}" for each in getattr(alias, "choices", [alias])
