@@ -19,7 +19,7 @@ from benchmarks.random_checkpoints import RECIPES, Recipe, _write_text_files
 from foveal.checkpoint.quantised.estimate import EstimatedTensors
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.stored import numpy_type
-from foveal.compiler.graphs import sketch_graphs
+from foveal.compiler.graphs import sketch
 from foveal.compiler.recipe import Recipe as FolderRecipe
 from foveal.families.registry import family_of
 from foveal.manifest import read_manifest
@@ -113,7 +113,7 @@ def write_checkpoint(folder: Path, recipe: Recipe, form: str, layers: int) -> Pa
     blueprint, settings = family_of(checkpoint).read(checkpoint), checkpoint.quantisation()
     assert settings is not None
     tensors = EstimatedTensors(settings, blueprint.naming, blueprint.names, None)
-    sketch_graphs(blueprint, tensors, FolderRecipe("f32"))
+    sketch(blueprint, tensors, FolderRecipe("f32"))
 
     make, quantised, parts = Parts(), tensors.quantised(), {}
     for name, shape in tensors._taken.items():

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.recipes import Recipe
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import AssumedTensors
-from foveal.compiler.graphs import sketch_graphs
+from foveal.compiler.graphs import sketch
 from foveal.compiler.recipe import Recipe as FolderRecipe
 from foveal.families.registry import family_of
 
@@ -31,7 +31,7 @@ def write_checkpoint(
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     checkpoint, tensors = locate(folder), AssumedTensors()
-    sketch_graphs(family_of(checkpoint).read(checkpoint), tensors, FolderRecipe("f32"))
+    sketch(family_of(checkpoint).read(checkpoint), tensors, FolderRecipe("f32"))
     shapes = {spell(name): shape for name, shape in tensors._taken.items()}
     (_write_pickles if recipe.pickled else _write_safetensors)(folder, shapes)
     return folder

@@ -14,7 +14,7 @@ from benchmarks.recipes import RECIPES
 from foveal.checkpoint.shards import list_tensors
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import Tensors
-from foveal.compiler.graphs import sketch_graphs
+from foveal.compiler.graphs import sketch
 from foveal.compiler.recipe import Recipe
 from foveal.families.registry import family_of
 from foveal.media.pictures import Picture
@@ -80,7 +80,7 @@ def assert_accounted_for(folder, parameters, hico=None):
     checkpoint = locate(folder)
     blueprint = Recipe("int4", hico=hico).applied_to(family_of(checkpoint).read(checkpoint))
     tensors = Tensors(checkpoint.shards(), blueprint.naming, checkpoint.adapter())
-    sizes = sketch_graphs(blueprint, tensors, Recipe("int4"))
+    sizes = sketch(blueprint, tensors, Recipe("int4")).files
     assert tensors.parameters == parameters
     decoder = blueprint.decoder
     tied_copy = decoder.vocabulary * decoder.width if decoder.tied_head and not blueprint.retrieval else 0

@@ -34,6 +34,7 @@ from tests.support.document_checkpoints import (
     document_checkpoint,
     published_oracle,
 )
+from tests.support.forced_answers import followed_by, relative_error
 from tests.support.helpers import assert_same_model, built, cli
 from tests.support.oracle import Oracle, user_turn
 from tests.support.serving import image, serving, text_of
@@ -73,9 +74,7 @@ def exact(checkpoint):
 def reference_logits(checkpoint):
     """transformers' logits before each of the forced tokens, from one pass over all of them."""
     oracle = oracle_of(checkpoint)
-    inputs, answer = dict(oracle.inputs(QUESTION)), torch.tensor([FORCED[:-1]])
-    tails = {"input_ids": answer, "attention_mask": 1 + 0 * answer, "mm_token_type_ids": 0 * answer}
-    inputs |= {name: torch.cat([inputs[name], tail], dim=1) for name, tail in tails.items() if name in inputs}
+    inputs = followed_by(oracle.inputs(QUESTION), FORCED[:-1])
     with torch.no_grad():
         return oracle.model(**inputs).logits[0, -len(FORCED) :].numpy()
 
@@ -87,7 +86,7 @@ def forced(model):
 def error(model, checkpoint):
     """The length of each step's error over the length of the reference's logits, averaged."""
     theirs = reference_logits(checkpoint)
-    return np.mean(np.linalg.norm(forced(model) - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+    return relative_error(forced(model), theirs)
 
 
 @pytest.mark.parametrize("kind", KINDS)

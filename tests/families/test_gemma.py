@@ -37,6 +37,7 @@ from tests.support.adapters import train
 from tests.support.checkpoints import copy, edit_json, edit_tensors, noise
 from tests.support.engine import count_work, forced_together
 from tests.support.films import scene, write_film
+from tests.support.forced_answers import followed_by, relative_error
 from tests.support.gemma_checkpoints import (
     KINDS,
     MIXTURE,
@@ -91,11 +92,7 @@ def exact(checkpoint, **options):
 def reference(checkpoint):
     """transformers' visual tokens, and its logits before each of the forced tokens from one pass over all."""
     oracle = oracle_of(checkpoint)
-    inputs, answer = dict(oracle.inputs(QUESTION)), torch.tensor([FORCED[:-1]])
-    tails = {"input_ids": answer, "attention_mask": 1 + 0 * answer}
-    for name, tail in (tails | dict.fromkeys(["mm_token_type_ids", "token_type_ids"], 0 * answer)).items():
-        if name in inputs:
-            inputs[name] = torch.cat([inputs[name], tail], dim=1)
+    inputs = followed_by(oracle.inputs(QUESTION), FORCED[:-1])
     with torch.no_grad():
         return oracle.features(inputs), oracle.model(**inputs).logits[0, -len(FORCED) :].numpy()
 
@@ -109,7 +106,7 @@ def errors(model, checkpoint):
     """For the visual tokens and for the logits: each row's error over the reference's length, averaged."""
     return np.array(
         [
-            np.mean(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+            relative_error(ours, theirs)
             for ours, theirs in zip(results(model), reference(checkpoint), strict=True)
         ]
     )

@@ -22,6 +22,7 @@ from foveal.runtime.state.pages import PAGE
 from tests.support.adapters import train
 from tests.support.checkpoints import copy, edit_json, edit_tensors
 from tests.support.engine import count_work, forced_together
+from tests.support.forced_answers import relative_error
 from tests.support.gemma_decoders import DECODERS, WINDOW, gemma_decoder
 from tests.support.helpers import assert_same_model, cli, prompt_ids
 from tests.support.oracle import Oracle
@@ -64,7 +65,7 @@ def reference_logits(checkpoint):
 def error(model, checkpoint):
     """The length of each step's error over the length of the reference's logits, averaged."""
     theirs, ours = reference_logits(checkpoint), np.array(model._forced(QUESTION, [], {}, FORCED))
-    return np.mean(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+    return relative_error(ours, theirs)
 
 
 @pytest.mark.parametrize("name", DECODERS)

@@ -11,12 +11,13 @@ import transformers as hf
 import foveal
 from foveal.checkpoint.source import locate
 from foveal.checkpoint.tensors import AssumedTensors
-from foveal.compiler.graphs import sketch_graphs
+from foveal.compiler.graphs import sketch
 from foveal.compiler.recipe import Recipe
 from foveal.families import qwen3
 from foveal.runtime import devices, kernels
 from tests.support.adapters import train
 from tests.support.checkpoints import copy, edit_json, edit_tensors, text_checkpoint
+from tests.support.forced_answers import relative_error
 from tests.support.helpers import assert_same_model
 from tests.support.oracle import Oracle
 from tests.support.stand_in_gpu import StandIn
@@ -64,7 +65,7 @@ def error(model, checkpoint):
     with torch.no_grad():
         theirs = oracle.model(torch.tensor([ids])).logits[0, -len(FORCED) :].numpy()
     ours = np.array(model._forced(QUESTION, [], {}, FORCED))
-    return np.mean(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+    return relative_error(ours, theirs)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -122,7 +123,7 @@ def test_real_sizes_take_the_tensors_that_transformers_has(config, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(tmp_path))
-    sketch_graphs(qwen3.read(locate(tmp_path)), tensors := AssumedTensors(), Recipe("int4"))
+    sketch(qwen3.read(locate(tmp_path)), tensors := AssumedTensors(), Recipe("int4"))
     assert tensors._taken.keys() == dict(model.named_parameters()).keys()
     assert tensors.parameters == model.num_parameters()
 

@@ -23,6 +23,7 @@ from foveal.runtime import devices, kernels
 from tests.support.adapters import train
 from tests.support.checkpoints import copy, edit_json, edit_tensors, noise
 from tests.support.engine import forced_together
+from tests.support.forced_answers import followed_by, relative_error
 from tests.support.helpers import assert_same_model, cli
 from tests.support.oracle import Oracle, user_turn
 from tests.support.qwen3_5_checkpoints import DENSE, MIXTURE, as_published, qwen3_5_checkpoint
@@ -55,13 +56,7 @@ def exact(checkpoint, **options):
 def reference_logits(checkpoint):
     """transformers' logits before each of the forced tokens, from one pass over all of them."""
     oracle = oracle_of(checkpoint)
-    inputs, answer = dict(oracle.inputs(QUESTION)), torch.tensor([FORCED[:-1]])
-    for name, tail in {
-        "input_ids": answer,
-        "attention_mask": 1 + 0 * answer,
-        "mm_token_type_ids": 0 * answer,
-    }.items():
-        inputs[name] = torch.cat([inputs[name], tail], dim=1)
+    inputs = followed_by(oracle.inputs(QUESTION), FORCED[:-1])
     with torch.no_grad():
         return oracle.model(**inputs).logits[0, -len(FORCED) :].numpy()
 
@@ -70,7 +65,7 @@ def error(model, checkpoint):
     """The length of each step's error over the length of the reference's logits, averaged."""
     theirs = reference_logits(checkpoint)
     ours = np.array(model._forced(QUESTION, [], {}, FORCED))
-    return np.mean(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+    return relative_error(ours, theirs)
 
 
 @pytest.mark.parametrize("kind", [DENSE, MIXTURE])

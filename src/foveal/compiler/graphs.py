@@ -32,11 +32,6 @@ class Written:
     settings: dict[str, GraphSettings]  # of each static graph
 
 
-def sketch_graphs(blueprint: Blueprint, tensors: Tensors, recipe: Recipe) -> dict[str, int]:
-    """The size of each weights file. Nothing is read or written."""
-    return sketch(blueprint, tensors, recipe).files
-
-
 def sketch(blueprint: Blueprint, tensors: Tensors, recipe: Recipe) -> Sketch:
     """What compiling would give. No weights are read or written."""
     built = _built(blueprint, tensors, Path(), recipe, {})
