@@ -8,10 +8,10 @@ finds enums, unions of constants, optional keys and the names of tools alike.
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, AnyStr, NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Literals:
     def alternatives(self, matcher: Any) -> list[Alternative]:
         """The fixed strings of which one must come next. There are none if other text may come."""
         root = self._allowed(matcher)
-        if root.next_tokens or not all(self._starts_one(bytes([each])) for each in root.next_bytes):
+        if root.next_tokens or not all(starts_any(self._sorted, bytes([each])) for each in root.next_bytes):
             return []
         below: dict[bytes, list[Alternative]] = {}  # for each text from which only fixed strings go on
         walked = list(islice(self._walk(matcher.deep_copy(), root), _MOST_BYTES + 1))
@@ -96,7 +96,7 @@ class Literals:
             allowed = self._allowed(matcher) if text else root
             yield text, allowed
             longer = [text + bytes([each]) for each in allowed.next_bytes]
-            known = list(filter(self._starts_one, longer))
+            known = [each for each in longer if starts_any(self._sorted, each)]
             if len(longer) - len(known) <= _MOST_EXITS:
                 pending += known
 
@@ -108,9 +108,11 @@ class Literals:
         controls = tuple(self._controls[of_controls].tolist())
         return _Allowed(self._bytes[of_bytes].tobytes(), controls, matcher.is_accepting())
 
-    def _starts_one(self, text: bytes) -> bool:
-        at = bisect_left(self._sorted, text)
-        return at < len(self._sorted) and self._sorted[at].startswith(text)
+
+def starts_any(ordered: Sequence[AnyStr], start: AnyStr) -> bool:
+    """Whether one of the sorted texts begins with `start`."""
+    at = bisect_left(ordered, start)
+    return at < len(ordered) and ordered[at].startswith(start)
 
 
 def _forms(lark: str) -> Iterator[str]:

@@ -1,13 +1,12 @@
 """The ways in which a model may write an alternative. Its probability is the sum over them."""
 
 import re
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from foveal.engine.alternatives import Alternative
+from foveal.engine.alternatives import Alternative, starts_any
 from foveal.engine.scoring import Path, Spelling
 from foveal.engine.token_index import TokenIds, TokenIndex
 
@@ -35,7 +34,7 @@ def as_free_answer(
     ordered, found = sorted(variants), list[Spelling]()
     for text, at in variants.items():
         # With the labels "1" and "1.5", a full stop after the 1 counts only if the answer then ends.
-        shared = [end for end in _LABEL_ENDS if _starts_any(ordered, text + end)]
+        shared = [end for end in _LABEL_ENDS if starts_any(ordered, text + end)]
         ends = "".join(end for end in _LABEL_ENDS if end not in shared)
         found += _spellings(at, Alternative(text, ends.encode(), may_end=True), index, stops)
         for longer in (text + end for end in shared if text + end not in variants):
@@ -73,8 +72,3 @@ def _variants(texts: Sequence[str], leads: Sequence[str]) -> dict[str, int]:
             for lead in leads:
                 variants.setdefault(lead + cased, at)
     return variants
-
-
-def _starts_any(ordered: Sequence[str], start: str) -> bool:
-    at = bisect_left(ordered, start)
-    return at < len(ordered) and ordered[at].startswith(start)

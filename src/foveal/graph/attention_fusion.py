@@ -7,13 +7,12 @@ import onnx_ir as ir
 
 from foveal.graph.head_fusion import head_inputs
 from foveal.graph.packing import ONLY_WANTED, index_input, is_state_output, shared_input
-from foveal.graph.patterns import CONTRIB, Op, anything, attributes_of, constant_of, made_by
+from foveal.graph.patterns import CONTRIB, ZERO, Op, anything, attributes_of, constant_of, made_by
 from foveal.graph.rewriting import replace, swap
 from foveal.manifest import TUNED_HEAD_STEP, cache_input
 
 _KIND = "GroupQueryAttention"
 _KEY, _PAST_KEY = 1, 3  # among its inputs
-_ZERO = (None, 0)  # an attribute whose default is 0
 
 
 def can_page(graph: ir.Graph, other_states: set[ir.Value]) -> bool:
@@ -104,8 +103,8 @@ def _is_understood(node: ir.Node, source: ir.Node) -> bool:
         kv_num_heads=anything,
         scale=lambda scale: scale != 0,  # the stock operator reads 0 as its default scale
         local_window_size=anything if windowed else (None, -1),
-        softcap=_ZERO,
-        do_rotary=_ZERO,
+        softcap=ZERO,
+        do_rotary=ZERO,
     )
     if not whole.matches(node) or len(node.outputs) != 3 or node.inputs[_KEY:] != source.inputs[_KEY:]:
         return False

@@ -17,19 +17,18 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from foveal.graph.attention_fusion import can_page, page_attention
 from foveal.graph.head_fusion import SPLIT, head_inputs
 from foveal.graph.packing import finish_packing, index_input, is_state_output, shared_input
-from foveal.graph.patterns import CONTRIB, Op, anything, attributes_of, constant_of, made_by
+from foveal.graph.patterns import CONTRIB, ZERO, Op, anything, attributes_of, constant_of, made_by
 from foveal.graph.recurrent_fusion import recurrent_layers
 from foveal.graph.rewriting import DOMAIN, replace, swap
-from foveal.graph.row_fusion import take_bounds_and_factor, take_output_norm
+from foveal.graph.row_fusion import output_width, take_bounds_and_factor, take_output_norm
 from foveal.graph.shortcuts import Shortcut
 from foveal.manifest import mask_value
 
 _PRODUCTS = ("RowProduct", "BlockProduct")
-_SCALES, _GAIN, _SHIFT, _ADDEND = 2, 4, 5, 6  # among a product's inputs
+_GAIN, _SHIFT, _ADDEND = 4, 5, 6  # among a product's inputs
 _GELU = 2 * math.sqrt(2 / math.pi)  # in its tanh form
 
 _ANY = anything
-_ZERO = (None, 0)  # an attribute whose default is 0
 
 _ADD, _MUL = Op("Add", _ANY, _ANY), Op("Mul", _ANY, _ANY)
 _SKIP_NORM = Op(
@@ -41,15 +40,15 @@ _ACTIVATIONS = (
     Op("Gelu", _ANY, approximate="tanh"),
 )
 _TOWER_ATTENTIONS = (
-    Op("Attention", _ANY, _ANY, _ANY, q_num_heads=_ANY, kv_num_heads=_ANY, is_causal=_ZERO, softcap=_ZERO),
-    Op("MultiHeadAttention", _ANY, _ANY, _ANY, domain=CONTRIB, num_heads=_ANY, unidirectional=_ZERO),
+    Op("Attention", _ANY, _ANY, _ANY, q_num_heads=_ANY, kv_num_heads=_ANY, is_causal=ZERO, softcap=ZERO),
+    Op("MultiHeadAttention", _ANY, _ANY, _ANY, domain=CONTRIB, num_heads=_ANY, unidirectional=ZERO),
     Op(
         "MultiHeadAttention",
         *(_ANY, _ANY, _ANY, None),
         lambda mask: mask.shape is not None and mask.shape.rank() == 1,  # each row's count of real keys
         domain=CONTRIB,
         num_heads=_ANY,
-        unidirectional=_ZERO,
+        unidirectional=ZERO,
         mask_filter_value=lambda value: value <= mask_value(in_f16=True),  # the kernel leaves masked keys out
     ),
 )
@@ -234,9 +233,7 @@ def _width(value: ir.Value | None) -> int | None:
     if (node := value.producer()) is None:
         return None
     if _is_product(node):
-        scales = node.inputs[_SCALES]
-        assert scales is not None and scales.shape is not None
-        return int(scales.shape.numpy()[0])
+        return output_width(node)
     if SPLIT.matches(node):
         return int(constant_of(node.inputs[1])[node.outputs.index(value)])
     if node.op_type == "Reshape" and (shape := constant_of(node.inputs[1])) is not None and shape[-1] > 0:

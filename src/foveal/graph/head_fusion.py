@@ -4,11 +4,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from foveal.graph.patterns import Op, anything, constant_of, made_by
+from foveal.graph.patterns import ZERO, Op, anything, constant_of, made_by
 
 SPLIT = Op("Split", anything, lambda widths: constant_of(widths) is not None, outputs=(0, 1, 2), axis=-1)
 _ANGLES = 3  # among an attention's: the query's cosines and sines, then the key's
-_ZERO = (None, 0)  # an attribute whose default is 0
 
 
 def head_inputs(
@@ -27,8 +26,8 @@ def head_inputs(
             anything,
             anything,
             num_heads=count,
-            interleaved=_ZERO,
-            rotary_embedding_dim=_ZERO,
+            interleaved=ZERO,
+            rotary_embedding_dim=ZERO,
         )
         if name != "value" and (rotary := made_by(inputs[index], whole_heads)):
             inputs[index], inputs[_ANGLES + 2 * index], inputs[_ANGLES + 2 * index + 1] = rotary.inputs[:3]

@@ -44,6 +44,9 @@ class Op:
         )
 
 
+ZERO = (None, 0)  # matches an attribute that is 0, or absent where that is its default
+
+
 def anything(value: object) -> bool:
     return True
 

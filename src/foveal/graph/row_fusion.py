@@ -59,7 +59,7 @@ def take_output_norm(node: ir.Node) -> None:
         source, last = split.inputs[0], join
     if not (product := _open_product(source)):
         return
-    width = _outputs(product)
+    width = output_width(product)
     if split:
         shapes = [constant_of(each.inputs[1]).tolist() for each in (split, last)]
         fits = isinstance(size, int) and shapes == [[0, 0, width / size, size], [0, 0, width]]
@@ -96,10 +96,11 @@ def _have_one_shape(*values: ir.Value | None) -> bool:
     products = [node for each in values if each is not None and (node := each.producer())]
     if len(products) != len(values) or not all(map(_is_row_product, products)):
         return False
-    return len({(each.inputs[_X], _outputs(each)) for each in products}) == 1
+    return len({(each.inputs[_X], output_width(each)) for each in products}) == 1
 
 
-def _outputs(product: ir.Node) -> int:
+def output_width(product: ir.Node) -> int:
+    """Of either kind of product. Its scales have a row for each output."""
     scales = product.inputs[_SCALES]
     assert scales is not None and scales.shape is not None
     return int(scales.shape.numpy()[0])

@@ -67,12 +67,15 @@ def patch_embedding(
     return product(g, x, weight, g.tensors.take(f"{name}.bias", width) if bias else None, Role.EXACT)
 
 
+def patch_pixels(g: Graph, row: int) -> Value:
+    """Declare an input of any number of flattened patches: [1, patches, row]."""
+    return g.reshape(g.cast(g.input("pixel_values", np.float32, ["patches", row]), g.dtype), 1, -1, row)
+
+
 def patch_rows(g: Graph, kernel: Weight, bias: Weight | None) -> Value:
-    """Declare an input of any number of flattened patches, and embed them: [1, patches, width]."""
+    """Declare that input, and embed its patches: [1, patches, width]."""
     weight = kernel.as_matrix()
-    row = weight.shape[1]
-    pixels = g.cast(g.input("pixel_values", np.float32, ["patches", row]), g.dtype)
-    return product(g, g.reshape(pixels, 1, -1, row), weight, bias, Role.EXACT)
+    return product(g, patch_pixels(g, weight.shape[1]), weight, bias, Role.EXACT)
 
 
 def patch_by_patch(weight: Weight, width: int) -> Weight:

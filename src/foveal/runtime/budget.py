@@ -105,8 +105,10 @@ class MemoryBudget:
                 f"Its {tokens:,} tokens take {need.kv_cache >> 20:,} MB. "
                 f"{LESS_MEDIA if layouts else 'Shorten it'}."
             )
-        longer = range(tokens - prompt, answer + 1) if tokens else range(answer, answer + 1)
+        if not tokens:  # this device holds no KV cache
+            return answer
+        longer = range(tokens - prompt, answer + 1)
         fitting = bisect_right(
-            longer, room, key=lambda each: self._footprint(backend, tokens and prompt + each, layouts).total
+            longer, room, key=lambda each: self._footprint(backend, prompt + each, layouts).total
         )
         return longer[fitting - 1]

@@ -10,6 +10,7 @@ from foveal.graph.builder import Graph, Value
 from foveal.layers.linear import Role, linear
 from foveal.layers.residual import Residual, layer_norm, rms_norm
 from foveal.layers.rotary import angles
+from foveal.layers.tower import patch_pixels
 from foveal.layers.tower_block import BlockLayout, vit_block
 
 _TOWER = "model.vision_tower"
@@ -18,7 +19,7 @@ _LAYER_NORM_EPS = 1e-5  # PyTorch's default, which no setting changes
 
 def vision(g: Graph, settings: TowerSettings | EmbedderSettings, text_width: int) -> None:
     row = 3 * settings.patches()["patch"] ** 2
-    pixels = g.reshape(g.cast(g.input("pixel_values", np.float32, ["patches", row]), g.dtype), 1, -1, row)
+    pixels = patch_pixels(g, row)
     if isinstance(settings, TowerSettings):
         x = _pooled(g, _tower(g, pixels, row, settings), settings)
     else:
